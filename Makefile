@@ -1,0 +1,56 @@
+PYTHON ?= python3
+VERSION := $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' worker/rankwise/__init__.py)
+
+REGISTRY ?= localhost/rankwise
+TAG ?= $(VERSION)
+ENGINE ?= $(notdir $(firstword $(foreach it,docker podman buildah,$(shell command -v $(it)))))
+# Empty means the default in the Containerfile.
+OPERATOR_BASE ?=
+WORKER_BASE ?=
+BUILD_FLAGS ?=
+PYTEST_FLAGS ?=
+
+IN_VENV := PATH="$(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$$PATH"
+BUILD = $(or $(ENGINE),$(error install Docker, Podman or Buildah)) build $(BUILD_FLAGS)
+
+.PHONY: help demo test lint generate images operator-image worker-image example-image push
+
+help: ## List these targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
+
+demo: .venv/.demo ## Run the quick start on this machine
+	$(IN_VENV) rankwise run --local -f examples/quickstart.yaml
+
+test: lint ## Lint and test; the cluster tests run if this machine can
+	$(IN_VENV) pytest $(PYTEST_FLAGS)
+
+lint: .venv/.test ## Run ruff, mypy and import-linter
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+generate: .venv/.test ## Write the CRD and the field reference from the model
+	.venv/bin/python -m rankwise_operator.api.generate
+
+images: operator-image example-image ## Build the operator, worker base and example images
+
+operator-image:
+	$(BUILD) $(OPERATOR_BASE:%=--build-arg BASE=%) -f images/operator.Containerfile -t $(REGISTRY)/operator:$(TAG) .
+
+worker-image:
+	$(BUILD) $(WORKER_BASE:%=--build-arg BASE=%) -f images/worker.Containerfile -t $(REGISTRY)/worker:$(TAG) .
+
+example-image: worker-image
+	$(BUILD) --build-arg BASE=$(REGISTRY)/worker:$(TAG) -f examples/image/Containerfile -t $(REGISTRY)/example:$(TAG) examples/image
+
+push: ## Push the three images to REGISTRY
+	for image in operator worker example; do $(ENGINE) push $(REGISTRY)/$$image:$(TAG) || exit; done
+
+.venv/bin/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Rankwise needs Python 3.11 or newer; name one, as in: make demo PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/.demo .venv/.test: .venv/.%: pyproject.toml constraints.txt | .venv/bin/pip
+	.venv/bin/pip install --constraint constraints.txt --editable '.[$*]'
+	touch $@

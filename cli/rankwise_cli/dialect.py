@@ -1,0 +1,82 @@
+"""YAML as kubectl understands it, which is neither quite YAML 1.1, as in PyYAML, nor 1.2."""
+
+import math
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import yaml
+from yaml.constructor import ConstructorError
+
+_TRUE = "y|Y|yes|Yes|YES|true|True|TRUE|on|On|ON"
+_FALSE = "n|N|no|No|NO|false|False|FALSE|off|Off|OFF"
+# Unlike in PyYAML, `y` is a boolean and `3e-4` a number, while `12:30` and dates are text.
+_SCALARS = {
+    "null": "~|null|Null|NULL|",
+    "bool": f"{_TRUE}|{_FALSE}",
+    "int": "[-+]?(0[xX][0-9a-fA-F_]+|0[oO]?[0-7_]+|0[bB][01_]+|0|[1-9][0-9_]*)",
+    "float": r"[-+]?(\.[0-9]+|[0-9][0-9_]*(\.[0-9_]*)?)([eE][-+]?[0-9]+)?"
+    r"|[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)",
+    "merge": "<<",
+}
+_TAG = "tag:yaml.org,2002:"
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers: dict[Any, Any] = {}
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        mapping = super().construct_mapping(node, deep)
+        return {_as_key(key): value for key, value in mapping.items()}
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    problem = f"{key.value} is given twice; remove one"
+                    raise ConstructorError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return node
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def _as_key(key: object) -> str:
+    return str(key).lower() if isinstance(key, bool) else str(key)
+
+
+def _boolean(_: yaml.SafeLoader, node: yaml.ScalarNode) -> bool:
+    return bool(re.fullmatch(_TRUE, node.value))
+
+
+def _integer(_: yaml.SafeLoader, node: yaml.ScalarNode) -> int:
+    digits = node.value.replace("_", "")
+    return int(digits, 8 if re.fullmatch("[-+]?0[0-7]+", digits) else 0)
+
+
+def _number(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> float:
+    number = loader.construct_yaml_float(node)
+    if not math.isfinite(number):
+        problem = f"{node.value} is not a finite number; put it in quotes if it is text"
+        raise ConstructorError(problem=problem, problem_mark=node.start_mark)
+    return int(number) if number.is_integer() else number
+
+
+for _name, _pattern in _SCALARS.items():
+    for _side in (_Loader, _Dumper):
+        _side.add_implicit_resolver(_TAG + _name, re.compile(f"^(?:{_pattern})$"), None)
+for _name, _constructor in (("bool", _boolean), ("int", _integer), ("float", _number)):
+    _Loader.add_constructor(_TAG + _name, _constructor)
+
+
+def load_all(data: bytes) -> list[Any]:
+    return list(yaml.load_all(data, _Loader))
+
+
+def dump_all(documents: Iterable[Any]) -> str:
+    """Quotes whatever either kubectl or PyYAML would not read as text."""
+    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, width=math.inf)

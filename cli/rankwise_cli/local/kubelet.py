@@ -1,0 +1,71 @@
+"""What a kubelet would do with a planned pod: fill its volume and resolve its variables."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from rankwise.agent.settings import LOOPBACK
+from rankwise.protocol import codec, config
+from rankwise.protocol.config import JobConfig
+from rankwise_cli.messages import InputError
+from rankwise_operator.api.base import Manifest
+from rankwise_operator.plan import names
+from rankwise_operator.plan.bundle import worker_zip
+from rankwise_operator.plan.template import trainer
+
+MACHINE = "localhost"
+
+
+def write_config(folder: Path, pod: Manifest, job: JobConfig, token: str) -> None:
+    annotations = pod["metadata"]["annotations"]
+    folder.mkdir(mode=0o700)
+    (folder / config.WORKER_FILE).write_bytes(worker_zip())
+    for name, text in {
+        config.JOB_FILE: codec.dumps(job),
+        config.TOKEN_FILE: token,
+        config.POLICY_FILE: annotations[names.POLICY_ANNOTATION],
+        config.HANDOVER_FILE: annotations[names.HANDOVER_ANNOTATION],
+    }.items():
+        (folder / name).write_bytes(text.encode())
+
+
+def resolve_env(pod: Manifest, caller: Mapping[str, str]) -> dict[str, str]:
+    """The trainer's own variables. What only a cluster could supply comes from the caller's."""
+    env: dict[str, str] = {}
+    for variable in trainer(pod)["env"]:
+        name, source = variable["name"], variable.get("valueFrom")
+        if not source:
+            env[name] = _expand(variable.get("value", ""), env)
+        elif (value := _field(pod, source.get("fieldRef", {}).get("fieldPath"))) is not None:
+            env[name] = value
+        elif name in caller:
+            env[name] = caller[name]
+        elif not any(reference.get("optional") for reference in source.values()):
+            raise InputError(
+                f"env {name}: only a cluster can supply its {', '.join(source)}; "
+                f"set {name} in your own environment"
+            )
+        if "\0" in env.get(name, ""):
+            raise InputError(f"env {name}: a variable cannot hold a NUL character; remove it")
+    return env
+
+
+def _expand(value: str, earlier: Mapping[str, str]) -> str:
+    def substitute(match: re.Match[str]) -> str:
+        return "$" if match[0] == "$$" else earlier.get(match[1], match[0])
+
+    return re.sub(r"\$\$|\$\(([^)]*)\)", substitute, value)
+
+
+def _field(pod: Manifest, path: object) -> str | None:
+    metadata = pod["metadata"]
+    fields = {
+        "metadata.name": metadata["name"],
+        "metadata.namespace": metadata.get("namespace", "default"),
+        "spec.nodeName": MACHINE,
+        "status.podIP": LOOPBACK,
+        "status.hostIP": LOOPBACK,
+    }
+    for part in ("labels", "annotations"):
+        fields |= {f"metadata.{part}['{key}']": value for key, value in metadata[part].items()}
+    return fields.get(str(path))

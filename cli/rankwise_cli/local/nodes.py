@@ -1,0 +1,89 @@
+"""A job's agents as processes of this machine."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import IO
+
+from rankwise import console
+from rankwise.agent import processes
+from rankwise.agent.processes import Tree
+from rankwise.protocol.config import WORKER_FILE, Variable
+from rankwise_operator.plan.template import AGENT_FLAGS
+
+
+class Nodes:
+    """Agents get sessions of their own, so that Ctrl-C reaches the ranks once and in order."""
+
+    def __init__(self, on_exit: Callable[[], None]) -> None:
+        processes.adopt_orphans()
+        self._loop, self._on_exit = asyncio.get_running_loop(), on_exit
+        self._agents: list[subprocess.Popen[bytes]] = []
+        self._threads: list[threading.Thread] = []
+        # Only we hold the writing end, so agents see it close however we die.
+        self._lifeline, self._held = os.pipe()
+
+    @property
+    def exit_codes(self) -> Sequence[int | None]:
+        return [agent.returncode for agent in self._agents]
+
+    def start(self, env: Mapping[str, str], listener: socket.socket | None) -> None:
+        shared = {Variable.LIFELINE: self._lifeline}
+        if listener:
+            shared[Variable.LISTENER] = listener.fileno()
+        agent = subprocess.Popen(
+            [sys.executable, *AGENT_FLAGS, Path(env[Variable.CONFIG], WORKER_FILE)],
+            env={**env, **{name.value: str(number) for name, number in shared.items()}},
+            pass_fds=list(shared.values()),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+        )
+        self._agents.append(agent)
+        self._threads += [
+            threading.Thread(target=_relay, args=(agent.stdout, console.STDOUT)),
+            threading.Thread(target=_relay, args=(agent.stderr, console.STDERR)),
+            threading.Thread(target=self._wait, args=(agent,)),
+        ]
+        for thread in self._threads[-3:]:
+            thread.start()
+
+    def send(self, number: int) -> None:
+        for agent in self._agents:
+            if agent.returncode is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(agent.pid, number)
+
+    def close(self) -> None:
+        """Kills what is left, such as a killed agent's ranks, and writes the last output."""
+        self.send(signal.SIGKILL)
+        for agent in self._agents:
+            agent.wait()
+        while sys.platform == "linux" and (left := list(Tree().family(os.getpid()))[1:]):
+            processes.send(signal.SIGKILL, left)
+            with contextlib.suppress(ChildProcessError):
+                while os.waitpid(-1, os.WNOHANG)[0]:
+                    pass
+            time.sleep(0.01)
+        for thread in self._threads:
+            thread.join()
+
+    def _wait(self, agent: subprocess.Popen[bytes]) -> None:
+        agent.wait()
+        self._loop.call_soon_threadsafe(self._on_exit)
+
+
+def _relay(source: IO[bytes], stream: int) -> None:
+    """Line by line, so that two nodes' lines never run into each other."""
+    with source:
+        for line in source:
+            console.write(stream, line.decode(errors="replace"))

@@ -1,0 +1,132 @@
+"""`rankwise run --local`."""
+
+import asyncio
+import dataclasses
+import json
+import os
+import secrets
+import shutil
+import socket
+import tempfile
+import time
+import uuid
+from pathlib import Path
+
+from rankwise.agent.settings import LOOPBACK
+from rankwise.protocol.config import WORK_FOLDER, Variable
+from rankwise.protocol.messages import Phase
+from rankwise.text import count
+from rankwise_cli.local import kubelet
+from rankwise_cli.local.gpus import share_gpus
+from rankwise_cli.local.supervisor import Supervisor
+from rankwise_cli.messages import InputError, say
+from rankwise_operator.api.job import TrainingJob
+from rankwise_operator.decide import times
+from rankwise_operator.plan import objects
+from rankwise_operator.plan.objects import NewPod
+from rankwise_operator.plan.template import pod_template
+
+MAX_RANKS = 256
+
+
+def run_locally(job: TrainingJob, file: str, result: Path | None) -> int:
+    """Returns the exit code."""
+    _check(job, file, result)
+    identity = {"uid": str(uuid.uuid4()), "creation_timestamp": times.show(time.time())}
+    job = job.model_copy(update={"metadata": job.metadata.model_copy(update=identity)})
+    root, token = (
+        Path(tempfile.mkdtemp(prefix=f"rankwise-{job.metadata.name}-")),
+        secrets.token_hex(),
+    )
+    try:
+        listener = socket.create_server((LOOPBACK, 0), backlog=socket.SOMAXCONN)
+        try:
+            envs = _prepare_nodes(job, root, listener.getsockname()[1], token)
+        except InputError as error:
+            raise InputError(f"{file}: {error}") from None
+        spec = job.spec
+        size = f"{count(spec.nodes, 'node')} x {count(spec.procs, 'rank')}"
+        say(f"running {job.metadata.name}: {size}")
+        if spec.template.model_fields_set or spec.resources.model_fields_set:
+            say("local mode applies no resources, and of the template only the trainer's env")
+        supervisor = Supervisor(job, envs)
+        asyncio.run(supervisor.run(listener, token))
+    finally:
+        _tidy(job, root)
+    job = supervisor.job
+    say(f"{job.metadata.name} {job.status.phase.lower()}: {job.status.message}")
+    if result:
+        _write_result(job, result)
+    if job.status.phase == Phase.SUCCEEDED:
+        return 0
+    return 128 + supervisor.signals[0] if supervisor.signals else 1
+
+
+def _check(job: TrainingJob, file: str, result: Path | None) -> None:
+    if job.spec.world_size > MAX_RANKS:
+        raise InputError(
+            f"{file}: spec.nodes: the job has {job.spec.world_size} ranks and local mode runs "
+            f"at most {MAX_RANKS}; lower nodes or procsPerNode"
+        )
+    if result:
+        target = result if result.exists() else result.parent
+        if result.is_dir() or not result.parent.is_dir() or not os.access(target, os.W_OK):
+            raise InputError(f"--result: cannot write {result}; name a file in a writable folder")
+        if file != "-" and result.exists() and result.samefile(file):
+            raise InputError(f"--result: {result} is the manifest itself; name another file")
+
+
+def _prepare_nodes(job: TrainingJob, root: Path, port: int, token: str) -> list[dict[str, str]]:
+    """Each agent's environment: the planned pod's, with this machine's paths and ports."""
+    template = pod_template(job, coordinator=LOOPBACK)
+    pods = [objects.pod(job, template, NewPod(node)) for node in range(job.spec.nodes)]
+    config = dataclasses.replace(
+        objects.job_config(job, template),
+        working_dir=None,  # a path in the image
+        pod_grace_seconds=job.spec.failure_policy.stop_grace_seconds,
+    )
+    kubelet.write_config(root / "config", pods[0], config, token)
+    envs = []
+    for node, (pod, gpus) in enumerate(zip(pods, share_gpus(job.spec, os.environ), strict=True)):
+        home = root / f"node-{node}"
+        home.mkdir()
+        here = {
+            Variable.CONFIG: str(root / "config"),
+            Variable.HOME: str(home),
+            Variable.NOTE: str(home / "note.json"),
+            Variable.PORT: str(port),
+            Variable.READY_PORT: "",
+            "CUDA_VISIBLE_DEVICES": gpus,
+        }
+        # Gloo would otherwise go by the host's name, which often resolves to nothing usable.
+        loopback = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+        envs.append(loopback | dict(os.environ) | kubelet.resolve_env(pod, os.environ) | here)
+    return envs
+
+
+def _tidy(job: TrainingJob, root: Path) -> None:
+    """Removes the run's folder, unless the job saved something there."""
+    shutil.rmtree(root / "config", ignore_errors=True)
+    if any(
+        _is_new(job, work, path)
+        for work in root.glob(f"*/{WORK_FOLDER}")
+        for path in work.rglob("*")
+    ):
+        say(f"the job wrote files, which are kept in {root}/node-*/{WORK_FOLDER}")
+    else:
+        shutil.rmtree(root, ignore_errors=True)
+
+
+def _is_new(job: TrainingJob, work: Path, path: Path) -> bool:
+    if not path.is_file() or "__pycache__" in path.parts:
+        return False
+    given = job.spec.files.get(str(path.relative_to(work)))
+    return given is None or path.read_bytes() != given.encode()
+
+
+def _write_result(job: TrainingJob, result: Path) -> None:
+    text = json.dumps(job.manifest(), indent=2) + "\n"
+    try:
+        result.write_text(text)
+    except OSError as error:
+        raise InputError(f"--result: cannot write {result}: {error.strerror}") from None

@@ -1,0 +1,98 @@
+"""The operator's part in a local run: it follows the job and ends it when it must."""
+
+import asyncio
+import contextlib
+import signal
+import socket
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from rankwise.agent import signals
+from rankwise.agent.settings import LOOPBACK
+from rankwise.protocol import codec
+from rankwise.protocol.config import Variable
+from rankwise.protocol.history import History
+from rankwise.protocol.messages import FINAL_PHASES, Note, Phase, Report
+from rankwise.protocol.verdict import Cause, Verdict
+from rankwise_cli.local.nodes import Nodes
+from rankwise_cli.messages import say
+from rankwise_operator.api.job import TrainingJob
+from rankwise_operator.decide import endings
+from rankwise_operator.decide import status as statuses
+from rankwise_operator.decide.endings import Ending
+from rankwise_operator.observer import Observer
+
+# Beyond the ranks' own grace, for agents to kill them and write out their output.
+EXIT_MARGIN_SECONDS = 15
+
+
+class Supervisor:
+    def __init__(self, job: TrainingJob, envs: Sequence[Mapping[str, str]]) -> None:
+        self.job = job
+        self.signals: list[int] = []  # that told us to stop
+        self._envs = envs
+        self._changed = asyncio.Event()
+        self._history = History()
+
+    async def run(self, listener: socket.socket, token: str) -> None:
+        """Leaves the final status in `job`, and no process behind."""
+        nodes = Nodes(self._changed.set)
+        signals.handle(stop=self._interrupt, forward=nodes.send)
+        observer = Observer(LOOPBACK, listener.getsockname()[1], token, self._changed.set)
+        with contextlib.closing(nodes), contextlib.closing(observer):
+            with listener:
+                for node, env in enumerate(self._envs):
+                    nodes.start(env, listener if node == 0 else None)
+            while not (ending := self._look(nodes, observer.report)):
+                await self._wait()
+            status = statuses.ended(self.job, ending, self._history, time.time())
+            self.job = self.job.model_copy(update={"status": status})
+            if ending.phase != Phase.SUCCEEDED:
+                nodes.send(signal.SIGTERM)
+            grace = self.job.spec.failure_policy.stop_grace_seconds
+            give_up = time.monotonic() + grace + EXIT_MARGIN_SECONDS
+            while None in nodes.exit_codes and len(self.signals) < 2 and time.monotonic() < give_up:
+                await self._wait()
+
+    def _interrupt(self, number: int) -> None:
+        if not self.signals:
+            say("stopping the ranks; press Ctrl-C again to kill them")
+        self.signals.append(number)
+        self._changed.set()
+
+    async def _wait(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(0.25):
+                await self._changed.wait()
+        self._changed.clear()
+
+    def _look(self, nodes: Nodes, report: Report | None) -> Ending | None:
+        exits = {node: code for node, code in enumerate(nodes.exit_codes) if code is not None}
+        notes = {node: note for node in exits if (note := self._note(node))}
+        self._history = statuses.gather_history(self.job.status, notes.values(), report)
+        if report and report.phase not in FINAL_PHASES:
+            status = statuses.ongoing(self.job, report, time.time())
+            self.job = self.job.model_copy(update={"status": status})
+        # Another node's note can come before node 0's report, which has more verdicts.
+        is_complete = 0 in exits or self._history.attempt <= 0
+        if ending := endings.from_agents(
+            notes.values() if is_complete else [], report, self._history
+        ):
+            return ending
+        if self.signals:
+            name = signal.Signals(self.signals[0]).name
+            return Ending(Phase.FAILED, "Interrupted", f"interrupted by {name}")
+        for node, code in exits.items():
+            if not notes.get(node, Note()).outcome:
+                message = f"its agent died with code {code}, and local mode replaces no node"
+                verdict = Verdict(Cause.NODE_LOST.value, message, node_index=node)
+                return Ending(Phase.FAILED, verdict.cause, str(verdict), verdict)
+        deadline = endings.deadline(self.job, has_started=self._history.attempt >= 0)
+        return deadline[1] if deadline and time.time() >= deadline[0] else None
+
+    def _note(self, node: int) -> Note | None:
+        try:
+            return codec.loads(Note, Path(self._envs[node][Variable.NOTE]).read_bytes())
+        except (OSError, ValueError):
+            return None

@@ -1,0 +1,135 @@
+"""Reads TrainingJobs from a file, as `kubectl apply -f` would."""
+
+import json
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from yaml.reader import ReaderError
+
+from rankwise_cli import dialect
+from rankwise_cli.messages import InputError, say
+from rankwise_operator.api import problems
+from rankwise_operator.api.base import API_VERSION, KIND
+from rankwise_operator.api.job import TrainingJob
+from rankwise_operator.plan.template import overruled
+
+MAX_BYTES = 3 * 1024 * 1024  # the API server's limit on a request
+MAX_VALUES = 200_000  # with every alias expanded
+MAX_PROBLEMS = 20
+
+
+def read_jobs(file: str) -> list[TrainingJob]:
+    """At least one job. `-` is standard input."""
+    documents = list(_objects(_parse(file, _read(file)), file))
+    wanted = [it for it in documents if _is_meant_as_job(it)]
+    others = ", ".join(str(it.get("kind")) for it in documents if not _is_meant_as_job(it))
+    if not wanted:
+        found = f"only {others}" if others else "nothing"
+        raise InputError(f"{file}: expected kind: {KIND} of {API_VERSION}, but found {found}")
+    jobs = [_validate(document, file) for document in wanted]
+    if others:
+        say(f"{file}: skipping what is not a {KIND}: {others}")
+    for job in jobs:
+        for warning in overruled(job):
+            say(f"{file}: {warning}")
+    return jobs
+
+
+def read_job(file: str) -> TrainingJob:
+    first, *rest = jobs = read_jobs(file)
+    if rest:
+        names = ", ".join(job.metadata.name for job in jobs)
+        raise InputError(f"{file}: holds {len(jobs)} jobs ({names}); give a file with one")
+    return first
+
+
+def _read(file: str) -> bytes:
+    try:
+        with open(sys.stdin.fileno() if file == "-" else file, "rb") as stream:
+            data = stream.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{file}: {error.strerror}; give the path of a manifest") from None
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{file}: is over {MAX_BYTES >> 20} MiB, the most that Kubernetes takes")
+    return data
+
+
+def _parse(file: str, data: bytes) -> list[Any]:
+    try:
+        try:
+            documents = [json.loads(data)]
+        except ValueError:
+            documents = dialect.load_all(data)
+        _check_values(documents)
+    except yaml.MarkedYAMLError as error:
+        raise InputError(f"{file}: {_syntax_problem(error)}") from None
+    except ReaderError as error:
+        raise InputError(
+            f"{file}: cannot read the character at offset {error.position} ({error.reason}); "
+            "save the file as UTF-8 text"
+        ) from None
+    except RecursionError:
+        raise InputError(f"{file}: is nested too deeply, or an alias holds itself") from None
+    except (ValueError, TypeError, AttributeError) as error:  # PyYAML's, for a wrong explicit tag
+        raise InputError(f"{file}: {error}") from None
+    return documents
+
+
+def _syntax_problem(error: yaml.MarkedYAMLError) -> str:
+    mark = error.problem_mark
+    place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
+    problem = ", ".join(filter(None, [error.context, error.problem]))
+    if "'\\t'" in problem:
+        return f"{place}a tab is not allowed here; use spaces"
+    remedy = "" if ";" in problem else "; check the indentation and quotes there"
+    return f"{place}{problem}{remedy}"
+
+
+def _check_values(documents: list[Any]) -> None:
+    characters = 0
+    for number, value in enumerate(_walk(documents)):
+        if isinstance(value, str):
+            characters += len(value.encode())
+        elif not isinstance(value, dict | list | int | float | None):
+            raise ValueError(f"JSON cannot hold a {type(value).__name__}; remove its !! tag")
+        if number > MAX_VALUES or characters > MAX_BYTES:
+            raise ValueError("is too large once its aliases are expanded")
+
+
+def _walk(value: Any) -> Iterator[Any]:
+    yield value
+    if isinstance(value, dict | list):
+        for child in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from _walk(child)
+
+
+def _objects(documents: list[Any], file: str) -> Iterator[dict[str, Any]]:
+    for document in documents:
+        match document:
+            case None:
+                pass
+            case {"kind": str(kind), "items": list(items)} if kind.endswith("List"):
+                yield from _objects(items, file)
+            case dict():
+                yield document
+            case _:
+                raise InputError(
+                    f"{file}: each document must be a mapping, with apiVersion and kind"
+                )
+
+
+def _is_meant_as_job(document: dict[str, Any]) -> bool:
+    """A job with its kind missing or misspelt gets an error, rather than being skipped."""
+    return document.get("kind") in (KIND, None) or document.get("apiVersion") == API_VERSION
+
+
+def _validate(document: dict[str, Any], file: str) -> TrainingJob:
+    try:
+        # A manifest saved from a cluster has a status, which says nothing about this run.
+        return TrainingJob.model_validate(document | {"status": None})
+    except ValidationError as error:
+        found = problems.describe(error)[:MAX_PROBLEMS]
+        raise InputError(*(f"{file}: {problem}" for problem in found)) from None

@@ -1,0 +1,448 @@
+# Generated from operator/rankwise_operator/api by `make generate`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: trainingjobs.rankwise.dev
+  annotations:
+    helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: Delete=false,Prune=false
+spec:
+  group: rankwise.dev
+  scope: Namespaced
+  names:
+    kind: TrainingJob
+    plural: trainingjobs
+    singular: trainingjob
+    shortNames:
+    - tj
+  versions:
+  - name: v1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+    - name: Nodes
+      type: integer
+      jsonPath: .spec.nodes
+    - name: Ranks
+      type: integer
+      jsonPath: .status.worldSize
+    - name: Restarts
+      type: integer
+      jsonPath: .status.restarts
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    - name: Message
+      type: string
+      jsonPath: .status.message
+    schema:
+      openAPIV3Schema:
+        description: Runs a training script on one or more nodes, and restarts it in place when it fails.
+        type: object
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            type: object
+            description: What to run, and on how much.
+            properties:
+              nodes:
+                description: How many pods the job runs on.
+                type: integer
+                default: 1
+                maximum: 4096
+                minimum: 1
+              gpusPerNode:
+                description: How many GPUs each pod asks for.
+                type: integer
+                default: 0
+                maximum: 256
+                minimum: 0
+              procsPerNode:
+                type: integer
+                description: How many ranks each pod runs. By default one per GPU, or 1 without GPUs.
+                maximum: 256
+                minimum: 1
+              image:
+                type: string
+                description: Any image with `python3` 3.10 or newer. Local mode does not use it.
+                pattern: ^\S+$
+              command:
+                description: What each rank runs, without a shell. `$(NAME)` expands from the rank's environment,
+                  as in `$(RANK)`, and `$$(NAME)` prevents that.
+                type: array
+                items:
+                  type: string
+                minItems: 1
+                x-kubernetes-validations:
+                - message: the first item of command is the program, and cannot be empty
+                  rule: size(self) == 0 || self[0] != ''
+              autoInit:
+                description: With `Torch`, each rank binds its device and joins the process group as its
+                  script imports torch. It is for a script that does neither itself.
+                type: string
+                default: None
+                enum:
+                - None
+                - Torch
+              files:
+                description: Text files by relative path, 200 KiB in all. They are unpacked into a writable
+                  folder, where the ranks start. One that begins with `#!` is executable.
+                type: object
+                maxProperties: 64
+                x-kubernetes-validations:
+                - message: each file's name must be a relative path without . or .., such as data/labels.txt
+                  rule: self.all(name, name.matches(r'^(\.?[^/.\x00][^/\x00]*|\.\.[^/\x00]+)(/(\.?[^/.\x00][^/\x00]*|\.\.[^/\x00]+))*$'))
+                - message: files may hold 200 KiB in all; put larger code in the image
+                  rule: self.map(name, size(bytes(self[name]))).sum() <= 204800
+                additionalProperties:
+                  type: string
+                  maxLength: 204800
+              env:
+                description: Environment variables, as in a container. Those that identify a rank cannot
+                  be set.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    name:
+                      description: The variable's name.
+                      type: string
+                      pattern: ^[ -<>-~]+$
+                    value:
+                      type: string
+                      description: Its value. `$(OTHER)` expands to an earlier variable, and `$$` to `$`.
+                    valueFrom:
+                      type: object
+                      description: A source for the value, such as `secretKeyRef`, as in a container.
+                      additionalProperties:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                  required: &id001
+                  - name
+                  x-kubernetes-validations: &id002
+                  - message: give value or valueFrom, not both
+                    rule: '!has(self.valueFrom) || !has(self.value) || self.value == '''''
+                maxItems: 1000
+              resources:
+                type: object
+                description: CPU, memory and other resources for each pod's ranks together, as in a container.
+                properties:
+                  limits:
+                    type: object
+                    description: The most that the container may use.
+                    additionalProperties:
+                      pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                      x-kubernetes-preserve-unknown-fields: true
+                  requests:
+                    type: object
+                    description: What the scheduler sets aside for it.
+                    additionalProperties:
+                      pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                      x-kubernetes-preserve-unknown-fields: true
+                  claims:
+                    type: array
+                    description: Entries of the pod's `resourceClaims` that the container uses.
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+              gpuResource:
+                description: The resource that `gpusPerNode` asks for. Empty asks for none, for use with
+                  resource claims.
+                type: string
+                default: nvidia.com/gpu
+                pattern: ^([a-z0-9.-]+/[A-Za-z0-9][A-Za-z0-9_.-]*)?$
+              template:
+                type: object
+                description: 'A pod template, merged over the operator''s pod as Kubernetes merges a patch:
+                  lists go by their key, and your entry wins.'
+                properties:
+                  metadata:
+                    type: object
+                    description: The pods' labels and annotations.
+                    properties:
+                      labels:
+                        type: object
+                        description: Labels for every pod.
+                        additionalProperties:
+                          type: string
+                      annotations:
+                        type: object
+                        description: Annotations for every pod.
+                        additionalProperties:
+                          type: string
+                  spec:
+                    type: object
+                    description: Any field of a pod's spec.
+                    properties:
+                      containers:
+                        type: array
+                        description: Sidecars, and changes to `trainer`.
+                        items:
+                          type: object
+                          properties:
+                            name:
+                              description: The container's name. The one that runs the ranks is `trainer`.
+                              type: string
+                              maxLength: 63
+                            image:
+                              type: string
+                              description: The container's image.
+                            env:
+                              type: array
+                              description: Its environment variables.
+                              items:
+                                type: object
+                                properties:
+                                  name:
+                                    description: The variable's name.
+                                    type: string
+                                    pattern: ^[ -<>-~]+$
+                                  value:
+                                    type: string
+                                    description: Its value. `$(OTHER)` expands to an earlier variable,
+                                      and `$$` to `$`.
+                                  valueFrom:
+                                    type: object
+                                    description: A source for the value, such as `secretKeyRef`, as in
+                                      a container.
+                                    additionalProperties:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                required: *id001
+                                x-kubernetes-validations: *id002
+                              maxItems: 1000
+                            resources:
+                              type: object
+                              description: Its requests and limits.
+                              properties:
+                                limits:
+                                  type: object
+                                  description: The most that the container may use.
+                                  additionalProperties:
+                                    pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                                    x-kubernetes-preserve-unknown-fields: true
+                                requests:
+                                  type: object
+                                  description: What the scheduler sets aside for it.
+                                  additionalProperties:
+                                    pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                                    x-kubernetes-preserve-unknown-fields: true
+                                claims:
+                                  type: array
+                                  description: Entries of the pod's `resourceClaims` that the container
+                                    uses.
+                                  items:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                            volumeMounts:
+                              type: array
+                              description: Its mounts, merged by `mountPath`.
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                          required:
+                          - name
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 64
+                      volumes:
+                        type: array
+                        description: Volumes, merged by name.
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                      terminationGracePeriodSeconds:
+                        type: integer
+                        description: How long the ranks get after SIGTERM when a pod is told to stop.
+                          Kubernetes gives 30.
+                        minimum: 0
+                    x-kubernetes-preserve-unknown-fields: true
+              failurePolicy:
+                type: object
+                description: When to restart and when to give up.
+                properties:
+                  maxRestarts:
+                    description: How often the job restarts after a failure of its own.
+                    type: integer
+                    default: 3
+                    maximum: 2147483647
+                    minimum: 0
+                  maxDisruptions:
+                    description: How many deleted, evicted or lost pods the job survives in a row. They
+                      do not spend `maxRestarts`. An attempt that lasts 300 s resets the count.
+                    type: integer
+                    default: 10
+                    maximum: 2147483647
+                    minimum: 0
+                  stopGraceSeconds:
+                    description: After one rank fails, how long the others get between SIGTERM and SIGKILL.
+                    type: integer
+                    default: 5
+                    maximum: 2147483647
+                    minimum: 0
+                default: {}
+              startDeadlineSeconds:
+                type: integer
+                description: Fails the job if its ranks have not started this long after it was created.
+                maximum: 2147483647
+                minimum: 1
+              activeDeadlineSeconds:
+                type: integer
+                description: Fails the job this long after its ranks first started.
+                maximum: 2147483647
+                minimum: 1
+              ttlSecondsAfterFinished:
+                type: integer
+                description: Deletes the job, with its pods and their logs, this long after it has finished.
+                maximum: 2147483647
+                minimum: 0
+            required:
+            - command
+            x-kubernetes-validations:
+            - rule: '!has(self.procsPerNode) || self.gpusPerNode == 0 || self.procsPerNode <= self.gpusPerNode'
+              message: procsPerNode cannot exceed gpusPerNode, because two ranks cannot share a GPU
+            - rule: has(self.image) || (has(self.template) && has(self.template.spec) && has(self.template.spec.containers)
+                && self.template.spec.containers.exists(c, c.name == 'trainer' && has(c.image)))
+              message: image is required on a cluster; use any image that has python3 and your libraries
+            - rule: 'has(self.nodes) ? has(oldSelf.nodes) && self.nodes == oldSelf.nodes : !has(oldSelf.nodes)'
+              message: nodes cannot be changed; delete the job and apply it again
+            - rule: 'has(self.gpusPerNode) ? has(oldSelf.gpusPerNode) && self.gpusPerNode == oldSelf.gpusPerNode
+                : !has(oldSelf.gpusPerNode)'
+              message: gpusPerNode cannot be changed; delete the job and apply it again
+            - rule: 'has(self.procsPerNode) ? has(oldSelf.procsPerNode) && self.procsPerNode == oldSelf.procsPerNode
+                : !has(oldSelf.procsPerNode)'
+              message: procsPerNode cannot be changed; delete the job and apply it again
+            - rule: 'has(self.image) ? has(oldSelf.image) && self.image == oldSelf.image : !has(oldSelf.image)'
+              message: image cannot be changed; delete the job and apply it again
+            - rule: 'has(self.command) ? has(oldSelf.command) && self.command == oldSelf.command : !has(oldSelf.command)'
+              message: command cannot be changed; delete the job and apply it again
+            - rule: 'has(self.autoInit) ? has(oldSelf.autoInit) && self.autoInit == oldSelf.autoInit :
+                !has(oldSelf.autoInit)'
+              message: autoInit cannot be changed; delete the job and apply it again
+            - rule: 'has(self.files) ? has(oldSelf.files) && self.files == oldSelf.files : !has(oldSelf.files)'
+              message: files cannot be changed; delete the job and apply it again
+            - rule: 'has(self.env) ? has(oldSelf.env) && self.env == oldSelf.env : !has(oldSelf.env)'
+              message: env cannot be changed; delete the job and apply it again
+            - rule: 'has(self.resources) ? has(oldSelf.resources) && self.resources == oldSelf.resources
+                : !has(oldSelf.resources)'
+              message: resources cannot be changed; delete the job and apply it again
+            - rule: 'has(self.gpuResource) ? has(oldSelf.gpuResource) && self.gpuResource == oldSelf.gpuResource
+                : !has(oldSelf.gpuResource)'
+              message: gpuResource cannot be changed; delete the job and apply it again
+            - rule: 'has(self.template) ? has(oldSelf.template) && self.template == oldSelf.template :
+                !has(oldSelf.template)'
+              message: template cannot be changed; delete the job and apply it again
+          status:
+            type: object
+            description: How it is going. The operator writes this.
+            properties:
+              phase:
+                description: '`Pending`, `Running`, `Restarting`, `Succeeded` or `Failed`. Later versions
+                  may add others.'
+                type: string
+              message:
+                description: 'One line: what is happening, or what is in the way.'
+                type: string
+              conditions:
+                description: For `kubectl wait` and other tools.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    type:
+                      description: '`Running`, `Succeeded` or `Failed`.'
+                      type: string
+                    status:
+                      description: '`True` or `False`.'
+                      type: string
+                    reason:
+                      description: Why, in one CamelCase word.
+                      type: string
+                    message:
+                      description: Why, in a sentence.
+                      type: string
+                    lastTransitionTime:
+                      description: When `status` last changed.
+                      type: string
+                  required:
+                  - type
+                  - status
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              observedGeneration:
+                type: integer
+                description: The generation of the spec that this status describes.
+              worldSize:
+                type: integer
+                description: How many ranks the job has.
+              attempt:
+                type: integer
+                description: The latest attempt, counted from 0. Absent until the first one starts.
+              restarts:
+                description: How much of `maxRestarts` is spent.
+                type: integer
+              disruptions:
+                description: How much of `maxDisruptions` is spent.
+                type: integer
+              failures:
+                description: The first failure and the latest nine, oldest first.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    attempt:
+                      description: The attempt that failed.
+                      type: integer
+                    cause:
+                      description: '`ExitCode`, `Signal`, `HostOutOfMemory`, `Setup`, `Disrupted` or `NodeLost`.
+                        Later versions may add others.'
+                      type: string
+                    message:
+                      description: What happened, in one line.
+                      type: string
+                    rank:
+                      type: integer
+                      description: The rank at fault, if the evidence singles one out.
+                    nodeIndex:
+                      type: integer
+                      description: Its node's place in the job.
+                    nodeName:
+                      type: string
+                      description: The machine that ran that node.
+                    exitCode:
+                      type: integer
+                      description: The exit code, or 128 plus the signal.
+                    lastOutput:
+                      type: string
+                      description: The last few lines that it wrote.
+                    time:
+                      description: When it happened.
+                      type: string
+                  required:
+                  - attempt
+                  - cause
+              startTime:
+                type: string
+                description: When the ranks first started.
+              completionTime:
+                type: string
+                description: When the job finished.
+              incarnations:
+                type: string
+                description: 'How many pods each node has had, in runs: `1x3,2x1` is one each for three
+                  nodes, then two for the fourth. It keeps a replacement from reusing a name.'
+        required:
+        - spec
+        x-kubernetes-validations:
+        - rule: size(self.metadata.name) <= 63
+          message: a job's name may have at most 63 characters, because it is a label's value

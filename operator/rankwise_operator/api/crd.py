@@ -1,0 +1,110 @@
+"""The CustomResourceDefinition, derived from the model."""
+
+import functools
+from typing import Any
+
+from rankwise_operator.api.base import GROUP, KIND, PLURAL, VERSION, Manifest, rules
+from rankwise_operator.api.job import JOB_RULES, TrainingJob
+from rankwise_operator.api.spec import MUTABLE, SPEC_RULES
+
+_RULES = "x-kubernetes-validations"
+_COLUMNS = (
+    ("Phase", "string", ".status.phase"),
+    ("Nodes", "integer", ".spec.nodes"),
+    ("Ranks", "integer", ".status.worldSize"),
+    ("Restarts", "integer", ".status.restarts"),
+    ("Age", "date", ".metadata.creationTimestamp"),
+    ("Message", "string", ".status.message"),
+)
+
+
+def crd() -> Manifest:
+    version = {
+        "name": VERSION,
+        "served": True,
+        "storage": True,
+        "subresources": {"status": {}},
+        "additionalPrinterColumns": [
+            {"name": name, "type": kind, "jsonPath": path} for name, kind, path in _COLUMNS
+        ],
+        "schema": {"openAPIV3Schema": job_schema()},
+    }
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {
+            "name": f"{PLURAL}.{GROUP}",
+            # Deleting a CRD deletes every job, so neither Helm nor Argo CD may do it.
+            "annotations": {
+                "helm.sh/resource-policy": "keep",
+                "argocd.argoproj.io/sync-options": "Delete=false,Prune=false",
+            },
+        },
+        "spec": {
+            "group": GROUP,
+            "scope": "Namespaced",
+            "names": {
+                "kind": KIND,
+                "plural": PLURAL,
+                "singular": KIND.lower(),
+                "shortNames": ["tj"],
+            },
+            "versions": [version],
+        },
+    }
+
+
+@functools.cache
+def job_schema() -> Manifest:
+    source = TrainingJob.model_json_schema()
+    schema = _structural(source, source.pop("$defs")) | JOB_RULES
+    properties = schema["properties"]
+    properties |= {name: {"type": "string"} for name in ("apiVersion", "kind")}
+    properties["metadata"] = {"type": "object"}
+    properties["status"] = _without_defaults(properties["status"])
+    schema["required"] = ["spec"]
+    spec = properties["spec"]
+    fixed = [_unchanged(name) for name in spec["properties"] if name not in MUTABLE]
+    spec[_RULES] = SPEC_RULES[_RULES] + rules(*fixed)[_RULES]
+    # The server fills in the defaults inside an object only if the object exists.
+    spec["properties"]["failurePolicy"]["default"] = {}
+    return schema
+
+
+def _unchanged(name: str) -> tuple[str, str]:
+    new, old = f"self.{name}", f"oldSelf.{name}"
+    return (
+        f"has({new}) ? has({old}) && {new} == {old} : !has({old})",
+        f"{name} cannot be changed; delete the job and apply it again",
+    )
+
+
+def _structural(node: Manifest, definitions: Manifest) -> Manifest:
+    """JSON Schema in the form that Kubernetes takes: no references, no unions, no titles."""
+    node = dict(node)
+    if "anyOf" in node:
+        node = node.pop("anyOf")[0] | node  # the other is null
+    if "$ref" in node:
+        node = definitions[node.pop("$ref").rpartition("/")[2]] | node
+    node.pop("title", None)
+    if not isinstance(node.get("default"), int | str):
+        node.pop("default", None)
+    if "description" in node:
+        node["description"] = " ".join(node["description"].split())
+    if "items" in node:
+        node["items"] = _structural(node["items"], definitions)
+    if "properties" in node:
+        fields = node["properties"].items()
+        node["properties"] = {name: _structural(field, definitions) for name, field in fields}
+    match node.pop("additionalProperties", False):
+        case True:
+            node["x-kubernetes-preserve-unknown-fields"] = True
+        case dict(values):
+            node["additionalProperties"] = _structural(values, definitions)
+    return dict(sorted(node.items(), key=lambda item: item[0] not in ("description", "type")))
+
+
+def _without_defaults(node: Any) -> Any:
+    if not isinstance(node, dict):
+        return node
+    return {key: _without_defaults(value) for key, value in node.items() if key != "default"}

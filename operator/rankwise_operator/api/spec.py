@@ -1,0 +1,150 @@
+"""What a user asks for. Each CEL rule stands beside the validator that says the same locally."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from rankwise.protocol.history import PROGRESS_SECONDS, Policy
+from rankwise_operator.api.base import Model, rules
+from rankwise_operator.api.pod import TRAINER, EnvVar, PodTemplate, Resources
+
+MAX_NODES = 4096
+MAX_PROCS = 256
+MAX_FILES = 64
+# `kubectl apply` copies the whole manifest into an annotation, and those hold 256 KiB.
+MAX_FILES_BYTES = 200 * 1024
+MAX_INT = 2**31 - 1
+
+# Slash-separated names, none of which is empty, `.` or `..`.
+_NAME = r"(\.?[^/.\x00][^/\x00]*|\.\.[^/\x00]+)"
+_FILE_PATH = f"^{_NAME}(/{_NAME})*$"
+_BAD_PATH = "each file's name must be a relative path without . or .., such as data/labels.txt"
+_TOO_BIG = f"files may hold {MAX_FILES_BYTES // 1024} KiB in all; put larger code in the image"
+_NO_PROGRAM = "the first item of command is the program, and cannot be empty"
+_SHARED_GPU = "procsPerNode cannot exceed gpusPerNode, because two ranks cannot share a GPU"
+NO_IMAGE = "image is required on a cluster; use any image that has python3 and your libraries"
+
+# Everything else is fixed once the job exists.
+MUTABLE = (
+    "failurePolicy",
+    "startDeadlineSeconds",
+    "activeDeadlineSeconds",
+    "ttlSecondsAfterFinished",
+)
+
+SPEC_RULES = rules(
+    (
+        "!has(self.procsPerNode) || self.gpusPerNode == 0 || self.procsPerNode <= self.gpusPerNode",
+        _SHARED_GPU,
+    ),
+    (
+        "has(self.image) || (has(self.template) && has(self.template.spec)"
+        " && has(self.template.spec.containers)"
+        f" && self.template.spec.containers.exists(c, c.name == '{TRAINER}' && has(c.image)))",
+        NO_IMAGE,
+    ),
+)
+
+
+class FailurePolicy(Model):
+    max_restarts: int = Field(default=Policy.max_restarts, ge=0, le=MAX_INT)
+    """How often the job restarts after a failure of its own."""
+    max_disruptions: int = Field(
+        default=Policy.max_disruptions,
+        ge=0,
+        le=MAX_INT,
+        description="How many deleted, evicted or lost pods the job survives in a row. They do not "
+        f"spend `maxRestarts`. An attempt that lasts {PROGRESS_SECONDS} s resets the count.",
+    )
+    stop_grace_seconds: int = Field(default=Policy.stop_grace_seconds, ge=0, le=MAX_INT)
+    """After one rank fails, how long the others get between SIGTERM and SIGKILL."""
+
+    def for_worker(self) -> Policy:
+        return Policy(self.max_restarts, self.max_disruptions, self.stop_grace_seconds)
+
+
+class Spec(Model):
+    nodes: int = Field(default=1, ge=1, le=MAX_NODES)
+    """How many pods the job runs on."""
+    gpus_per_node: int = Field(default=0, ge=0, le=MAX_PROCS)
+    """How many GPUs each pod asks for."""
+    procs_per_node: int | None = Field(default=None, ge=1, le=MAX_PROCS)
+    """How many ranks each pod runs. By default one per GPU, or 1 without GPUs."""
+    image: str | None = Field(default=None, pattern=r"^\S+$")
+    """Any image with `python3` 3.10 or newer. Local mode does not use it."""
+    command: list[str] = Field(
+        min_length=1, json_schema_extra=rules(("size(self) == 0 || self[0] != ''", _NO_PROGRAM))
+    )
+    """What each rank runs, without a shell. `$(NAME)` expands from the rank's environment, as in
+    `$(RANK)`, and `$$(NAME)` prevents that."""
+    auto_init: Literal["None", "Torch"] = "None"
+    """With `Torch`, each rank binds its device and joins the process group as its script imports
+    torch. It is for a script that does neither itself."""
+    files: dict[str, Annotated[str, Field(max_length=MAX_FILES_BYTES)]] = Field(
+        default={},
+        max_length=MAX_FILES,
+        description=f"Text files by relative path, {MAX_FILES_BYTES // 1024} KiB in all. They are "
+        "unpacked into a writable folder, where the ranks start. One that begins with `#!` is "
+        "executable.",
+        json_schema_extra=rules(
+            (f"self.all(name, name.matches(r'{_FILE_PATH}'))", _BAD_PATH),
+            (f"self.map(name, size(bytes(self[name]))).sum() <= {MAX_FILES_BYTES}", _TOO_BIG),
+        ),
+    )
+    env: list[EnvVar] = Field(default=[], max_length=1000)
+    """Environment variables, as in a container. Those that identify a rank cannot be set."""
+    resources: Resources = Resources()
+    """CPU, memory and other resources for each pod's ranks together, as in a container."""
+    gpu_resource: str = Field(
+        default="nvidia.com/gpu", pattern=r"^([a-z0-9.-]+/[A-Za-z0-9][A-Za-z0-9_.-]*)?$"
+    )
+    """The resource that `gpusPerNode` asks for. Empty asks for none, for use with resource
+    claims."""
+    template: PodTemplate = PodTemplate()
+    """A pod template, merged over the operator's pod as Kubernetes merges a patch: lists go by
+    their key, and your entry wins."""
+    failure_policy: FailurePolicy = FailurePolicy()
+    """When to restart and when to give up."""
+    start_deadline_seconds: int | None = Field(default=None, ge=1, le=MAX_INT)
+    """Fails the job if its ranks have not started this long after it was created."""
+    active_deadline_seconds: int | None = Field(default=None, ge=1, le=MAX_INT)
+    """Fails the job this long after its ranks first started."""
+    ttl_seconds_after_finished: int | None = Field(default=None, ge=0, le=MAX_INT)
+    """Deletes the job, with its pods and their logs, this long after it has finished."""
+
+    @property
+    def procs(self) -> int:
+        return self.procs_per_node or self.gpus_per_node or 1
+
+    @property
+    def world_size(self) -> int:
+        return self.nodes * self.procs
+
+    @property
+    def has_image(self) -> bool:
+        containers = self.template.spec.containers or []
+        return bool(self.image) or any(it.name == TRAINER and it.image for it in containers)
+
+    @field_validator("command")
+    @classmethod
+    def _names_a_program(cls, command: list[str]) -> list[str]:
+        if not command[0]:
+            raise ValueError(_NO_PROGRAM)
+        return command
+
+    @field_validator("files")
+    @classmethod
+    def _files_fit(cls, files: dict[str, str]) -> dict[str, str]:
+        for name in files:
+            if not re.fullmatch(_FILE_PATH, name):
+                raise ValueError(f"{_BAD_PATH}; got {name!r}")
+        if sum(len(text.encode()) for text in files.values()) > MAX_FILES_BYTES:
+            raise ValueError(_TOO_BIG)
+        return files
+
+    @model_validator(mode="after")
+    def _a_gpu_for_each_rank(self) -> Self:
+        if 0 < self.gpus_per_node < self.procs:
+            raise ValueError(f"{_SHARED_GPU}; got {self.procs} ranks for {self.gpus_per_node}")
+        return self

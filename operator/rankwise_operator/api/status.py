@@ -1,0 +1,83 @@
+"""What the operator says of a job."""
+
+from pydantic import ConfigDict, Field
+
+from rankwise.protocol.messages import FINAL_PHASES, Phase
+from rankwise_operator.api.base import Model
+
+
+class _Written(Model):
+    """Built in Python as well as read from JSON, which a later operator may have written."""
+
+    model_config = ConfigDict(extra="ignore", validate_by_name=True, strict=False)
+
+
+class Condition(_Written):
+    type: str
+    """`Running`, `Succeeded` or `Failed`."""
+    status: str
+    """`True` or `False`."""
+    reason: str = ""
+    """Why, in one CamelCase word."""
+    message: str = ""
+    """Why, in a sentence."""
+    last_transition_time: str = ""
+    """When `status` last changed."""
+
+
+class Failure(_Written):
+    attempt: int
+    """The attempt that failed."""
+    cause: str
+    """`ExitCode`, `Signal`, `HostOutOfMemory`, `Setup`, `Disrupted` or `NodeLost`. Later versions
+    may add others."""
+    message: str = ""
+    """What happened, in one line."""
+    rank: int | None = None
+    """The rank at fault, if the evidence singles one out."""
+    node_index: int | None = None
+    """Its node's place in the job."""
+    node_name: str | None = None
+    """The machine that ran that node."""
+    exit_code: int | None = None
+    """The exit code, or 128 plus the signal."""
+    last_output: str | None = None
+    """The last few lines that it wrote."""
+    time: str = ""
+    """When it happened."""
+
+
+class Status(_Written):
+    phase: str = Phase.PENDING.value
+    """`Pending`, `Running`, `Restarting`, `Succeeded` or `Failed`. Later versions may add
+    others."""
+    message: str = ""
+    """One line: what is happening, or what is in the way."""
+    conditions: list[Condition] = Field(
+        default=[],
+        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
+    )
+    """For `kubectl wait` and other tools."""
+    observed_generation: int | None = None
+    """The generation of the spec that this status describes."""
+    world_size: int | None = None
+    """How many ranks the job has."""
+    attempt: int | None = None
+    """The latest attempt, counted from 0. Absent until the first one starts."""
+    restarts: int = 0
+    """How much of `maxRestarts` is spent."""
+    disruptions: int = 0
+    """How much of `maxDisruptions` is spent."""
+    failures: list[Failure] = []
+    """The first failure and the latest nine, oldest first."""
+    start_time: str | None = None
+    """When the ranks first started."""
+    completion_time: str | None = None
+    """When the job finished."""
+    incarnations: str | None = None
+    """How many pods each node has had, in runs: `1x3,2x1` is one each for three nodes, then two
+    for the fourth. It keeps a replacement from reusing a name."""
+
+    @property
+    def is_final(self) -> bool:
+        return self.phase in FINAL_PHASES

@@ -1,0 +1,59 @@
+"""kopf's part: it watches jobs and their pods, and does nothing but wake their keys."""
+
+from collections.abc import Callable
+from typing import Any
+
+import kopf
+from kubernetes.aio.client import Configuration
+
+from rankwise_operator.api.base import GROUP, PLURAL, VERSION
+from rankwise_operator.controller.queue import Key
+from rankwise_operator.plan.names import JOB_LABEL
+
+
+async def watch(
+    configuration: Configuration, wake: Callable[[Key], None], health_port: int
+) -> None:
+    """Returns when the process is told to stop, or when a watch has failed for good."""
+    registry = kopf.OperatorRegistry()
+
+    @kopf.on.login(registry=registry)
+    async def share_our_credentials(**_: Any) -> kopf.ConnectionInfo:
+        header = await configuration.get_api_key_with_prefix("BearerToken")
+        return kopf.ConnectionInfo(
+            server=configuration.host,
+            ca_path=configuration.ssl_ca_cert,
+            insecure=not configuration.verify_ssl,
+            token=header.split()[-1] if header else None,
+            certificate_path=configuration.cert_file,
+            private_key_path=configuration.key_file,
+            proxy_url=configuration.proxy,
+        )
+
+    @kopf.on.event(GROUP, VERSION, PLURAL, registry=registry)
+    async def job_changed(meta: kopf.Meta, **_: Any) -> None:
+        wake(Key(meta["namespace"], meta["name"]))
+
+    @kopf.on.event("", "v1", "pods", labels={JOB_LABEL: kopf.PRESENT}, registry=registry)
+    async def pod_changed(meta: kopf.Meta, **_: Any) -> None:
+        wake(Key(meta["namespace"], meta["labels"][JOB_LABEL]))
+
+    await kopf.operator(
+        registry=registry,
+        settings=_settings(),
+        clusterwide=True,
+        standalone=True,
+        liveness_endpoint=f"http://:{health_port}/healthz" if health_port else None,
+    )
+
+
+def _settings() -> kopf.OperatorSettings:
+    settings = kopf.OperatorSettings()
+    settings.posting.enabled = False
+    settings.scanning.disabled = True  # it would need rights to CRDs and namespaces
+    settings.watching.label_selectors["", "v1", "pods"] = JOB_LABEL
+    settings.watching.chunk_size = 500
+    settings.networking.connect_timeout = 10
+    # Under its default name, kopf would strip other kopf operators' finalizers from these pods.
+    settings.persistence.finalizer = f"{GROUP}/never-set"
+    return settings

@@ -1,0 +1,1 @@
+"""What to do about a job and what to say of it, as pure functions of what exists."""

@@ -1,0 +1,54 @@
+"""Gives back what a job no longer needs, and keeps its logs."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from rankwise.protocol.messages import Phase
+from rankwise_operator.api.job import TrainingJob
+from rankwise_operator.decide import times
+from rankwise_operator.decide.pods import Pod
+from rankwise_operator.decide.replacement import superseded
+
+# Agents exit by themselves on success. Ending a pod sooner would mark it as failed.
+SUCCESS_GRACE_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Cleanup:
+    end: list[Pod] = field(default_factory=list)  # stop its containers but keep the pod
+    delete: list[Pod] = field(default_factory=list)
+    delete_job: bool = False
+    again_at: float = math.inf
+
+
+def cleanup(job: TrainingJob, pods: Sequence[Pod], now: float) -> Cleanup:
+    status, ttl = job.status, job.spec.ttl_seconds_after_finished
+    if not status.completion_time:
+        previous, older = superseded(pods)
+        return Cleanup(_to_end(previous), _to_delete(older))
+    finished = times.parse(status.completion_time)
+    expiry = math.inf if ttl is None else finished + ttl
+    if now >= expiry:
+        return Cleanup(delete_job=True)
+    lingering = [pod for pod in pods if pod.holds_resources]
+    patience = finished + SUCCESS_GRACE_SECONDS
+    if status.phase == Phase.SUCCEEDED and lingering and now < patience:
+        return Cleanup(again_at=min(patience, expiry))
+    return Cleanup(
+        end=_to_end([pod for pod in lingering if pod.has_logs]),
+        delete=_to_delete([pod for pod in lingering if not pod.has_logs]),
+        again_at=expiry,
+    )
+
+
+def _to_end(pods: Sequence[Pod]) -> list[Pod]:
+    return [
+        pod
+        for pod in _to_delete(pods)
+        if pod.holds_resources and pod.manifest["spec"].get("activeDeadlineSeconds") != 1
+    ]
+
+
+def _to_delete(pods: Sequence[Pod]) -> list[Pod]:
+    return [pod for pod in pods if pod.deletion_deadline is None]

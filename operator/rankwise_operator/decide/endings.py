@@ -1,0 +1,63 @@
+"""Whether a job is over, and how."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from rankwise.protocol.history import History
+from rankwise.protocol.messages import FINAL_PHASES, Note, Phase, Report
+from rankwise.protocol.verdict import Verdict
+from rankwise_operator.api.job import TrainingJob
+from rankwise_operator.decide import times
+from rankwise_operator.decide.losses import explain_loss
+from rankwise_operator.decide.pods import Pod, current
+from rankwise_operator.decide.replacement import is_false_start
+
+
+@dataclass(frozen=True)
+class Ending:
+    phase: Phase
+    reason: str
+    message: str
+    verdict: Verdict | None = None  # one that no coordinator has recorded
+
+
+def from_agents(notes: Iterable[Note], report: Report | None, history: History) -> Ending | None:
+    """Any one copy of the outcome is final."""
+    copies = [(note.outcome, note.message) for note in notes]
+    if report:
+        copies.insert(0, (report.phase, report.message))
+    for phase, message in copies:
+        if phase and phase in FINAL_PHASES:
+            failure = history.last_failure if phase == Phase.FAILED else None
+            reason = "Completed" if phase == Phase.SUCCEEDED else "Failed"
+            return Ending(phase, str(failure.cause) if failure else reason, message or phase.value)
+    return None
+
+
+def from_false_starts(job: TrainingJob, pods: Sequence[Pod]) -> Ending | None:
+    """Pods that keep ending before they run a rank get the same limits as attempts."""
+    for pod in filter(is_false_start, current(pods).values()):
+        verdict = explain_loss(pod)
+        spent = replace(History(), restarts=pod.false_starts, disruptions=pod.false_starts)
+        if objection := spent.objection_to_retry(verdict, job.spec.failure_policy.for_worker()):
+            return Ending(Phase.FAILED, verdict.cause, f"{objection}: {verdict}", verdict)
+    return None
+
+
+def deadline(job: TrainingJob, has_started: bool) -> tuple[float, Ending] | None:
+    """The deadline that applies now, and the end that it would bring."""
+    spec, status = job.spec, job.status
+    if status.start_time and (limit := spec.active_deadline_seconds):
+        message = f"stopped after activeDeadlineSeconds, {limit} s"
+        ending = Ending(Phase.FAILED, "ActiveDeadlineExceeded", message)
+        return times.parse(status.start_time) + limit + _ROUNDING, ending
+    created = job.metadata.creation_timestamp
+    if not has_started and created and (limit := spec.start_deadline_seconds):
+        message = f"not started within startDeadlineSeconds, {limit} s: {status.message}"
+        ending = Ending(Phase.FAILED, "StartDeadlineExceeded", message.removesuffix(": "))
+        return times.parse(created) + limit + _ROUNDING, ending
+    return None
+
+
+# Timestamps drop the fraction of their second, and a job is owed all of its time.
+_ROUNDING = 1

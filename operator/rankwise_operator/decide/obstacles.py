@@ -1,0 +1,44 @@
+"""What keeps a job's pods from running."""
+
+from collections.abc import Iterable, Sequence
+
+from rankwise_operator.api.base import Manifest
+from rankwise_operator.decide.losses import explain_loss
+from rankwise_operator.decide.pods import Pod
+
+_UNDER_WAY = ("ContainerCreating", "PodInitializing")
+
+
+def obstacle(pods: Iterable[Pod]) -> str | None:
+    found = [text for pod in sorted(pods, key=lambda it: it.node) if (text := _obstacle(pod))]
+    if len(found) > 1:
+        return f"{found[0]} (and {len(found) - 1} more)"
+    return found[0] if found else None
+
+
+def unexplained(pods: Iterable[Pod]) -> Pod | None:
+    """A pod whose status does not say why it waits. Only events tell of a missing volume, say."""
+    return next((pod for pod in pods if pod.machine and not pod.is_running), None)
+
+
+def from_events(pod: Pod, warnings: Sequence[Manifest]) -> str | None:
+    relevant = [it for it in warnings if it.get("reason") not in ("FailedScheduling", "Unhealthy")]
+    latest = max(relevant, key=lambda it: it.get("lastTimestamp") or "", default=None)
+    return f"pod {pod.name}: {latest['reason']}: {latest.get('message', '')}" if latest else None
+
+
+def _obstacle(pod: Pod) -> str | None:
+    if pod.has_ended:
+        return explain_loss(pod).message
+    if pod.deletion_deadline is not None:
+        return f"pod {pod.name} is terminating"
+    scheduled = pod.condition("PodScheduled")
+    if scheduled.get("status") == "False":
+        return f"pod {pod.name} cannot be scheduled: {scheduled.get('message', '')}"
+    for container in pod.containers:
+        waiting = container.get("state", {}).get("waiting", {})
+        if not pod.is_running and waiting.get("reason", _UNDER_WAY[0]) not in _UNDER_WAY:
+            what = f"container {container['name']} (image {container['image']})"
+            detail = f"{waiting['reason']}: {waiting.get('message', '')}"
+            return f"pod {pod.name} cannot start {what}: {detail}"
+    return None

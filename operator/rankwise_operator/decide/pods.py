@@ -1,0 +1,128 @@
+"""Reads a pod. The trainer container is what counts, since a sidecar can keep the pod running."""
+
+import contextlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import pydantic_core
+
+from rankwise.protocol import codec
+from rankwise.protocol.config import Handover
+from rankwise.protocol.messages import Note
+from rankwise_operator.api.base import Manifest
+from rankwise_operator.api.pod import TRAINER
+from rankwise_operator.decide import times
+from rankwise_operator.plan import names
+
+
+@dataclass(frozen=True)
+class Pod:
+    manifest: Manifest
+
+    @property
+    def name(self) -> str:
+        return str(self.manifest["metadata"]["name"])
+
+    @property
+    def node(self) -> int:
+        return int(self.manifest["metadata"]["labels"][names.NODE_LABEL])
+
+    @property
+    def incarnation(self) -> int:
+        return int(self.manifest["metadata"]["labels"][names.INCARNATION_LABEL])
+
+    @property
+    def machine(self) -> str | None:
+        machine: str | None = self.manifest["spec"].get("nodeName")
+        return machine
+
+    @property
+    def annotations(self) -> Manifest:
+        return dict(self.manifest["metadata"].get("annotations", {}))
+
+    @property
+    def false_starts(self) -> int:
+        return int(self.annotations.get(names.FALSE_STARTS_ANNOTATION, 0))
+
+    @property
+    def handover(self) -> Handover:
+        return codec.loads(Handover, self.annotations.get(names.HANDOVER_ANNOTATION, "{}"))
+
+    @property
+    def created(self) -> float:
+        return times.parse(self.manifest["metadata"]["creationTimestamp"])
+
+    @property
+    def deletion_deadline(self) -> float | None:
+        """When a terminating pod's grace period ends."""
+        stamp = self.manifest["metadata"].get("deletionTimestamp")
+        return times.parse(stamp) if stamp else None
+
+    @property
+    def status(self) -> Manifest:
+        return dict(self.manifest.get("status", {}))
+
+    def condition(self, kind: str) -> Manifest:
+        return next((it for it in self.status.get("conditions", []) if it["type"] == kind), {})
+
+    @cached_property
+    def containers(self) -> list[Manifest]:
+        status = self.status
+        return [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
+
+    @property
+    def trainer(self) -> Manifest:
+        return next((it for it in self.containers if it["name"] == TRAINER), {})
+
+    @property
+    def termination(self) -> Manifest:
+        return dict(self.trainer.get("state", {}).get("terminated", {}))
+
+    @property
+    def is_running(self) -> bool:
+        return "running" in self.trainer.get("state", {})
+
+    @property
+    def is_ready(self) -> bool:
+        return bool(self.trainer.get("ready")) and self.deletion_deadline is None
+
+    @property
+    def holds_resources(self) -> bool:
+        return self.status.get("phase") not in ("Succeeded", "Failed")
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self.termination) or not self.holds_resources
+
+    @property
+    def has_logs(self) -> bool:
+        return any("containerID" in container for container in self.containers)
+
+    @cached_property
+    def note(self) -> Note | None:
+        """The agent's termination message, or as much of it as Kubernetes has kept."""
+        text = self.termination.get("message", "")
+        with contextlib.suppress(ValueError):
+            data = pydantic_core.from_json(text[text.index("{") :], allow_partial=True)
+            history = data.get("history")
+            if "message" not in data and isinstance(history, dict):
+                del data["history"]  # cut short, and half a count is worse than none
+            if "outcome" in data or "ran" in data:
+                return codec.build(Note, data)
+        return None
+
+
+def owned(manifests: Iterable[Manifest], uid: str) -> list[Pod]:
+    """Oldest incarnation first. Labels can be copied, so ownership decides."""
+    pods = [
+        Pod(manifest)
+        for manifest in manifests
+        if any(owner["uid"] == uid for owner in manifest["metadata"].get("ownerReferences", []))
+    ]
+    return sorted(pods, key=lambda pod: (pod.node, pod.incarnation))
+
+
+def current(pods: Iterable[Pod]) -> dict[int, Pod]:
+    """Each node's latest pod."""
+    return {pod.node: pod for pod in sorted(pods, key=lambda pod: pod.incarnation)}

@@ -1,0 +1,78 @@
+"""Keeps one live pod for each node."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rankwise.protocol.config import Handover
+from rankwise.protocol.history import History
+from rankwise.protocol.messages import Predecessor
+from rankwise.protocol.verdict import Cause, Verdict
+from rankwise_operator.api.job import TrainingJob
+from rankwise_operator.decide import incarnations
+from rankwise_operator.decide.losses import explain_loss
+from rankwise_operator.decide.pods import Pod, current
+from rankwise_operator.plan import names
+from rankwise_operator.plan.objects import NewPod
+
+# A dead machine's pod stays Terminating for ever. Past its grace period and this, go on without.
+TERMINATING_MARGIN_SECONDS = 10
+MAX_BACKOFF_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Vacancy:
+    pod: NewPod
+    not_before: float = 0.0
+
+
+def vacancies(job: TrainingJob, pods: Sequence[Pod], history: History) -> list[Vacancy]:
+    latest, found = current(pods), []
+    for node, incarnation in enumerate(incarnations.count(job, pods)):
+        pod = latest.get(node)
+        if incarnation == 0:
+            found.append(Vacancy(NewPod(node)))
+        elif pod is None or pod.incarnation < incarnation - 1:
+            message = f"pod {names.pod_name(job, node, incarnation - 1)} was deleted"
+            verdict = Verdict(Cause.DISRUPTED.value, message, node_index=node)
+            # It may have been deleted by force, which does not wait for its processes.
+            handover = Handover(history, Predecessor(verdict, gone=False))
+            found.append(Vacancy(NewPod(node, incarnation, handover)))
+        elif pod.has_ended or pod.deletion_deadline is not None:
+            found.append(_succeed(pod, history))
+    return found
+
+
+def is_false_start(pod: Pod) -> bool:
+    """No coordinator counts these, because no attempt was harmed."""
+    return pod.has_ended and pod.deletion_deadline is None and not _may_have_run(pod)
+
+
+def superseded(pods: Sequence[Pod]) -> tuple[list[Pod], list[Pod]]:
+    """Each node's previous pod, which is kept for its logs, and all the older ones."""
+    latest = current(pods)
+    previous = [pod for pod in pods if pod.incarnation == latest[pod.node].incarnation - 1]
+    return previous, [pod for pod in pods if pod.incarnation < latest[pod.node].incarnation - 1]
+
+
+def _succeed(pod: Pod, history: History) -> Vacancy:
+    predecessor: Predecessor | None = pod.handover.predecessor
+    if _may_have_run(pod):
+        predecessor = Predecessor(explain_loss(pod), gone=_has_exited(pod))
+    false_starts, not_before = 0, 0.0
+    if is_false_start(pod):
+        false_starts = pod.false_starts + 1
+        not_before = pod.created + min(2**false_starts, MAX_BACKOFF_SECONDS)
+    elif pod.deletion_deadline is not None and pod.machine and not pod.has_ended:
+        not_before = pod.deletion_deadline + TERMINATING_MARGIN_SECONDS
+    new = NewPod(pod.node, pod.incarnation + 1, Handover(history, predecessor), false_starts)
+    return Vacancy(new, not_before)
+
+
+def _has_exited(pod: Pod) -> bool:
+    return bool(pod.termination) and pod.termination.get("reason") != "ContainerStatusUnknown"
+
+
+def _may_have_run(pod: Pod) -> bool:
+    if _has_exited(pod):
+        return pod.note is not None and pod.note.ran
+    return pod.is_running or (bool(pod.termination) and pod.has_logs)

@@ -1,0 +1,56 @@
+"""Follows a coordinator's report."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+from rankwise.protocol import channel as wire
+from rankwise.protocol.messages import Heartbeat, Observe, Report
+
+QUIET_SECONDS = 20.0
+MAX_REDIAL_SECONDS = 5.0
+
+
+class Observer:
+    """Connects in the background, and again whenever the connection breaks."""
+
+    def __init__(self, host: str, port: int, token: str, on_change: Callable[[], None]) -> None:
+        self.address = host, port
+        self.report: Report | None = None  # the last one heard
+        self.is_connected = False
+        self._token, self._on_change = token, on_change
+        self._task = asyncio.create_task(self._follow())
+
+    def close(self) -> None:
+        self._task.cancel()
+
+    async def _follow(self) -> None:
+        delay = 0.1
+        while not self._task.cancelling():
+            with contextlib.suppress(*wire.BROKEN):
+                channel, _ = await wire.dial(*self.address, self._token)
+                with contextlib.closing(channel):
+                    await self._listen(channel)
+            if self.is_connected:
+                self.is_connected, delay = False, 0.1
+                self._on_change()
+            await asyncio.sleep(delay)
+            delay = min(delay * 1.5, MAX_REDIAL_SECONDS)
+
+    async def _listen(self, channel: wire.Channel) -> None:
+        channel.send(Observe())
+        asked = False
+        while not self._task.cancelling():
+            try:
+                async with asyncio.timeout(QUIET_SECONDS):
+                    message = await channel.receive()
+            except TimeoutError:
+                if asked:
+                    raise
+                channel.send(Heartbeat(0))
+                asked = True
+                continue
+            asked = False
+            if isinstance(message, Report):
+                self.report, self.is_connected = message, True
+                self._on_change()

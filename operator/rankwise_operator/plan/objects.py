@@ -1,0 +1,99 @@
+"""The Service, ConfigMap, Secret and pods of a job."""
+
+import base64
+import copy
+import json
+from dataclasses import dataclass
+
+from rankwise.agent.environment import Place, node_identity
+from rankwise.protocol import codec, config
+from rankwise.protocol.config import AutoInit, Handover, JobConfig, Variable
+from rankwise_operator.api.base import Manifest
+from rankwise_operator.api.job import TrainingJob
+from rankwise_operator.plan import names
+from rankwise_operator.plan.bundle import worker_zip
+from rankwise_operator.plan.merge import merge
+from rankwise_operator.plan.template import coordinator_port, job_port, pod_template, trainer
+
+# Replacements are made from this stored copy, so that an operator upgrade changes no running job.
+TEMPLATE_FILE = "pod.json"
+
+
+@dataclass(frozen=True)
+class NewPod:
+    node: int
+    incarnation: int = 0
+    handover: Handover = Handover()
+    false_starts: int = 0  # earlier pods in a row that ended without having run a rank
+
+
+def all_objects(job: TrainingJob, token: str) -> list[Manifest]:
+    """What a new job gets. The Service's name stands in for its IP, which is not known yet."""
+    template = pod_template(job, coordinator=names.stem(job))
+    pods = [pod(job, template, NewPod(node)) for node in range(job.spec.nodes)]
+    return [service(job), config_map(job, template), secret(job, token), *pods]
+
+
+def service(job: TrainingJob) -> Manifest:
+    return _object(job, "Service") | {
+        "spec": {
+            "selector": names.pod_labels(job, node=0, incarnation=0),
+            "publishNotReadyAddresses": True,  # node 0 would otherwise be found seconds later
+            "ports": [{"name": "coordinator", "port": job_port(job)}],
+        }
+    }
+
+
+def job_config(job: TrainingJob, template: Manifest) -> JobConfig:
+    return JobConfig(
+        command=tuple(job.spec.command),
+        run_id=names.uid(job),
+        auto_init=AutoInit(job.spec.auto_init),
+        working_dir=trainer(template).get("workingDir"),
+        pod_grace_seconds=template["spec"].get("terminationGracePeriodSeconds", 30),
+        files=job.spec.files,
+    )
+
+
+def config_map(job: TrainingJob, template: Manifest) -> Manifest:
+    return _object(job, "ConfigMap") | {
+        "immutable": True,  # so that no kubelet has to watch it
+        "data": {
+            config.JOB_FILE: codec.dumps(job_config(job, template)),
+            TEMPLATE_FILE: json.dumps(template),
+        },
+        "binaryData": {config.WORKER_FILE: base64.b64encode(worker_zip()).decode()},
+    }
+
+
+def secret(job: TrainingJob, token: str) -> Manifest:
+    return _object(job, "Secret") | {"immutable": True, "stringData": {config.TOKEN_FILE: token}}
+
+
+def policy_annotation(job: TrainingJob) -> dict[str, str]:
+    return {names.POLICY_ANNOTATION: codec.dumps(job.spec.failure_policy.for_worker())}
+
+
+def pod(job: TrainingJob, template: Manifest, new: NewPod) -> Manifest:
+    metadata = names.metadata(job, names.pod_name(job, new.node, new.incarnation))
+    metadata["labels"] |= names.pod_labels(job, new.node, new.incarnation)
+    metadata["annotations"] = policy_annotation(job) | {
+        names.HANDOVER_ANNOTATION: codec.dumps(new.handover),
+        names.FALSE_STARTS_ANNOTATION: str(new.false_starts),
+    }
+    result = merge(copy.deepcopy(template), {"metadata": metadata})
+    # A port for each node, since two of them may share a machine's network.
+    ready_port = coordinator_port(template) + 1 + new.node
+    values = node_identity(Place(new.node, job.spec.nodes, job.spec.procs)) | {
+        Variable.INCARNATION.value: str(new.incarnation),
+        Variable.READY_PORT.value: str(ready_port),
+    }
+    container = trainer(result)
+    # First, so that the user's variables can refer to them.
+    container["env"][:0] = [{"name": name, "value": value} for name, value in values.items()]
+    container.setdefault("readinessProbe", {"tcpSocket": {"port": ready_port}, "periodSeconds": 2})
+    return {"apiVersion": "v1", "kind": "Pod", **result}
+
+
+def _object(job: TrainingJob, kind: str) -> Manifest:
+    return {"apiVersion": "v1", "kind": kind, "metadata": names.metadata(job, names.stem(job))}

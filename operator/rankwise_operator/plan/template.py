@@ -1,0 +1,158 @@
+"""The pod that all of a job's nodes share: our defaults, the user's wishes, and what is fixed."""
+
+from rankwise.agent.environment import IDENTITY
+from rankwise.agent.settings import DEFAULT_PORT
+from rankwise.protocol import config
+from rankwise.protocol.config import Variable
+from rankwise_operator.api.base import Manifest
+from rankwise_operator.api.job import TrainingJob
+from rankwise_operator.api.pod import TRAINER
+from rankwise_operator.plan import names
+from rankwise_operator.plan.merge import merge
+
+CONFIG_FOLDER = "/etc/rankwise"
+HOME_FOLDER = "/rankwise"
+# Not the usual /dev/termination-log, which scripts write to.
+NOTE_PATH = "/dev/rankwise-note"
+# Isolated and without site-packages, so nothing in the image can disturb the agent.
+AGENT_FLAGS = ("-I", "-S")
+
+_SHM_VOLUME = "rankwise-shm"
+_RESERVED_VARIABLES = IDENTITY | set(Variable)
+_FIXED_IN_TRAINER = {
+    "command": ["python3", *AGENT_FLAGS, f"{CONFIG_FOLDER}/{config.WORKER_FILE}"],
+    "args": None,
+    "restartPolicy": None,
+    "restartPolicyRules": None,
+    "terminationMessagePath": NOTE_PATH,
+    # An agent that dies before it has written a note leaves its last output instead.
+    "terminationMessagePolicy": "FallbackToLogsOnError",
+}
+
+
+def pod_template(job: TrainingJob, coordinator: str) -> Manifest:
+    """`coordinator` is the address at which agents find node 0."""
+    wishes = _wishes(job)
+    wanted = trainer(wishes)
+    wanted["env"] = [it for it in wanted["env"] if it["name"] not in _RESERVED_VARIABLES]
+    template = merge(_defaults(job, coordinator, _port(job, wishes)), wishes)
+    template = merge(template, _with_trainer(_FIXED_IN_TRAINER, restartPolicy="Never"))
+    if all(mount.get("name") != _SHM_VOLUME for mount in trainer(template)["volumeMounts"]):
+        volumes = template["spec"]["volumes"]
+        template["spec"]["volumes"] = [it for it in volumes if it.get("name") != _SHM_VOLUME]
+    return template
+
+
+def overruled(job: TrainingJob) -> list[str]:
+    """The user's settings that cannot take effect."""
+    wishes = _wishes(job)
+    wanted = trainer(wishes)
+    found = [f"env {it['name']}" for it in wanted["env"] if it["name"] in _RESERVED_VARIABLES]
+    found += [
+        f"the trainer's {field}"
+        for field, ours in _FIXED_IN_TRAINER.items()
+        if wanted.get(field, ours) != ours
+    ]
+    if wishes["spec"].get("restartPolicy", "Never") != "Never":
+        found.append("the pod's restartPolicy")
+    return [f"{setting} has no effect, because Rankwise sets it" for setting in found]
+
+
+def trainer(pod: Manifest) -> Manifest:
+    containers: list[Manifest] = pod["spec"]["containers"]
+    return next(it for it in containers if it["name"] == TRAINER)
+
+
+def coordinator_port(pod: Manifest) -> int:
+    return next(int(it["value"]) for it in trainer(pod)["env"] if it["name"] == Variable.PORT)
+
+
+def job_port(job: TrainingJob) -> int:
+    return _port(job, _wishes(job))
+
+
+def _port(job: TrainingJob, wishes: Manifest) -> int:
+    if not wishes["spec"].get("hostNetwork"):
+        return DEFAULT_PORT
+    # Jobs on one machine now share its ports. With the nodes' readiness ports, which follow this
+    # one, the range stays below those of NodePorts and of outgoing connections.
+    return 20000 + int(names.fingerprint(job), 16) % 5000
+
+
+def _with_trainer(container: Manifest, **pod_spec: object) -> Manifest:
+    return {"spec": {**pod_spec, "containers": [{"name": TRAINER, **container}]}}
+
+
+def _wishes(job: TrainingJob) -> Manifest:
+    spec = job.spec
+    container: Manifest = {"env": [variable.manifest() for variable in spec.env]}
+    if spec.image:
+        container["image"] = spec.image
+    if resources := spec.resources.manifest():
+        container["resources"] = resources
+    return merge(_with_trainer(container), spec.template.manifest())
+
+
+def _defaults(job: TrainingJob, coordinator: str, port: int) -> Manifest:
+    spec = job.spec
+    values = {
+        Variable.COORDINATOR: coordinator,
+        Variable.PORT: str(port),
+        Variable.CONFIG: CONFIG_FOLDER,
+        Variable.HOME: HOME_FOLDER,
+        Variable.NOTE: NOTE_PATH,
+    }
+    fields = {Variable.ADDRESS: "status.podIP", Variable.MACHINE: "spec.nodeName"}
+    container: Manifest = {
+        "env": [{"name": name.value, "value": value} for name, value in values.items()]
+        + [{"name": name.value, "valueFrom": _field(path)} for name, path in fields.items()],
+        "volumeMounts": [
+            {"name": "rankwise-config", "mountPath": CONFIG_FOLDER, "readOnly": True},
+            {"name": "rankwise-home", "mountPath": HOME_FOLDER},
+            {"name": _SHM_VOLUME, "mountPath": "/dev/shm"},
+        ],
+    }
+    if spec.gpus_per_node and spec.gpu_resource:
+        container["resources"] = {"limits": {spec.gpu_resource: str(spec.gpus_per_node)}}
+    volumes = [
+        {"name": "rankwise-config", "projected": {"sources": _config_sources(job)}},
+        {"name": "rankwise-home", "emptyDir": {}},
+        # NCCL and DataLoader workers need far more than a container's 64 MB.
+        {"name": _SHM_VOLUME, "emptyDir": {"medium": "Memory"}},
+    ]
+    return {
+        "metadata": {"annotations": {"kubectl.kubernetes.io/default-container": TRAINER}},
+        **_with_trainer(
+            container,
+            volumes=volumes,
+            # Whoever names a service account wants to use it.
+            **({} if _names_account(job) else {"automountServiceAccountToken": False}),
+            # Each Service in the namespace would add variables, and every job has a Service.
+            enableServiceLinks=False,
+        ),
+    }
+
+
+def _names_account(job: TrainingJob) -> bool:
+    return "serviceAccountName" in job.spec.template.spec.manifest()
+
+
+def _config_sources(job: TrainingJob) -> list[Manifest]:
+    # Annotations, because the kubelet passes on an edit at once, but a ConfigMap's in minutes.
+    annotations = {
+        config.POLICY_FILE: names.POLICY_ANNOTATION,
+        config.HANDOVER_FILE: names.HANDOVER_ANNOTATION,
+    }
+    items = [
+        {"path": file, **_field(f"metadata.annotations['{key}']")}
+        for file, key in annotations.items()
+    ]
+    return [
+        {"configMap": {"name": names.stem(job)}},
+        {"secret": {"name": names.stem(job)}},
+        {"downwardAPI": {"items": items}},
+    ]
+
+
+def _field(path: str) -> Manifest:
+    return {"fieldRef": {"fieldPath": path}}

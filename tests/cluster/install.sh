@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# Installs the programs that cluster.sh and the chart's tests need: system packages with apt, and
+# Kubernetes, Helm and actionlint into .tools/ with micromamba. Run it as root.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+
+packages=(containernetworking-plugins iptables nftables iproute2 busybox-static buildah mmdebstrap
+  openssl make git)
+# Docker's own containerd package conflicts with the distribution's, and does as well.
+command -v containerd >/dev/null || packages+=(containerd runc)
+if ! dpkg -s "${packages[@]}" >/dev/null 2>&1; then
+  apt-get update -qq
+  DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "${packages[@]}"
+fi
+
+[ -x .tools/bin/kubelet ] || micromamba create --quiet --yes --prefix "$PWD/.tools" \
+  --override-channels --channel conda-forge \
+  kubernetes-{server,node,client}=1.34.3 kubernetes-helm=4.2.0 etcd=3.4.16 coredns=1.8.4 \
+  actionlint=1.7.12

@@ -1,0 +1,17 @@
+"""Starts the worker. Any Python 3 can parse this file, so that an old one gets a clear message."""
+
+import json
+import os
+import sys
+
+if sys.version_info < (3, 10):  # noqa: UP036
+    message = "python3 in this image is %d.%d; Rankwise needs 3.10 or newer" % sys.version_info[:2]  # noqa: UP031
+    if "RANKWISE_NOTE" in os.environ:
+        history = {"failures": [{"cause": "Setup", "message": message}]}
+        with open(os.environ["RANKWISE_NOTE"], "w") as note:
+            json.dump({"outcome": "Failed", "history": history, "message": message}, note)
+    sys.exit(message)
+
+from rankwise.agent.main import main
+
+main()

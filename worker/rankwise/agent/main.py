@@ -1,0 +1,123 @@
+"""`rankwise-worker`: one node's process, with the agent and, on node 0, the coordinator."""
+
+import argparse
+import asyncio
+import os
+import resource
+import socket
+import sys
+import tempfile
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Any, TypeVar
+
+import rankwise
+from rankwise.agent import ports, signals
+from rankwise.agent.node import Agent
+from rankwise.agent.note import NoteFile
+from rankwise.agent.settings import LOOPBACK, Settings, from_config, standalone
+from rankwise.console import log
+from rankwise.coordinator.server import Server
+from rankwise.coordinator.state import Coordinator
+from rankwise.library.topology import SetupError
+from rankwise.protocol.config import Variable
+from rankwise.protocol.history import History
+from rankwise.protocol.messages import Note, Phase
+from rankwise.protocol.verdict import MESSAGE_BYTES, Cause, Verdict
+from rankwise.text import one_line
+
+T = TypeVar("T")
+
+
+def main() -> None:
+    notes = NoteFile(os.environ.get(Variable.NOTE))
+    try:
+        if Variable.CONFIG in os.environ:
+            succeeded = asyncio.run(run_node(from_config(os.environ), notes))
+        else:
+            with tempfile.TemporaryDirectory(prefix="rankwise-") as home:
+                settings = standalone(_command(), os.environ, Path(home))
+                succeeded = asyncio.run(run_node(settings, notes))
+    except SetupError as error:
+        log(str(error))
+        verdict = Verdict(Cause.SETUP, one_line(str(error), MESSAGE_BYTES))
+        message = f"the job cannot start: {verdict}"
+        notes.write(Note(Phase.FAILED, history=History().record(verdict), message=message))
+        sys.exit(2)
+    sys.exit(0 if succeeded else 1)
+
+
+def _command() -> list[str]:
+    parser = argparse.ArgumentParser(
+        prog="rankwise-worker",
+        description="Runs one node of a job. NNODES, NODE_RANK and NPROC_PER_NODE give its place.",
+    )
+    parser.add_argument("--version", action="version", version=rankwise.__version__)
+    parser.add_argument("command", nargs=argparse.REMAINDER, help="what each rank runs")
+    command: list[str] = parser.parse_args().command
+    if command[:1] == ["--"]:
+        del command[0]
+    if not command:
+        parser.error("give a command, as in: rankwise-worker python train.py")
+    return command
+
+
+async def run_node(settings: Settings, notes: NoteFile) -> bool:
+    if settings.place.node != 0:
+        return await _run_agent(settings, (settings.coordinator, settings.port), notes)
+    listener = _coordinator_socket(settings)
+    coordinator = Coordinator(
+        settings.place.nodes, settings.read_policy(), settings.handover.history
+    )
+    server = Server(coordinator, settings.token, settings.incarnation, settings.read_policy)
+
+    async def run_then_wind_down() -> bool:
+        succeeded = await _run_agent(settings, (LOOPBACK, listener.getsockname()[1]), notes)
+        await server.wind_down()
+        return succeeded
+
+    return await _beside(run_then_wind_down(), server.serve(listener))
+
+
+def _coordinator_socket(settings: Settings) -> socket.socket:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = 2 * settings.place.nodes + 512
+    if 0 <= soft < needed:
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard)
+        )
+    if settings.listener is not None:
+        return socket.socket(fileno=settings.listener)
+    host = LOOPBACK if settings.coordinator == LOOPBACK else ""
+    return ports.listen(host, settings.port, "the coordinator")
+
+
+async def _run_agent(settings: Settings, coordinator: tuple[str, int], notes: NoteFile) -> bool:
+    agent, loop = Agent(settings, coordinator, notes), asyncio.get_running_loop()
+    signals.handle(stop=lambda _: agent.leave(), forward=agent.forward)
+    if (lifeline := settings.lifeline) is not None:
+
+        def launcher_died() -> None:
+            loop.remove_reader(lifeline)
+            agent.leave()
+
+        loop.add_reader(lifeline, launcher_died)
+    link = agent.link
+    return await _beside(
+        agent.run(), link.stay_connected(), link.follow_newest(), agent.keep_lease()
+    )
+
+
+async def _beside(work: Coroutine[Any, Any, T], *services: Coroutine[Any, Any, None]) -> T:
+    """Runs endless services for as long as `work` lasts. An error in any of them ends all."""
+    main_task = asyncio.create_task(work)
+    tasks: list[asyncio.Task[Any]] = [main_task, *map(asyncio.create_task, services)]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            task.result()
+        return main_task.result()
+    finally:
+        # Before Python 3.12, `wait_for` can swallow a cancellation.
+        while pending := [task for task in tasks if task.cancel()]:
+            await asyncio.wait(pending, timeout=0.05)

@@ -1,0 +1,167 @@
+"""The agent's loop: it follows orders, and tells the coordinator how its ranks are doing."""
+
+import asyncio
+import os
+import secrets
+from dataclasses import replace
+
+from rankwise.agent import workspace
+from rankwise.agent.environment import Rendezvous, expand, rank_environment
+from rankwise.agent.link import Link
+from rankwise.agent.note import NoteFile
+from rankwise.agent.ports import Readiness, Reservation
+from rankwise.agent.ranks import Launch, Ranks
+from rankwise.agent.reaper import Reaper
+from rankwise.agent.settings import Settings
+from rankwise.console import log
+from rankwise.protocol.messages import (
+    Action,
+    Dismissal,
+    Join,
+    NodeState,
+    Note,
+    Order,
+    Phase,
+    Store,
+)
+from rankwise.protocol.verdict import LOST_COORDINATOR, Cause, Verdict, blame
+
+LEASE_CHECK_SECONDS = 0.5
+_OUTCOMES = {Action.SUCCEED: Phase.SUCCEEDED, Action.FAIL: Phase.FAILED}
+
+
+class Agent:
+    def __init__(self, settings: Settings, coordinator: tuple[str, int], notes: NoteFile) -> None:
+        self.link = Link(settings, coordinator, self._introduce, self._obey)
+        self._settings, self._notes = settings, notes
+        self._folder = workspace.unpack(settings.job, settings.home)
+        self._instance = secrets.token_hex(8)
+        self._reaper = Reaper()
+        self._readiness = Readiness(settings.ready_port)
+        self._changed = asyncio.Event()
+        self._note = Note(history=settings.handover.history.brief())
+        self._grace: float = settings.read_policy().stop_grace_seconds
+        self._attempt = -1
+        self._ranks: Ranks | None = None
+        self._interruption: Verdict | None = None  # why we ended this attempt without an order
+        self._leaving = False
+        self._dismissed = False
+        self._store: Reservation | None = None
+        self._next_store = Reservation() if settings.place.node == 0 else None
+
+    async def run(self) -> bool:
+        """Returns whether the job succeeded, once this node has nothing left to do."""
+        while self._is_busy or not (self._note.outcome or self._leaving or self._dismissed):
+            self._changed.clear()
+            await self._changed.wait()
+        await self.link.flush(seconds=2)
+        return self._note.outcome == Phase.SUCCEEDED
+
+    async def keep_lease(self) -> None:
+        # Node 0 shares its process with the coordinator, so it cannot be cut off from it.
+        while True:
+            self._readiness.set(self.link.has_lease)
+            if not self.link.has_lease and self._settings.place.node != 0:
+                self._interrupt(Verdict(Cause.NODE_LOST, LOST_COORDINATOR), self._grace)
+            await asyncio.sleep(LEASE_CHECK_SECONDS)
+
+    def leave(self) -> None:
+        """The pod was told to stop."""
+        if not self._leaving:
+            self._leaving = True
+            verdict = Verdict(Cause.DISRUPTED, "was told to stop")
+            self._interrupt(verdict, self._settings.job.pod_grace_seconds)
+            self._publish()
+
+    def forward(self, number: int) -> None:
+        if self._ranks:
+            self._ranks.forward(number)
+
+    @property
+    def _is_busy(self) -> bool:
+        return self._ranks is not None and not self._ranks.gone
+
+    def _interrupt(self, verdict: Verdict, grace: float) -> None:
+        ranks = self._ranks
+        if ranks and not ranks.stopping and (self._leaving or not ranks.done):
+            if not ranks.done:
+                log(f"node {self._settings.place.node} {verdict.message}; stopping its ranks")
+                self._interruption = verdict
+            ranks.stop(grace)
+            self._publish()
+
+    def _obey(self, order: Order | Dismissal) -> None:
+        if isinstance(order, Dismissal):
+            log(f"leaving the job: {order.reason}")
+            self._dismissed = True
+        else:
+            self._grace = order.grace
+            self._note = replace(
+                self._note,
+                outcome=self._note.outcome or _OUTCOMES.get(order.action),
+                history=self._note.history.merge(order.history).brief(),
+                message=order.message,
+            )
+            if order.history.attempt > self._attempt and not self._is_busy:
+                self._begin(order)
+            self._notes.write(self._note)
+        if self._ranks and (isinstance(order, Dismissal) or order.action != Action.RUN):
+            self._ranks.stop(self._grace)
+        self._publish()
+
+    def _begin(self, order: Order) -> None:
+        self._attempt, self._ranks, self._interruption = order.history.attempt, None, None
+        if order.action != Action.RUN:
+            return
+        if self._leaving:
+            self._interruption = Verdict(Cause.DISRUPTED, "was told to stop")
+            return
+        if self._next_store:
+            spent, self._store, self._next_store = self._store, self._next_store, Reservation()
+            if spent:
+                spent.release()
+        self._note = replace(self._note, ran=True)
+        self._notes.write(self._note)  # first, in case the ranks get the container killed
+        self._ranks = Ranks(self._launches(order), self._reaper, self._publish)
+
+    def _launches(self, order: Order) -> list[Launch]:
+        assert order.store, "an order to run names the store"
+        job, place, home = self._settings.job, self._settings.place, self._settings.home
+        host = order.store.host or self.link.host
+        rendezvous = Rendezvous(self._attempt, order.max_restarts, host, order.store.port)
+        launches = []
+        for local_rank in range(place.procs_per_node):
+            env = rank_environment(job, place, local_rank, rendezvous, os.environ, home)
+            command = tuple(expand(argument, env) for argument in job.command)
+            launches.append(Launch(place.rank(local_rank), command, env, self._folder))
+        return launches
+
+    def _state(self) -> NodeState:
+        settings, ranks, offer = self._settings, self._ranks, self._next_store
+        failure = self._interruption or blame(ranks.failures if ranks else [])
+        if failure:
+            failure = replace(failure, node_index=settings.place.node, node_name=settings.machine)
+        return NodeState(
+            attempt=self._attempt,
+            busy=self._is_busy,
+            done=ranks is not None and ranks.done,
+            failure=failure,
+            leaving_in=settings.job.pod_grace_seconds if self._leaving else None,
+            store=Store(offer.port, settings.address) if offer else None,
+        )
+
+    def _publish(self) -> None:
+        self.link.send(self._state())
+        self._changed.set()
+
+    def _introduce(self) -> Join:
+        settings = self._settings
+        return Join(
+            node=settings.place.node,
+            incarnation=settings.incarnation,
+            instance=self._instance,
+            state=self._state(),
+            history=self._note.history,
+            machine=settings.machine,
+            predecessor=None if self._note.ran else settings.handover.predecessor,
+        )

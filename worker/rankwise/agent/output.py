@@ -1,0 +1,113 @@
+"""Turns a rank's raw output into whole, prefixed lines."""
+
+import asyncio
+import codecs
+import collections
+import contextlib
+import math
+import os
+import re
+import select
+import threading
+import time
+from collections.abc import Iterator
+
+from rankwise import console
+from rankwise.text import plain
+
+LINE_LIMIT = 64 * 1024  # characters; a longer line continues on the next
+REDRAW_SECONDS = 2.0  # a progress bar is shown this often, and when it ends
+TAIL_LINES = 5
+
+
+class Lines:
+    """Splits a byte stream into lines. A carriage return starts a redraw of the current one."""
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+        self._text = ""
+        self._returned = False  # the next text overwrites `_text`
+        self._is_bar = False
+        self._shown: str | None = None
+        self._shown_at = -math.inf
+
+    @property
+    def has_unshown_bar(self) -> bool:
+        return self._is_bar and self._text not in ("", self._shown)
+
+    def feed(self, data: bytes, now: float) -> Iterator[str]:
+        """Empty data ends the stream."""
+        for piece in re.split(r"([\r\n])", self._decoder.decode(data, final=not data)):
+            if piece == "\n":
+                yield from self._end_line()
+            elif piece == "\r":
+                self._returned = self._is_bar = True
+            elif piece:
+                yield from self._append(piece, now)
+        if not data and self._text:
+            yield from self._end_line()
+
+    def show_bar(self, now: float) -> Iterator[str]:
+        if self.has_unshown_bar:
+            self._shown, self._shown_at = self._text, now
+            yield self._text
+
+    def _append(self, piece: str, now: float) -> Iterator[str]:
+        if self._returned:
+            if now - self._shown_at >= REDRAW_SECONDS:
+                yield from self.show_bar(now)
+            self._text, self._returned = "", False
+        self._text += piece
+        while len(self._text) > LINE_LIMIT:
+            yield self._text[:LINE_LIMIT]
+            self._text = self._text[LINE_LIMIT:]
+
+    def _end_line(self) -> Iterator[str]:
+        if self._text != self._shown:
+            yield self._text
+        self._text, self._shown = "", None
+        self._returned = self._is_bar = False
+
+
+class Output:
+    """One process's two streams. Each has a thread, so a slow reader slows only that process."""
+
+    def __init__(self, label: str) -> None:
+        self.tail: collections.deque[str] = collections.deque(maxlen=TAIL_LINES)
+        self._prefix = f"[{label}] "
+        self._loop = asyncio.get_running_loop()
+        self._ended: list[asyncio.Future[None]] = []
+
+    @contextlib.contextmanager
+    def pipe(self, stream: int) -> Iterator[int]:
+        """A descriptor for a child to inherit. What it writes there goes to our `stream`."""
+        source, sink = os.pipe()
+        ended = self._loop.create_future()
+        self._ended.append(ended)
+        threading.Thread(target=self._relay, args=(source, stream, ended), daemon=True).start()
+        try:
+            yield sink
+        finally:
+            os.close(sink)
+
+    async def drain(self, seconds: float) -> None:
+        """Bounded, because a leftover child can hold the pipes open."""
+        await asyncio.wait(self._ended, timeout=seconds)
+
+    def _relay(self, source: int, stream: int, ended: "asyncio.Future[None]") -> None:
+        lines, poller = Lines(), select.poll()
+        poller.register(source, select.POLLIN)
+        data = None
+        while data != b"":
+            if lines.has_unshown_bar and not poller.poll(REDRAW_SECONDS * 1000):
+                self._emit(stream, lines.show_bar(time.monotonic()))
+            data = os.read(source, 65536)
+            self._emit(stream, lines.feed(data, time.monotonic()))
+        os.close(source)
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(ended.set_result, None)
+
+    def _emit(self, stream: int, raw: Iterator[str]) -> None:
+        if lines := [plain(line) for line in raw]:
+            self.tail.extend([line for line in lines if line.strip()])
+            console.write(stream, "".join(f"{self._prefix}{line}\n" for line in lines))

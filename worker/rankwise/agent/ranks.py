@@ -1,0 +1,126 @@
+"""One node's processes in one attempt, from their start until the last of them is gone."""
+
+import asyncio
+import math
+import secrets
+import signal
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from rankwise.agent import exits, processes
+from rankwise.agent.processes import Process, Tree
+from rankwise.agent.reaper import Child, Reaper
+from rankwise.protocol.verdict import Verdict
+
+# Inherited by everything that a rank starts, so that even a daemon can be traced back to it.
+MARK = "RANKWISE_ATTEMPT_ID"
+POLL_SECONDS = 0.01
+# Long enough to read what a process wrote as it exited, without holding up a restart.
+DRAIN_SECONDS = 0.1
+# Once nothing can write any more, only a slow log reader can make draining last.
+FINAL_DRAIN_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Launch:
+    rank: int
+    command: tuple[str, ...]
+    env: dict[str, str]
+    folder: str | None
+
+
+class Ranks:
+    def __init__(
+        self, launches: Sequence[Launch], reaper: Reaper, on_change: Callable[[], None]
+    ) -> None:
+        self.failures: list[Verdict] = []
+        self._on_change = on_change
+        self._unfinished = len(launches)
+        self._mark = secrets.token_hex(8)
+        self._children: list[Child] = []
+        self._watchers: list[asyncio.Task[None]] = []
+        self._stopping: asyncio.Task[None] | None = None
+        self._stop_began = self._kill_at = math.inf
+        self.gone = False
+        for launch in launches:
+            env = {**launch.env, MARK: self._mark}
+            try:
+                child = reaper.spawn(f"rank {launch.rank}", launch.command, env, launch.folder)
+            except (OSError, ValueError) as error:
+                self.failures.append(exits.failed_to_start(launch.command[0], launch.folder, error))
+                break
+            self._children.append(child)
+            self._watchers.append(asyncio.create_task(self._watch(launch.rank, child)))
+
+    @property
+    def done(self) -> bool:
+        """Whether every rank exited 0 without being told to stop."""
+        return self._unfinished == 0
+
+    @property
+    def stopping(self) -> bool:
+        return self._stopping is not None
+
+    def forward(self, number: int) -> None:
+        tree = Tree()
+        for child in self._running():
+            family = [process for process in tree.family(child.pid) if not process.is_shell]
+            processes.send(number, tree.scripts(child.pid)[0] or family[:1])
+
+    def stop(self, grace: float) -> None:
+        """SIGTERM now and SIGKILL after `grace`. Calling again can only extend the grace."""
+        if self._stopping is None:
+            self._stop_began = self._kill_at = time.monotonic()
+            self._stopping = asyncio.create_task(self._stop())
+        self._kill_at = max(self._kill_at, self._stop_began + grace)
+
+    def _running(self) -> list[Child]:
+        return [child for child in self._children if not child.exit.done()]
+
+    async def _watch(self, rank: int, child: Child) -> None:
+        code = await child.exit
+        if self._stopping:
+            return
+        if code == 0:
+            self._unfinished -= 1
+        else:
+            await child.output.drain(DRAIN_SECONDS)
+            self.failures.append(exits.exited(code, list(child.output.tail), rank))
+        self._on_change()
+
+    async def _stop(self) -> None:
+        tree = Tree()
+        await asyncio.gather(*(self._terminate(child, tree) for child in self._running()))
+        await self._drain(DRAIN_SECONDS)
+        while leftovers := self._everything():
+            processes.send(signal.SIGKILL, leftovers)
+            await asyncio.sleep(POLL_SECONDS)
+        await asyncio.gather(*self._watchers, self._drain(FINAL_DRAIN_SECONDS))
+        self.gone = True
+        self._on_change()
+
+    async def _terminate(self, child: Child, tree: Tree) -> None:
+        """Spares a script's helpers, such as DataLoader workers: its save handler needs them."""
+        scripts, wrappers = tree.scripts(child.pid)
+        # A shell would go on to its next command. Other wrappers may forward the signal, and a
+        # second SIGTERM would interrupt the handler, so their turn comes after the script's.
+        shells = [wrapper for wrapper in wrappers if wrapper.is_shell]
+        for group in (shells + scripts or list(tree.family(child.pid)), wrappers):
+            alive = list(filter(processes.exists, group))
+            processes.send(signal.SIGTERM, alive)
+            while any(map(processes.exists, alive)) and time.monotonic() < self._kill_at:
+                await asyncio.sleep(POLL_SECONDS)
+
+    async def _drain(self, seconds: float) -> None:
+        await asyncio.gather(*(child.output.drain(seconds) for child in self._children))
+
+    def _everything(self) -> list[Process]:
+        """Not simply all descendants: PID 1 also adopts what `kubectl exec` left running."""
+        tree, sessions = Tree(), {child.pid for child in self._children}
+        return [
+            process
+            for top in tree.adopted()
+            if top.session in sessions or top.has_variable(f"{MARK}={self._mark}")
+            for process in tree.family(top.pid)
+        ]

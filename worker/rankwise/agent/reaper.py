@@ -1,0 +1,58 @@
+"""Starts children and collects every exit, those of adopted orphans included."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from rankwise import console
+from rankwise.agent import processes
+from rankwise.agent.output import Output
+
+
+@dataclass(frozen=True)
+class Child:
+    pid: int
+    output: Output
+    exit: "asyncio.Future[int]"  # the exit code, or minus the signal
+
+
+class Reaper:
+    """It waits for any child at all, so nothing else in the process may start one meanwhile."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._running: dict[int, tuple[subprocess.Popen[bytes], Child]] = {}
+        processes.adopt_orphans()
+        self._loop.add_signal_handler(signal.SIGCHLD, self._reap)
+
+    def spawn(
+        self, label: str, command: Sequence[str], env: Mapping[str, str], folder: str | None
+    ) -> Child:
+        output = Output(label)
+        with output.pipe(console.STDOUT) as stdout, output.pipe(console.STDERR) as stderr:
+            process = subprocess.Popen(
+                command,
+                env=env,
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=stderr,
+                start_new_session=True,
+            )
+        child = Child(process.pid, output, self._loop.create_future())
+        self._running[process.pid] = process, child
+        return child
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, status = ended
+                if pid in self._running:
+                    process, child = self._running.pop(pid)
+                    process.returncode = os.waitstatus_to_exitcode(status)
+                    if not child.exit.cancelled():
+                        child.exit.set_result(process.returncode)

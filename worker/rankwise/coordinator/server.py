@@ -1,0 +1,172 @@
+"""The coordinator's I/O: it serves agents and observers, and feeds the state machine."""
+
+import asyncio
+import contextlib
+import socket
+import time
+from collections.abc import Callable
+
+from rankwise.console import log
+from rankwise.coordinator.state import Coordinator
+from rankwise.protocol import channel as wire
+from rankwise.protocol.channel import Channel
+from rankwise.protocol.history import Policy
+from rankwise.protocol.messages import (
+    LEASE_SECONDS,
+    Action,
+    Dismissal,
+    Heartbeat,
+    Join,
+    NodeState,
+    Observe,
+    Order,
+    Welcome,
+)
+
+TICK_SECONDS = 0.25
+# How long a finished coordinator stays for those who have not heard the outcome.
+LINGER_SECONDS = 5.0
+
+
+class Server:
+    def __init__(
+        self,
+        coordinator: Coordinator,
+        token: str,
+        incarnation: int,
+        read_policy: Callable[[], Policy],
+    ) -> None:
+        self._coordinator = coordinator
+        self._token, self._welcome = token, Welcome(incarnation)
+        self._read_policy = read_policy
+        self._agents: dict[int, Channel] = {}
+        self._heard: dict[Channel, float] = {}
+        self._observers: set[Channel] = set()
+        self._outcome_observed = False
+        self._order = coordinator.order()
+        self._report = coordinator.report()
+        # Time stands still while this process is frozen: that is no evidence of others' silence.
+        self._now = 0.0
+
+    async def serve(self, listener: socket.socket) -> None:
+        server = await asyncio.start_server(
+            self._accept, sock=listener, limit=wire.MESSAGE_LIMIT, backlog=socket.SOMAXCONN
+        )
+        try:
+            while True:
+                before = time.monotonic()
+                await asyncio.sleep(TICK_SECONDS)
+                self._now += min(time.monotonic() - before, 4 * TICK_SECONDS)
+                self._tick()
+        finally:
+            server.close()
+            for channel in [*self._heard, *self._observers]:
+                channel.close()
+
+    async def wind_down(self) -> None:
+        """Returns once nobody needs this coordinator, after node 0's own agent has ended."""
+        while self._coordinator.has_live_attempt and self._agents:
+            await asyncio.sleep(0.02)
+        self._publish_report()
+        deadline = time.monotonic() + LINGER_SECONDS
+        while self._is_awaited() and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+
+    def _is_awaited(self) -> bool:
+        outcome = self._coordinator.outcome
+        if not outcome:
+            return False
+        # A termination message holds only the last verdict.
+        return bool(self._agents) or (
+            len(outcome.history.failures) > 1 and not self._outcome_observed
+        )
+
+    def _tick(self) -> None:
+        for channel, heard in self._heard.items():
+            if self._now - heard >= LEASE_SECONDS:
+                channel.close()
+        self._coordinator.policy = self._read_policy()
+        self._coordinator.tick(self._now)
+        self._publish_order()
+        self._publish_report()
+
+    async def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        channel = Channel(reader, writer)
+        # Python 3.11 logs a traceback for a connection's task that ends by being cancelled.
+        ends = (*wire.BROKEN, asyncio.CancelledError)
+        with contextlib.closing(channel), contextlib.suppress(*ends):
+            challenge = channel.challenge(self._token, self._welcome)
+            await asyncio.wait_for(challenge, wire.HANDSHAKE_SECONDS)
+            match await asyncio.wait_for(channel.receive(), wire.HANDSHAKE_SECONDS):
+                case Join() as join:
+                    await self._serve_agent(channel, join)
+                case Observe():
+                    await self._serve_observer(channel)
+
+    async def _serve_agent(self, channel: Channel, join: Join) -> None:
+        coordinator, node = self._coordinator, join.node
+        if reason := coordinator.join(join, self._now):
+            channel.send(Dismissal(reason))
+            return
+        if previous := self._agents.pop(node, None):
+            previous.close()
+        self._publish_order()
+        self._agents[node], self._heard[channel] = channel, self._now
+        if coordinator.applies_to(self._order, node):
+            channel.send(self._order)
+        try:
+            while (message := await channel.receive()) and self._agents.get(node) is channel:
+                self._heard[channel] = self._now
+                if isinstance(message, Heartbeat):
+                    coordinator.heartbeat(node, self._now)
+                    channel.send(message)
+                elif isinstance(message, NodeState):
+                    coordinator.update(node, message, self._now)
+                    self._publish_order()
+        finally:
+            del self._heard[channel]
+            if self._agents.get(node) is channel:
+                del self._agents[node]
+                coordinator.disconnect(node)
+
+    async def _serve_observer(self, channel: Channel) -> None:
+        self._publish_report()
+        self._observers.add(channel)
+        self._send_report(channel)
+        try:
+            while True:
+                if isinstance(message := await channel.receive(), Heartbeat):
+                    channel.send(message)
+        finally:
+            self._observers.remove(channel)
+
+    def _publish_order(self) -> None:
+        order = self._coordinator.order()
+        if order == self._order:
+            return
+        _log_change(self._order, order)
+        self._order, line = order, wire.encode(order)
+        for node, channel in self._agents.items():
+            if self._coordinator.applies_to(order, node):
+                channel.send_encoded(line)
+
+    def _publish_report(self) -> None:
+        report = self._coordinator.report()
+        if report != self._report:
+            self._report = report
+            for channel in self._observers:
+                self._send_report(channel)
+
+    def _send_report(self, channel: Channel) -> None:
+        channel.send(self._report)
+        self._outcome_observed = self._coordinator.outcome is not None
+
+
+def _log_change(old: Order, new: Order) -> None:
+    verdict = new.history.last_failure
+    if verdict and verdict != old.history.last_failure:
+        log(f"attempt {verdict.attempt} failed ({verdict.cause}): {verdict}")
+    if new.action == Action.RUN and new.history.attempt != old.history.attempt:
+        log(f"starting attempt {new.history.attempt}")
+    elif new.action in (Action.SUCCEED, Action.FAIL) and new.action != old.action:
+        log(f"the job {'succeeded' if new.action == Action.SUCCEED else 'failed'}: {new.message}")

@@ -1,0 +1,194 @@
+"""The coordinator's decisions. No I/O: events and the time go in, the order and report come out."""
+
+from dataclasses import dataclass, replace
+
+from rankwise.coordinator.attempt import Attempt
+from rankwise.protocol.history import PROGRESS_SECONDS, History, Policy
+from rankwise.protocol.messages import (
+    LEASE_SECONDS,
+    Action,
+    Join,
+    NodeState,
+    Order,
+    Phase,
+    Report,
+)
+from rankwise.protocol.verdict import Cause, Verdict, blame
+from rankwise.text import count
+
+
+@dataclass
+class _Seat:
+    """The agent that currently speaks for a node."""
+
+    join: Join
+    state: NodeState
+    heard: float
+
+    def lost(self, message: str) -> Verdict:
+        join = self.join
+        return Verdict(Cause.NODE_LOST, message, node_index=join.node, node_name=join.machine)
+
+
+class Coordinator:
+    def __init__(self, nodes: int, policy: Policy, history: History) -> None:
+        self.policy = policy
+        self.history = history
+        self.outcome: Report | None = None
+        self._nodes = nodes
+        self._seats: dict[int, _Seat] = {}
+        self._retired: set[str] = set()
+        self._ready: set[int] = set()
+        self._attempt: Attempt | None = None
+
+    @property
+    def has_live_attempt(self) -> bool:
+        return self._attempt is not None
+
+    def join(self, join: Join, now: float) -> str | None:
+        """Seats an agent, or gives the reason why not."""
+        if not 0 <= join.node < self._nodes:
+            return f"the job has {count(self._nodes, 'node')}, so there is no node {join.node}"
+        seat = self._seats.get(join.node)
+        if seat and seat.join.instance != join.instance:
+            if join.incarnation < seat.join.incarnation or join.instance in self._retired:
+                return f"a newer agent has taken over node {join.node}"
+            self._retired.add(seat.join.instance)
+            self._replace(seat, join)
+        self._seats[join.node] = _Seat(join, join.state, now)
+        if not self._attempt and not self.outcome:
+            self.history = self.history.merge(join.history)
+        self.update(join.node, join.state, now)
+        return None
+
+    def update(self, node: int, state: NodeState, now: float) -> None:
+        seat = self._seats[node]
+        seat.state, seat.heard = state, now
+        if state.busy or state.leaving_in is not None:
+            self._ready.discard(node)
+        else:
+            self._ready.add(node)
+        attempt = self._attempt
+        if attempt and self._is_member(node) and state.attempt == attempt.number:
+            attempt.hear(node, state, now)
+        self._advance(now)
+
+    def heartbeat(self, node: int, now: float) -> None:
+        self._seats[node].heard = now
+
+    def disconnect(self, node: int) -> None:
+        """A running attempt goes on, since the agent will dial again. A new one waits for it.
+
+        The caller hangs up on an agent that has been silent for a whole lease.
+        """
+        self._ready.discard(node)
+
+    def tick(self, now: float) -> None:
+        if attempt := self._attempt:
+            for node in attempt.live - attempt.unreachable.keys():
+                seat = self._seats[node]
+                if now - seat.heard >= LEASE_SECONDS:
+                    attempt.lose(node, seat.lost(f"silent for {LEASE_SECONDS:.0f} s"), seat.heard)
+            attempt.expire_leases(now)
+            if not attempt.stopping and now - attempt.started >= PROGRESS_SECONDS:
+                self.history = replace(self.history, disruptions=0)
+        self._advance(now)
+
+    def order(self) -> Order:
+        attempt, policy = self._attempt, self.policy
+        order = Order(
+            Action.STOP, self.history.brief(), policy.stop_grace_seconds, policy.max_restarts
+        )
+        if self.outcome:
+            action = Action.SUCCEED if self.outcome.phase == Phase.SUCCEEDED else Action.FAIL
+            return replace(order, action=action, message=self.outcome.message)
+        if attempt and attempt.stopping:
+            return replace(order, grace=attempt.grace)
+        if attempt:
+            return replace(order, action=Action.RUN, store=attempt.store)
+        return order
+
+    def applies_to(self, order: Order, node: int) -> bool:
+        """An agent that replaces one whose ranks had finished must not run them again."""
+        return order.action != Action.RUN or self._is_member(node)
+
+    def report(self) -> Report:
+        if self.outcome:
+            return self.outcome
+        attempt, history = self._attempt, self.history
+        if attempt and not attempt.stopping:
+            message = f"attempt {attempt.number} is running on {count(self._nodes, 'node')}"
+            return Report(Phase.RUNNING, message, history)
+        if attempt:
+            message = f"stopping attempt {attempt.number} on {_name_nodes(attempt.live)}"
+        else:
+            message = f"waiting for {_name_nodes(set(range(self._nodes)) - self._ready)}"
+        return Report(Phase.PENDING if history.attempt < 0 else Phase.RESTARTING, message, history)
+
+    def _is_member(self, node: int) -> bool:
+        attempt = self._attempt
+        return attempt is not None and attempt.members[node] == self._seats[node].join.instance
+
+    def _replace(self, seat: _Seat, successor: Join) -> None:
+        if not self._attempt or not self._is_member(successor.node):
+            return
+        known = successor.predecessor
+        verdict = known.verdict if known else seat.lost("another agent took its place")
+        self._attempt.lose(successor.node, verdict, None if known and known.gone else seat.heard)
+
+    def _advance(self, now: float) -> None:
+        if self.outcome:
+            return
+        if not self._attempt and self.history.is_open and len(self._seats) == self._nodes:
+            self._attempt = self._inherit(now)
+        if attempt := self._attempt:
+            if not attempt.stopping and len(attempt.done) == self._nodes:
+                self._finish(Phase.SUCCEEDED, "every rank exited with code 0")
+            elif now >= attempt.stop_at:
+                attempt.stopping = True
+                attempt.grace = max(attempt.grace, self.policy.stop_grace_seconds)
+                if not attempt.live:
+                    self._settle(attempt)
+        if not self._attempt and not self.outcome and len(self._ready) == self._nodes:
+            self.history = replace(self.history, attempt=self.history.attempt + 1)
+            self._attempt = self._new_attempt(now)
+
+    def _new_attempt(self, now: float) -> Attempt:
+        members = {node: seat.join.instance for node, seat in self._seats.items()}
+        return Attempt(self.history.attempt, now, members, self._seats[0].state.store)
+
+    def _inherit(self, now: float) -> Attempt:
+        """The attempt that an earlier coordinator started and did not live to settle."""
+        attempt = self._new_attempt(now)
+        attempt.stop_at = now
+        attempt.evidence[0] = self._seats[0].lost("the coordinator was replaced")
+        for node, seat in self._seats.items():
+            if known := seat.join.predecessor:
+                attempt.members[node] = ""
+                attempt.lose(node, known.verdict, None if known.gone else now)
+            elif seat.state.attempt == attempt.number:
+                attempt.hear(node, seat.state, now)
+            elif not seat.state.busy:
+                attempt.live.discard(node)
+        return attempt
+
+    def _settle(self, attempt: Attempt) -> None:
+        verdict = blame(attempt.evidence.values())
+        assert verdict, "an attempt stops only on evidence"
+        self._attempt = None
+        self.history = self.history.record(verdict)
+        if objection := self.history.objection_to_retry(verdict, self.policy):
+            self._finish(Phase.FAILED, f"{objection}: {verdict}")
+        else:
+            self.history = self.history.spend(verdict)
+
+    def _finish(self, phase: Phase, message: str) -> None:
+        self._attempt = None
+        self.outcome = Report(phase, message, self.history)
+
+
+def _name_nodes(nodes: set[int]) -> str:
+    first = ", ".join(map(str, sorted(nodes)[:5]))
+    if len(nodes) == 1:
+        return f"node {first}"
+    return f"nodes {first}" + (f" and {len(nodes) - 5} more" if len(nodes) > 5 else "")

@@ -1,0 +1,1 @@
+"""What agents, the coordinator and the operator tell each other, and how."""

@@ -1,0 +1,115 @@
+"""A TCP connection whose two ends have proved that they hold the job's token.
+
+Each message is one line of JSON. The token itself never travels: each end signs both ends' nonces.
+"""
+
+import asyncio
+import hmac
+import secrets
+import typing
+from dataclasses import dataclass
+
+from rankwise.protocol import codec
+from rankwise.protocol.messages import Message, Welcome
+
+MESSAGE_LIMIT = 64 * 1024
+HANDSHAKE_SECONDS = 10.0
+# A SYN sent before kube-proxy knows the Service is lost, and a fresh dial beats TCP's backoff.
+CONNECT_SECONDS = 1.0
+
+# Everything that a dead, slow or foreign peer can cause.
+BROKEN = (OSError, ValueError, asyncio.TimeoutError)
+
+_KINDS: dict[str, type[Message]] = {kind.__name__: kind for kind in typing.get_args(Message)}
+
+
+@dataclass(frozen=True)
+class _Greeting:
+    nonce: str = ""
+    proof: str = ""
+
+
+def encode(message: Message) -> bytes:
+    return _line([type(message).__name__, message])
+
+
+def _line(value: object) -> bytes:
+    return codec.dumps(value).encode(errors="replace") + b"\n"
+
+
+class Channel:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+
+    @property
+    def peer_host(self) -> str:
+        return str(self._writer.get_extra_info("peername")[0])
+
+    def send(self, message: Message) -> None:
+        self.send_encoded(encode(message))
+
+    def send_encoded(self, line: bytes) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(line)
+
+    async def receive(self) -> Message:
+        while True:
+            match codec.parse(await self._read_line()):
+                case [str(kind), body] if kind in _KINDS:
+                    return codec.build(_KINDS[kind], body)
+                case [str(), _]:
+                    continue  # from a later version
+                case _:
+                    raise ValueError("not a Rankwise message")
+
+    def close(self) -> None:
+        self._writer.close()
+
+    async def _read_line(self) -> bytes:
+        line = await self._reader.readline()
+        if not line.endswith(b"\n"):
+            raise ConnectionResetError("the peer closed the connection")
+        return line
+
+    async def challenge(self, token: str, welcome: Welcome) -> None:
+        """The coordinator's half of the handshake."""
+        nonce = secrets.token_hex(16)
+        self.send_encoded(_line(_Greeting(nonce)))
+        theirs = codec.loads(_Greeting, await self._read_line())
+        _check(theirs.proof, _sign(token, "caller", nonce, theirs.nonce))
+        self.send_encoded(_line(_Greeting(proof=_sign(token, "coordinator", nonce, theirs.nonce))))
+        self.send(welcome)
+
+    async def answer(self, token: str) -> Welcome:
+        """The caller's half."""
+        nonce = secrets.token_hex(16)
+        theirs = codec.loads(_Greeting, await self._read_line())
+        self.send_encoded(_line(_Greeting(nonce, _sign(token, "caller", theirs.nonce, nonce))))
+        try:
+            reply = codec.loads(_Greeting, await self._read_line())
+        except ConnectionResetError:
+            raise PermissionError("the coordinator did not accept this token") from None
+        _check(reply.proof, _sign(token, "coordinator", theirs.nonce, nonce))
+        welcome = await self.receive()
+        if not isinstance(welcome, Welcome):
+            raise ValueError("the coordinator sent no welcome")
+        return welcome
+
+
+async def dial(host: str, port: int, token: str) -> tuple[Channel, Welcome]:
+    connecting = asyncio.open_connection(host, port, limit=MESSAGE_LIMIT)
+    channel = Channel(*await asyncio.wait_for(connecting, CONNECT_SECONDS))
+    try:
+        return channel, await asyncio.wait_for(channel.answer(token), HANDSHAKE_SECONDS)
+    except BaseException:
+        channel.close()
+        raise
+
+
+def _sign(token: str, *parts: str) -> str:
+    return hmac.new(token.encode(), codec.dumps(parts).encode(), "sha256").hexdigest()
+
+
+def _check(proof: str, expected: str) -> None:
+    if not hmac.compare_digest(proof.encode(), expected.encode()):
+        raise PermissionError("the peer does not hold this job's token")

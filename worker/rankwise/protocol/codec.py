@@ -1,0 +1,78 @@
+"""Dataclasses to JSON and back, with every type checked.
+
+A job keeps its worker through operator upgrades, so the two ends may differ in version. Unknown
+keys are therefore skipped, and a new field needs a default.
+"""
+
+import dataclasses
+import enum
+import functools
+import json
+import math
+import types
+import typing
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_hints = functools.cache(typing.get_type_hints)
+
+
+class Word(str, enum.Enum):
+    """An enum whose members are their own text (`enum.StrEnum` needs Python 3.11)."""
+
+    __str__ = str.__str__
+
+
+def dumps(value: Any) -> str:
+    return json.dumps(value, default=_fields, ensure_ascii=False, separators=(",", ":"))
+
+
+def loads(kind: type[T], text: str | bytes) -> T:
+    """Raises ValueError unless the text is JSON with the shape of `kind`."""
+    return build(kind, parse(text))
+
+
+def parse(text: str | bytes) -> Any:
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise ValueError("the JSON is nested too deeply") from None
+
+
+def build(kind: type[T], data: Any) -> T:
+    return typing.cast(T, _build(kind, data))
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    pairs = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
+    return {name: item for name, item in pairs if item is not None}
+
+
+def _build(kind: Any, data: Any) -> Any:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):
+        return None if data is None else _build(arguments[0], data)
+    if origin is tuple and isinstance(data, list):
+        return tuple(_build(arguments[0], item) for item in data)
+    if origin is dict and isinstance(data, dict):
+        return {key: _build(arguments[1], item) for key, item in data.items()}
+    if origin is None:
+        if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(data, dict):
+            return _build_dataclass(kind, data)
+        if issubclass(kind, Word):
+            return kind(data)
+        if kind is float:
+            if type(data) in (int, float) and abs(data) < math.inf:
+                return data
+        elif type(data) is kind:
+            return data
+    raise ValueError(f"expected {kind.__name__}, got {type(data).__name__}")
+
+
+def _build_dataclass(kind: type, data: dict[str, Any]) -> Any:
+    values = {name: _build(hint, data[name]) for name, hint in _hints(kind).items() if name in data}
+    try:
+        return kind(**values)
+    except TypeError as error:
+        raise ValueError(str(error)) from None

@@ -1,0 +1,54 @@
+"""What the operator, or local mode, hands to an agent: a folder of files and some variables."""
+
+from dataclasses import dataclass, field
+
+from rankwise.protocol.codec import Word
+from rankwise.protocol.history import History
+from rankwise.protocol.messages import Predecessor
+
+JOB_FILE = "job.json"
+POLICY_FILE = "policy.json"
+HANDOVER_FILE = "handover.json"
+TOKEN_FILE = "token"
+WORKER_FILE = "worker.zip"
+
+# The folder, inside the agent's home, that `files` are unpacked into.
+WORK_FOLDER = "work"
+
+
+class Variable(Word):
+    CONFIG = "RANKWISE_CONFIG"  # the folder with the files above
+    HOME = "RANKWISE_HOME"  # a writable folder
+    NOTE = "RANKWISE_NOTE"  # the termination message's path
+    COORDINATOR = "RANKWISE_COORDINATOR"
+    PORT = "RANKWISE_PORT"
+    READY_PORT = "RANKWISE_READY_PORT"
+    ADDRESS = "RANKWISE_ADDRESS"  # this node's IP
+    MACHINE = "RANKWISE_MACHINE"
+    INCARNATION = "RANKWISE_INCARNATION"
+    TOKEN = "RANKWISE_TOKEN"  # in place of the token file
+    LISTENER = "RANKWISE_LISTENER"  # local mode: the coordinator's socket, already listening
+    LIFELINE = "RANKWISE_LIFELINE"  # local mode: a pipe that closes when the launcher dies
+
+
+class AutoInit(Word):
+    NONE = "None"
+    TORCH = "Torch"
+
+
+@dataclass(frozen=True)
+class JobConfig:
+    command: tuple[str, ...]
+    run_id: str = "none"
+    auto_init: AutoInit = AutoInit.NONE
+    working_dir: str | None = None
+    pod_grace_seconds: int = 30
+    files: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Handover:
+    """What a replacement pod needs to know about the time before it."""
+
+    history: History = History()
+    predecessor: Predecessor | None = None

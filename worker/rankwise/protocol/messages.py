@@ -1,0 +1,121 @@
+"""Every message, and the timings that both ends rely on.
+
+Agents send their whole state and the coordinator its whole order, never a difference. So a
+repeated message changes nothing, and a new connection needs no replay.
+"""
+
+from dataclasses import dataclass
+
+from rankwise.protocol.codec import Word
+from rankwise.protocol.history import History
+from rankwise.protocol.verdict import Verdict
+
+HEARTBEAT_SECONDS = 1.0
+# An agent stops its ranks after this long without an acknowledgement, so the coordinator can
+# count on a silent node's ranks being gone after this, the stop grace and a margin.
+LEASE_SECONDS = 15.0
+
+
+class Phase(Word):
+    PENDING = "Pending"
+    RUNNING = "Running"
+    RESTARTING = "Restarting"
+    SUCCEEDED = "Succeeded"
+    FAILED = "Failed"
+
+
+FINAL_PHASES = (Phase.SUCCEEDED, Phase.FAILED)
+
+
+class Action(Word):
+    RUN = "Run"
+    STOP = "Stop"  # also means "wait" to a node without ranks
+    SUCCEED = "Succeed"
+    FAIL = "Fail"
+
+
+@dataclass(frozen=True)
+class Predecessor:
+    """How this node's previous pod ended, as the operator saw it."""
+
+    verdict: Verdict
+    gone: bool  # its processes are known to have ended
+
+
+@dataclass(frozen=True)
+class Store:
+    """Where rank 0 hosts PyTorch's store. Without a host, it is the coordinator's."""
+
+    port: int
+    host: str | None = None
+
+
+@dataclass(frozen=True)
+class NodeState:
+    attempt: int = -1  # the latest that the agent has had an order about
+    busy: bool = False  # some process of that attempt may be alive
+    done: bool = False  # all of its ranks exited 0 before any stop order
+    failure: Verdict | None = None
+    leaving_in: float | None = None  # the pod was told to stop, and had this long to do so
+    store: Store | None = None  # node 0's offer for the next attempt
+
+
+@dataclass(frozen=True)
+class Welcome:
+    incarnation: int
+
+
+@dataclass(frozen=True)
+class Join:
+    node: int
+    incarnation: int
+    instance: str  # tells two agents apart even if their incarnation is the same
+    state: NodeState
+    history: History
+    machine: str | None = None
+    predecessor: Predecessor | None = None  # until this agent has run ranks itself
+
+
+@dataclass(frozen=True)
+class Dismissal:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    sent: float  # by the agent's clock; the coordinator echoes it
+
+
+@dataclass(frozen=True)
+class Order:
+    action: Action
+    history: History
+    grace: float  # between SIGTERM and SIGKILL
+    max_restarts: int
+    store: Store | None = None
+    message: str = ""
+
+
+@dataclass(frozen=True)
+class Observe:
+    """Asks for the report now and whenever it changes."""
+
+
+@dataclass(frozen=True)
+class Report:
+    phase: Phase
+    message: str
+    history: History
+
+
+@dataclass(frozen=True)
+class Note:
+    """An agent's termination message. Kubernetes may cut off its end, so order matters."""
+
+    outcome: Phase | None = None
+    ran: bool = False  # this pod has started ranks
+    history: History = History()
+    message: str = ""
+
+
+Message = Welcome | Join | Dismissal | Heartbeat | NodeState | Order | Observe | Report
