@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import yaml
+from yaml.composer import Composer
 from yaml.constructor import ConstructorError
 
 _TRUE = "y|Y|yes|Yes|YES|true|True|TRUE|on|On|ON"
@@ -22,8 +23,20 @@ _SCALARS = {
 _TAG = "tag:yaml.org,2002:"
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(Composer, yaml.CSafeLoader):  # type: ignore[misc]
+    """libyaml parses, as its Go port does in kubectl. Python composes, so depth cannot crash it."""
+
     yaml_implicit_resolvers: dict[Any, Any] = {}
+
+    def __init__(self, data: bytes) -> None:
+        yaml.CSafeLoader.__init__(self, data)
+        Composer.__init__(self)
+
+    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+        event = self.peek_event()
+        if isinstance(event, yaml.NodeEvent) and not isinstance(event, yaml.AliasEvent):
+            self.anchors.pop(event.anchor, None)  # an anchor may be defined again
+        return super().compose_node(parent, index)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         mapping = super().construct_mapping(node, deep)
@@ -49,16 +62,16 @@ def _as_key(key: object) -> str:
     return str(key).lower() if isinstance(key, bool) else str(key)
 
 
-def _boolean(_: yaml.SafeLoader, node: yaml.ScalarNode) -> bool:
+def _boolean(_: _Loader, node: yaml.ScalarNode) -> bool:
     return bool(re.fullmatch(_TRUE, node.value))
 
 
-def _integer(_: yaml.SafeLoader, node: yaml.ScalarNode) -> int:
+def _integer(_: _Loader, node: yaml.ScalarNode) -> int:
     digits = node.value.replace("_", "")
     return int(digits, 8 if re.fullmatch("[-+]?0[0-7]+", digits) else 0)
 
 
-def _number(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> float:
+def _number(loader: _Loader, node: yaml.ScalarNode) -> float:
     number = loader.construct_yaml_float(node)
     if not math.isfinite(number):
         problem = f"{node.value} is not a finite number; put it in quotes if it is text"

@@ -82,9 +82,7 @@ def _syntax_problem(error: yaml.MarkedYAMLError) -> str:
     mark = error.problem_mark
     place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
     problem = ", ".join(filter(None, [error.context, error.problem]))
-    if "'\\t'" in problem:
-        return f"{place}a tab is not allowed here; use spaces"
-    remedy = "" if ";" in problem else "; check the indentation and quotes there"
+    remedy = "" if ";" in problem else "; check the quotes, and indent with spaces, not tabs"
     return f"{place}{problem}{remedy}"
 
 

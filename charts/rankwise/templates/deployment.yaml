@@ -26,9 +26,12 @@ spec:
           args:
             - --key-file=/etc/rankwise/key/key
             - --health-port=8080
+            - --health-host=$(POD_IP)
             {{- if .Values.debug }}
             - --debug
             {{- end }}
+          env:
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
           ports:
             - {name: health, containerPort: 8080}
           startupProbe:

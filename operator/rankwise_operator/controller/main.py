@@ -32,6 +32,7 @@ def main(
         typer.Option(exists=True, dir_okay=False, help="The key that jobs' tokens come from."),
     ] = None,
     health_port: Annotated[int, typer.Option(help="Serves /healthz; 0 for none.")] = 0,
+    health_host: Annotated[str, typer.Option(help="The address for that.")] = "127.0.0.1",
     debug: Annotated[bool, typer.Option("--debug", help="Logs tracebacks and more.")] = False,
 ) -> None:
     """Runs the Rankwise operator, under the pod's service account or else KUBECONFIG."""
@@ -40,15 +41,16 @@ def main(
     if not key_file:
         logger.warning("no --key-file: after a restart, running jobs will show less detail")
     key = key_file.read_bytes() if key_file else secrets.token_bytes()
+    host = f"[{health_host}]" if ":" in health_host else health_host
     try:
-        asyncio.run(_run(key, health_port))
+        asyncio.run(_run(key, f"http://{host}:{health_port}/healthz" if health_port else None))
     except ConfigException as error:
         sys.exit(f"no cluster to talk to; run this in a pod or set KUBECONFIG ({error})")
     except (aiohttp.ClientError, ApiError) as error:
         sys.exit(f"cannot use the cluster: {error}")
 
 
-async def _run(key: bytes, health_port: int) -> None:
+async def _run(key: bytes, health_url: str | None) -> None:
     configuration = await load_configuration()
     async with ApiClient(configuration) as api:
         kube = Kube(api)
@@ -56,7 +58,7 @@ async def _run(key: bytes, health_port: int) -> None:
         reconciler = Reconciler(kube, key, wake=lambda job: queue.wake(job))
         queue: WorkQueue = WorkQueue(reconciler.reconcile)
         logger.info("rankwise-operator %s is watching all namespaces", __version__)
-        await watch(configuration, queue.wake, health_port)
+        await watch(configuration, queue.wake, health_url)
 
 
 async def _wait_for_crd(kube: Kube) -> None:

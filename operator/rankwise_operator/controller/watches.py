@@ -1,7 +1,7 @@
 """kopf's part: it watches jobs and their pods, and does nothing but wake their keys."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import kopf
 from kubernetes.aio.client import Configuration
@@ -12,7 +12,7 @@ from rankwise_operator.plan.names import JOB_LABEL
 
 
 async def watch(
-    configuration: Configuration, wake: Callable[[Key], None], health_port: int
+    configuration: Configuration, wake: Callable[[Key], None], health_url: str | None
 ) -> None:
     """Returns when the process is told to stop, or when a watch has failed for good."""
     registry = kopf.OperatorRegistry()
@@ -43,7 +43,9 @@ async def watch(
         settings=_settings(),
         clusterwide=True,
         standalone=True,
-        liveness_endpoint=f"http://:{health_port}/healthz" if health_port else None,
+        liveness_endpoint=health_url,
+        # By default kopf looks up the user's name, and a container's user has none.
+        identity=cast(Any, "rankwise-operator"),
     )
 
 

@@ -121,6 +121,8 @@ class Server:
                     coordinator.heartbeat(node, self._now)
                     channel.send(message)
                 elif isinstance(message, NodeState):
+                    if message.failure:
+                        coordinator.policy = self._read_policy()
                     coordinator.update(node, message, self._now)
                     self._publish_order()
         finally:

@@ -1,0 +1,32 @@
+"""Local mode's share of GPUs, with a stand-in for nvidia-smi."""
+
+import pytest
+
+from rankwise_cli.local.gpus import share_gpus
+from rankwise_cli.messages import InputError
+from tests.support.jobs import stored
+
+
+@pytest.fixture(autouse=True)
+def four_gpus(tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\nprintf 'GPU-%s\\n' a b c d\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("each", "env", "shares"),
+    [
+        (2, {}, ["GPU-a,GPU-b", "GPU-c,GPU-d"]),
+        (1, {"CUDA_VISIBLE_DEVICES": "3, 1"}, ["3", "1"]),
+        (2, {"CUDA_VISIBLE_DEVICES": ""}, ["", ""]),
+        (0, {}, ["", ""]),
+    ],
+)
+def test_each_node_sees_only_its_share(each, env, shares):
+    assert share_gpus(stored(nodes=2, gpusPerNode=each).spec, env) == shares
+
+
+def test_too_few_gpus_is_refused_with_both_numbers():
+    with pytest.raises(InputError, match="needs 6 GPUs and this machine has 4"):
+        share_gpus(stored(nodes=2, gpusPerNode=3).spec, {})

@@ -1,0 +1,66 @@
+"""A finished job gives its resources back, keeps its logs and never runs again."""
+
+from tests.support import jobs
+from tests.support.waiting import until
+
+OWNED = "pods,services,configmaps,secrets,endpointslices"
+
+
+def test_a_job_that_runs_out_of_restarts_fails_and_keeps_its_logs(ns):
+    source = """
+        print("attempt", ATTEMPT)
+        sys.exit(3) if RANK == 1 else time.sleep(600)
+    """
+    job = ns.apply(jobs.script(source, nodes=2, failurePolicy={"maxRestarts": 2}))
+    status = job.reaches("Failed", "no restarts left", attempt=2, restarts=2)
+    blamed = [(it["attempt"], it["rank"], it["exitCode"]) for it in status["failures"]]
+    assert blamed == [(0, 1, 3), (1, 1, 3), (2, 1, 3)]
+    job.frees_its_resources()
+    assert all(f"[rank 1] attempt {attempt}" in job.logs() for attempt in range(3))
+    assert "rank 1 on node 1" in ns.kubectl("describe", "tj", "job").stdout
+
+
+def test_a_sidecar_that_outlives_the_trainer_is_ended(ns, cluster):
+    sidecar = {"name": "sidecar", "image": cluster.torch_image, "command": ["sleep", "600"]}
+    template = {"spec": {"containers": [sidecar], "terminationGracePeriodSeconds": 1}}
+    job = ns.apply(jobs.script("print('trained')", template=template))
+    job.reaches("Succeeded")
+    job.frees_its_resources()
+    assert "trained" in job.logs()
+    assert job.status["phase"] == "Succeeded"
+
+
+def test_the_active_deadline_stops_the_ranks_gracefully(ns):
+    source = """
+        signal.signal(signal.SIGTERM, lambda *_: (print("saved"), sys.exit(0)))
+        print("training")
+        time.sleep(600)
+    """
+    job = ns.apply(jobs.script(source))
+    job.says("training")
+    job.patch(activeDeadlineSeconds=1)
+    job.reaches("Failed", "activeDeadlineSeconds")
+    job.frees_its_resources()
+    assert "saved" in job.logs()
+    assert len(job.pods()) == 1
+
+
+def test_a_finished_job_whose_pods_are_deleted_stays_finished_until_its_ttl(ns):
+    job = ns.apply(jobs.script("pass"))
+    finished = job.reaches("Succeeded")
+    ns.kubectl("delete", "pods", job.selector)
+    job.patch(ttlSecondsAfterFinished=3600)
+    assert job.reaches("Succeeded", observedGeneration=2) == finished | {"observedGeneration": 2}
+    assert job.pods() == []
+
+    job.patch(ttlSecondsAfterFinished=0)
+    until(lambda: not ns.get(f"tj,{OWNED}", job.selector) and not ns.get("tj"))
+
+
+def test_deleting_a_running_job_leaves_nothing_behind(ns):
+    job = ns.apply(jobs.script("time.sleep(600)", nodes=2))
+    job.reaches("Running")
+    kinds = sorted(item["kind"] for item in ns.get(OWNED, job.selector))
+    assert kinds == ["ConfigMap", "EndpointSlice", "Pod", "Pod", "Secret", "Service"]
+    ns.kubectl("delete", "tj", "job")
+    until(lambda: not ns.get(OWNED, job.selector))

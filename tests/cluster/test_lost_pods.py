@@ -1,0 +1,60 @@
+"""The operator keeps one live pod for each node."""
+
+import pytest
+
+from tests.support import jobs
+
+WAITS_IN_FIRST_ATTEMPT = """
+    print("attempt", ATTEMPT)
+    time.sleep(600 if ATTEMPT == 0 else 0)
+"""
+
+
+@pytest.mark.parametrize("node", [0, 1])
+def test_only_a_deleted_pod_is_replaced_and_no_restart_is_spent(ns, node):
+    job = ns.apply(jobs.script(WAITS_IN_FIRST_ATTEMPT, nodes=2, failurePolicy={"maxRestarts": 0}))
+    job.says("] attempt 0", times=2)
+    [lost], survivor = job.pod_names(node), job.pod_names(1 - node)
+    ns.kubectl("delete", "pod", lost)
+
+    [failure] = job.reaches("Succeeded", attempt=1, restarts=0, disruptions=1)["failures"]
+    assert (failure["cause"], failure["nodeIndex"]) == ("Disrupted", node)
+    assert job.pod_names(1 - node) == survivor
+    assert job.pod_names(node) == [lost[:-1] + "1"]
+
+
+def test_with_both_limits_at_zero_a_job_never_starts_twice(ns):
+    policy = {"maxRestarts": 0, "maxDisruptions": 0}
+    job = ns.apply(jobs.script(WAITS_IN_FIRST_ATTEMPT, failurePolicy=policy))
+    job.reaches("Running")
+    ns.kubectl("delete", "pods", job.selector, "--force", "--grace-period=0")
+    job.reaches("Failed", "too many disruptions", attempt=0)
+    assert "attempt 1" not in job.logs()
+
+
+def test_a_policy_edit_reaches_a_running_job(ns):
+    source = """
+        while ATTEMPT == 0 and '"max_restarts":1' not in open("/etc/rankwise/policy.json").read():
+            time.sleep(0.1)
+        sys.exit(1 - ATTEMPT)
+    """
+    job = ns.apply(jobs.script(source, failurePolicy={"maxRestarts": 0}))
+    job.reaches("Running")
+    job.patch(failurePolicy={"maxRestarts": 1})
+    job.reaches("Succeeded", restarts=1)
+
+
+def test_a_job_restarts_and_finishes_while_the_operator_is_down(ns, operator_down):
+    source = """
+        while RANK == 1 and not os.path.exists("go"):
+            time.sleep(0.1)
+        sys.exit(1 if (RANK, ATTEMPT) == (1, 0) else 0)
+    """
+    job = ns.apply(jobs.script(source, nodes=2))
+    job.reaches("Running")
+    with operator_down():
+        ns.kubectl("exec", job.pod_names(1)[0], "--", "touch", "/rankwise/work/go")
+        job.frees_its_resources()
+        assert job.status["phase"] == "Running"
+    [failure] = job.reaches("Succeeded", attempt=1, restarts=1)["failures"]
+    assert failure["rank"] == 1

@@ -1,0 +1,46 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.jobs import ROOT  # noqa: E402
+from tests.support.local import LocalRuns  # noqa: E402
+
+os.environ["PATH"] = os.pathsep.join(
+    [str(Path(sys.executable).parent), str(ROOT / ".tools" / "bin"), os.environ["PATH"]]
+)
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("cluster tests")
+    group.addoption(
+        "--require-cluster", action="store_true", help="fail, not skip, if a program is missing"
+    )
+    group.addoption("--kube-context", help="use this existing cluster instead of the test bed")
+    group.addoption("--registry", default="localhost/rankwise", help="REGISTRY of `make push`")
+    group.addoption("--tag", default="test", help="TAG of `make push`")
+    group.addoption(
+        "--torch-image", default="localhost/rankwise/torch:test", help="any image with PyTorch"
+    )
+
+
+@pytest.fixture(scope="session")
+def lacking(request):
+    """Call it with what this machine lacks, if anything."""
+
+    def give_up(missing):
+        if missing:
+            end = pytest.fail if request.config.getoption("--require-cluster") else pytest.skip
+            end(f"this machine lacks: {', '.join(missing)}; see tests/cluster/install.sh")
+
+    return give_up
+
+
+@pytest.fixture
+def local(tmp_path):
+    runs = LocalRuns(tmp_path)
+    yield runs
+    runs.close()

@@ -1,0 +1,141 @@
+import math
+
+import pytest
+
+from rankwise.protocol import codec
+from rankwise.protocol.history import History
+from rankwise.protocol.messages import Note, Phase, Report
+from rankwise.protocol.verdict import MESSAGE_BYTES, OUTPUT_BYTES, Verdict
+from rankwise_operator.decide import endings, incarnations, status, times
+from rankwise_operator.decide.cleanup import cleanup
+from rankwise_operator.decide.losses import explain_loss
+from rankwise_operator.decide.pods import Pod, owned
+from rankwise_operator.decide.replacement import TERMINATING_MARGIN_SECONDS, vacancies
+from rankwise_operator.plan import objects
+from rankwise_operator.plan.objects import NewPod
+from rankwise_operator.plan.template import pod_template
+from tests.support.jobs import stored
+
+JOB = stored(resources={"limits": {"memory": "1Gi"}})
+RAN = codec.dumps(Note(ran=True, history=History(attempt=0)))
+
+
+def pod(state=None, new=NewPod(0), deleted=None, **status):  # noqa: B008
+    manifest = objects.pod(JOB, pod_template(JOB, "10.0.0.1"), new)
+    manifest["metadata"]["creationTimestamp"] = times.show(0)
+    manifest["spec"]["nodeName"] = "gpu-17"
+    if deleted is not None:
+        manifest["metadata"]["deletionTimestamp"] = times.show(deleted)
+    containers = [{"name": "trainer", "state": state, "containerID": "1"}] if state else []
+    return Pod(
+        manifest | {"status": {"phase": "Running", "containerStatuses": containers} | status}
+    )
+
+
+def exited(message=RAN, reason="Error"):
+    return {"terminated": {"exitCode": 137, "reason": reason, "message": message}}
+
+
+RUNNING = {"running": {}}
+
+
+def test_a_live_pod_is_left_alone():
+    assert vacancies(JOB, [pod(RUNNING)], History()) == []
+
+
+def test_a_dead_trainer_is_replaced_at_once_even_if_a_sidecar_runs_on():
+    dead = pod(exited(reason="OOMKilled"))
+    [vacancy] = vacancies(JOB, [dead], History(attempt=0))
+    known = vacancy.pod.handover.predecessor
+    assert (vacancy.pod.incarnation, vacancy.not_before, known.gone) == (1, 0, True)
+    assert known.verdict.cause == "HostOutOfMemory"
+    assert known.verdict.message == f"pod {dead.name} was killed for memory; its limit is 1Gi"
+    assert cleanup(JOB, [dead, pod(RUNNING, vacancy.pod)], 0).end == [dead]
+
+
+def test_a_pod_that_stays_terminating_gets_a_bounded_wait():
+    [vacancy] = vacancies(JOB, [pod(RUNNING, deleted=30)], History(attempt=0))
+    assert vacancy.not_before == 30 + TERMINATING_MARGIN_SECONDS
+    assert not vacancy.pod.handover.predecessor.gone
+
+
+def test_a_vanished_pods_name_is_never_used_again():
+    job = stored(nodes=3, status={"incarnations": "1x1,3x1,0x1"})
+    wanted = [vacancy.pod for vacancy in vacancies(job, [pod(RUNNING)], History())]
+    assert [(it.node, it.incarnation) for it in wanted] == [(1, 3), (2, 0)]
+    assert incarnations.encode([1, 1, 1, 2]) == "1x3,2x1"
+
+
+def test_a_false_start_backs_off_and_passes_on_what_it_was_told():
+    [second] = vacancies(JOB, [pod(exited(reason="OOMKilled"))], History(attempt=0))
+    rejected = pod(new=second.pod, phase="Failed", reason="UnexpectedAdmissionError")
+    [third] = vacancies(JOB, [rejected], History(attempt=0))
+    assert (third.not_before, third.pod.false_starts) == (2, 1)
+    assert third.pod.handover.predecessor == second.pod.handover.predecessor
+    assert endings.from_false_starts(JOB, [rejected]) is None
+    last = pod(new=NewPod(0, 11, false_starts=10), phase="Failed", reason="OutOfcpu")
+    assert "too many disruptions" in endings.from_false_starts(JOB, [last]).message
+
+
+def test_an_eviction_is_not_the_jobs_fault():
+    condition = {"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler"}
+    verdict = explain_loss(pod(exited(), conditions=[condition]))
+    assert (verdict.is_disruption, verdict.node_name) == (True, "gpu-17")
+    assert "PreemptionByScheduler" in verdict.message
+
+
+def test_the_outcome_survives_a_termination_message_cut_anywhere_after_it():
+    verdict = Verdict(
+        "ExitCode", "m" * MESSAGE_BYTES, 3, 1, 1, "gpu-17", 1, last_output="o" * OUTPUT_BYTES
+    )
+    whole = Note(Phase.FAILED, True, History(3, 3, 0, (verdict,)), f"no restarts left: {verdict}")
+    text = codec.dumps(whole)
+    assert len(text) < 1400
+    assert pod(exited(text)).note == whole
+    for end in range(len('{"outcome":"Failed"'), len(text)):
+        note = pod(exited(text[:end])).note
+        assert note.outcome == Phase.FAILED
+        assert (note.history.attempt, note.history.restarts) in [(3, 3), (-1, 0)]
+
+
+@pytest.mark.parametrize("text", ["", "Traceback {", '{"loss": 1}', '{"outcome": 3}', "{" * 4000])
+def test_other_last_words_are_no_note(text):
+    assert pod(exited(text)).note is None
+
+
+def test_a_pod_with_copied_labels_is_not_adopted():
+    assert owned([pod().manifest], "another uid") == []
+
+
+def test_a_report_is_untrusted_text():
+    verdict = Verdict("ExitCode", "\x1b[2J" + "x" * 50_000, last_output="y" * 50_000)
+    report = Report(Phase.RUNNING, "two\nlines" + "z" * 50_000, History(1, 1, 0, (verdict,)))
+    written = status.ongoing(JOB, report, 0)
+    assert written.message.startswith("two lines")
+    assert written.failures[0].message.startswith("xxx")
+    assert len(written.model_dump_json()) < 4000
+
+
+def test_an_unchanged_job_gets_an_unchanged_status_and_no_events():
+    report = Report(Phase.RUNNING, "running", History(1, 1, 0, (Verdict("Signal", "killed"),)))
+    first = status.ongoing(JOB, report, 0)
+    job = stored(status=first.manifest())
+    history = status.gather_history(job.status, [], report)
+    assert status.ongoing(job, Report(Phase.RUNNING, "running", history), 99) == job.status
+    assert [it.reason for it in status.events(JOB.status, first)] == ["Signal", "Restarted"]
+    assert list(status.events(first, job.status)) == []
+
+
+def test_the_start_deadline_no_longer_applies_to_a_job_that_has_started():
+    job = stored(startDeadlineSeconds=10)
+    assert endings.deadline(job, has_started=False)[0] == 11
+    assert endings.deadline(job, has_started=True) is None
+
+
+def test_a_finished_job_ends_started_pods_deletes_the_others_and_waits_for_its_ttl():
+    finished = {"phase": "Failed", "completionTime": times.show(100)}
+    started, waiting, over = pod(RUNNING), pod(phase="Pending"), pod(exited(), phase="Failed")
+    chores = cleanup(stored(status=finished), [started, waiting, over], 100)
+    assert (chores.end, chores.delete, chores.again_at) == ([started], [waiting], math.inf)
+    job = stored(status=finished, ttlSecondsAfterFinished=50)
+    assert [cleanup(job, [], now).delete_job for now in (149, 150)] == [False, True]

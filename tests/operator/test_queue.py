@@ -1,0 +1,45 @@
+import asyncio
+import math
+
+from rankwise_operator.controller.queue import Key, WorkQueue
+
+A, B = Key("ns", "a"), Key("ns", "b")
+
+
+def test_a_stuck_job_delays_no_other_and_its_wake_ups_become_one_more_pass():
+    async def scenario():
+        passes, release = asyncio.Queue(), asyncio.Event()
+
+        async def work(key):
+            passes.put_nowait(key)
+            if key == A:
+                await release.wait()
+            return math.inf
+
+        queue = WorkQueue(work)
+        queue.wake(A)
+        assert await passes.get() == A
+        for key in (A, A, A, B):
+            queue.wake(key)
+        assert await passes.get() == B
+        release.set()
+        await asyncio.wait(asyncio.all_tasks() - {asyncio.current_task()})
+        assert (passes.get_nowait(), passes.empty()) == (A, True)
+
+    asyncio.run(scenario())
+
+
+def test_an_error_and_a_requested_delay_each_bring_another_pass():
+    async def scenario():
+        results = [math.inf, 0.01, ConnectionError()]
+
+        async def work(_):
+            if isinstance(result := results.pop(), Exception):
+                raise result
+            return result
+
+        WorkQueue(work).wake(A)
+        await asyncio.wait(asyncio.all_tasks() - {asyncio.current_task()})
+        assert results == []
+
+    asyncio.run(scenario())

@@ -1,0 +1,57 @@
+"""The chart and the workflows, checked by their own tools."""
+
+import shutil
+import subprocess
+
+import pytest
+import yaml
+
+from tests.support.jobs import ROOT
+
+
+@pytest.fixture
+def tool(lacking):
+    def call(program, *arguments):
+        lacking([] if shutil.which(program) else [program])
+        return subprocess.run([program, *arguments], cwd=ROOT, capture_output=True, text=True)
+
+    return call
+
+
+def test_the_workflows_pass_actionlint(tool):
+    done = tool("actionlint", *(ROOT / ".github" / "workflows").iterdir())
+    assert (done.returncode, done.stdout) == (0, "")
+
+
+def test_the_chart_passes_helm_lint(tool):
+    done = tool("helm", "lint", "--strict", "charts/rankwise")
+    assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.parametrize("setting", ["imag.tag=x", "image.pullPolicy=Sometimes", "debug=maybe"])
+def test_the_chart_refuses_a_bad_value(tool, setting):
+    done = tool("helm", "template", "charts/rankwise", "--set", setting)
+    assert done.returncode != 0
+    assert "schema" in done.stderr
+
+
+def test_every_value_reaches_the_deployment(tool):
+    settings = (
+        "existingKeySecret=mine,priorityClassName=high,nodeSelector.pool=system,podLabels.team=ml,"
+        "tolerations[0].key=busy,imagePullSecrets[0].name=pull,podAnnotations.note=hi,debug=true"
+    )
+    done = tool("helm", "template", "charts/rankwise", "--set", settings)
+    objects = {it["kind"]: it for it in yaml.safe_load_all(done.stdout) if it}
+    assert "Secret" not in objects
+    pod = yaml.safe_dump(objects["Deployment"]["spec"]["template"])
+    for text in (
+        "Name: mine",
+        "Name: high",
+        "pool: system",
+        "team: ml",
+        "busy",
+        "pull\n",
+        "note: hi",
+        "--debug",
+    ):
+        assert text in pod

@@ -1,0 +1,93 @@
+"""Runs the real commands as processes."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+import uuid
+from pathlib import Path
+
+from tests.support.waiting import until
+
+
+class Run:
+    def __init__(self, command, folder, env):
+        self._mark = str(uuid.uuid4())
+        self.log = folder / f"{self._mark}.log"
+        self.result = folder / f"{self._mark}.json"
+        command = [self.result if word == "{result}" else word for word in command]
+        with self.log.open("wb") as log:
+            self.process = subprocess.Popen(
+                command,
+                cwd=folder,
+                env={**os.environ, "TMPDIR": str(folder), "TEST_RUN": self._mark, **env},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+
+    @property
+    def output(self):
+        return self.log.read_bytes().decode()
+
+    @property
+    def status(self):
+        return json.loads(self.result.read_text())["status"]
+
+    def said(self, pattern):
+        """The ranks that wrote a line matching the pattern, once for each line."""
+        return sorted(map(int, re.findall(rf"^\[rank (\d+)\] (?:{pattern})$", self.output, re.M)))
+
+    def wait_for(self, pattern, times=1):
+        until(lambda: len(self.said(pattern)) >= times, 120, lambda: self.output)
+        return self
+
+    def finish(self, code=0):
+        assert self.process.wait(240) == code, self.output
+        assert self.processes() == []
+        return self
+
+    def ctrl_c(self):
+        os.killpg(self.process.pid, signal.SIGINT)
+
+    def processes(self):
+        """Everything that this run started and that is still alive."""
+        found = []
+        for path in Path("/proc").glob("[0-9]*/environ"):
+            with contextlib.suppress(OSError):
+                if self._mark.encode() in path.read_bytes():
+                    found.append(int(path.parent.name))
+        return found
+
+
+class LocalRuns:
+    def __init__(self, folder):
+        self.folder = folder
+        self._runs = []
+
+    def spawn(self, *command, **env):
+        self._runs.append(Run(command, self.folder, env))
+        return self._runs[-1]
+
+    def start(self, manifest, **env):
+        file = self.folder / f"job-{len(self._runs)}.yaml"
+        file.write_text(json.dumps(manifest))
+        return self.spawn("rankwise", "run", "--local", "-f", file, "--result", "{result}", **env)
+
+    def run(self, manifest, code=0, **env):
+        return self.start(manifest, **env).finish(code)
+
+    def close(self):
+        for run in self._runs:
+            run.process.kill()
+            run.process.wait()
+            for pid in run.processes():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+
+
+def losses(output):
+    return [float(loss) for loss in re.findall(r"^\[rank 0\] step \d+ loss (\S+)$", output, re.M)]

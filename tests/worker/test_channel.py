@@ -1,0 +1,109 @@
+"""The coordinator's real server on loopback."""
+
+import asyncio
+import contextlib
+import pickle
+import socket
+
+import pytest
+
+from rankwise.coordinator.server import Server
+from rankwise.coordinator.state import Coordinator
+from rankwise.protocol import channel, codec
+from rankwise.protocol.history import History, Policy
+from rankwise.protocol.messages import Action, Join, NodeState, Observe, Phase, Welcome
+
+JOIN = Join(0, 0, "a", NodeState(), History())
+
+
+@contextlib.asynccontextmanager
+async def serving():
+    coordinator, listener = (
+        Coordinator(1, Policy(), History()),
+        socket.create_server(("127.0.0.1", 0)),
+    )
+    address = listener.getsockname()
+    task = asyncio.create_task(Server(coordinator, "token", 7, Policy).serve(listener))
+    yield coordinator, address
+    task.cancel()
+
+
+def test_a_peer_with_the_token_can_join_and_observe():
+    async def scenario():
+        async with serving() as (_, address):
+            agent, welcome = await channel.dial(*address, "token")
+            agent.send_encoded(b'["FromALaterVersion", {}]\n')
+            agent.send(JOIN)
+            assert (welcome, (await agent.receive()).action) == (Welcome(7), Action.RUN)
+            observer, _ = await channel.dial(*address, "token")
+            observer.send(Observe())
+            assert (await observer.receive()).phase == Phase.RUNNING
+
+    asyncio.run(scenario())
+
+
+def test_a_peer_with_another_token_is_refused():
+    async def scenario():
+        async with serving() as (_, address):
+            with pytest.raises(PermissionError):
+                await channel.dial(*address, "other")
+
+    asyncio.run(scenario())
+
+
+def test_a_coordinator_without_the_token_is_refused():
+    async def impostor(reader, writer):
+        writer.write(b'{"nonce": "1"}\n')
+        writer.write(await reader.readline() + channel.encode(Welcome(9)))  # reflects the proof
+
+    async def scenario():
+        server = await asyncio.start_server(impostor, "127.0.0.1", 0)
+        with pytest.raises(PermissionError, match="does not hold"):
+            await channel.dial(*server.sockets[0].getsockname(), "token")
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize(
+    "junk",
+    [
+        channel.encode(JOIN),
+        pickle.dumps(JOIN) + b"\n",
+        b"GET / HTTP/1.1\r\n\r\n",
+        b"[" * 50_000 + b"\n",
+        b'{"nonce": "\\ud800", "proof": 1}\n',
+        b"x" * (channel.MESSAGE_LIMIT + 1),
+    ],
+    ids=["no handshake", "pickle", "http", "deep", "wrong type", "too long"],
+)
+def test_junk_gets_nothing_but_the_challenge_and_changes_nothing(junk, caplog):
+    async def scenario():
+        async with serving() as (coordinator, address):
+            reader, writer = await asyncio.open_connection(*address)
+            assert b"nonce" in await reader.readline()
+            writer.write(junk)
+            assert await reader.read() == b""
+            assert coordinator.report().phase == Phase.PENDING
+
+    asyncio.run(scenario())
+    assert caplog.records == []
+
+
+def test_a_message_past_the_limit_ends_even_a_trusted_connection():
+    async def scenario():
+        async with serving() as (coordinator, address):
+            agent, _ = await channel.dial(*address, "token")
+            agent.send(Join(0, 0, "x" * channel.MESSAGE_LIMIT, NodeState(), History()))
+            with pytest.raises(ConnectionError):
+                await agent.receive()
+            assert coordinator.report().phase == Phase.PENDING
+
+    asyncio.run(scenario())
+
+
+def test_the_codec_skips_unknown_keys_and_checks_known_ones():
+    assert codec.loads(NodeState, '{"attempt": 2, "later": 1}') == NodeState(attempt=2)
+    assert codec.loads(Join, codec.dumps(JOIN)) == JOIN
+    for text in ('{"attempt": true}', '{"leaving_in": NaN}', '{"store": {}}', "[]"):
+        with pytest.raises(ValueError, match=r"expected|missing"):
+            codec.loads(NodeState, text)

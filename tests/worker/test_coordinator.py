@@ -1,0 +1,179 @@
+"""The state machine, in virtual time."""
+
+import pytest
+
+from rankwise.coordinator.attempt import FENCE_MARGIN_SECONDS
+from rankwise.coordinator.state import Coordinator
+from rankwise.protocol.history import PROGRESS_SECONDS, History, Policy
+from rankwise.protocol.messages import (
+    LEASE_SECONDS,
+    Action,
+    Join,
+    NodeState,
+    Phase,
+    Predecessor,
+    Store,
+)
+from rankwise.protocol.verdict import Cause, Verdict
+
+FENCE = LEASE_SECONDS + Policy().stop_grace_seconds + FENCE_MARGIN_SECONDS
+CRASH = Verdict(Cause.EXIT_CODE, "bad batch", rank=1)
+ECHO = Verdict(Cause.EXIT_CODE, "Connection closed by peer", rank=0)
+OOM = Verdict(Cause.HOST_OUT_OF_MEMORY, "killed for memory", node_index=1)
+EVICTED = Verdict(Cause.DISRUPTED, "evicted", node_index=1)
+
+
+class Job(Coordinator):
+    def __init__(self, history=History(), **policy):  # noqa: B008
+        super().__init__(2, Policy(**policy), history)
+        self.now = 0.0
+
+    def arrives(self, node, incarnation=0, predecessor=None, history=History(), **state):  # noqa: B008
+        state = NodeState(store=Store(1234), **state)
+        join = Join(node, incarnation, f"{node}-{incarnation}", state, history, None, predecessor)
+        return self.join(join, self.now)
+
+    def says(self, node, **state):
+        state.setdefault("attempt", self.history.attempt)
+        self.update(node, NodeState(store=Store(1234), **state), self.now)
+
+    def passes(self, seconds, beating=(0, 1)):
+        self.now += seconds
+        for node in beating:
+            self.heartbeat(node, self.now)
+        self.tick(self.now)
+
+    @property
+    def doing(self):
+        return self.order().action, self.history.attempt
+
+
+def running(**policy):
+    job = Job(**policy)
+    for node in (1, 0):
+        job.arrives(node)
+    for node in (0, 1):
+        job.says(node, busy=True)
+    return job
+
+
+def test_the_first_attempt_waits_for_every_node():
+    job = Job()
+    job.arrives(1)
+    assert (job.doing, job.report().message) == ((Action.STOP, -1), "waiting for node 0")
+    job.arrives(0)
+    assert (job.doing, job.order().store) == ((Action.RUN, 0), Store(1234))
+
+
+def test_success_needs_every_node():
+    job = running()
+    job.says(0, busy=True, done=True)
+    assert job.outcome is None
+    job.says(1, busy=True, done=True)
+    assert job.order().action == Action.SUCCEED
+
+
+def test_a_restart_waits_for_every_rank_and_ignores_late_words():
+    job = running()
+    job.says(1, busy=True, failure=CRASH)
+    job.says(1, failure=CRASH)
+    job.says(0, attempt=-1)
+    assert job.doing == (Action.STOP, 0)
+    job.says(0, done=True)
+    assert job.doing == (Action.RUN, 1)
+    job.says(1, attempt=0, failure=CRASH)
+    assert (job.doing, job.history.restarts) == ((Action.RUN, 1), 1)
+
+
+def test_an_echo_waits_for_its_cause_but_not_for_ever():
+    job = running()
+    job.says(0, busy=True, failure=ECHO)
+    assert job.doing == (Action.RUN, 0)
+    job.says(1, failure=CRASH)
+    job.says(0, failure=ECHO)
+    assert job.history.last_failure.rank == 1
+
+    job.says(0, busy=True, failure=ECHO)
+    job.passes(1)
+    assert job.doing == (Action.STOP, 1)
+
+
+def test_a_dropped_connection_causes_no_restart():
+    job = running()
+    job.disconnect(1)
+    job.passes(LEASE_SECONDS - 1, beating=[0])
+    job.arrives(1, attempt=0, busy=True)
+    job.passes(LEASE_SECONDS - 1)
+    assert job.doing == (Action.RUN, 0)
+
+
+def test_a_silent_nodes_ranks_are_waited_out_before_the_next_attempt():
+    job = running()
+    job.passes(LEASE_SECONDS, beating=[0])
+    assert job.doing == (Action.STOP, 0)
+    job.says(0)
+    job.arrives(1, incarnation=1, predecessor=Predecessor(EVICTED, gone=False))
+    job.passes(FENCE - LEASE_SECONDS - 0.1)
+    assert job.doing == (Action.STOP, 0)
+    job.passes(0.1)
+    assert (job.doing, job.history.restarts, job.history.disruptions) == ((Action.RUN, 1), 0, 1)
+
+
+def test_a_dead_pod_is_the_cause_even_if_its_peers_fail_first():
+    job = running()
+    job.says(0, failure=CRASH)
+    job.arrives(1, incarnation=1, predecessor=Predecessor(OOM, gone=True))
+    assert (job.doing, job.history.restarts) == ((Action.RUN, 1), 1)
+    assert job.history.last_failure.cause == Cause.HOST_OUT_OF_MEMORY
+
+
+def test_a_replaced_agent_can_never_rejoin():
+    job = running()
+    job.arrives(1, incarnation=1)
+    assert "newer agent" in job.arrives(1, incarnation=0, attempt=0, busy=True)
+    assert "no node 2" in job.arrives(2)
+
+
+def test_losing_a_node_whose_ranks_have_finished_harms_nothing():
+    job = running()
+    job.says(1, busy=True, done=True)
+    job.passes(FENCE, beating=[0])
+    job.arrives(1, incarnation=1, predecessor=Predecessor(EVICTED, gone=True))
+    assert not job.applies_to(job.order(), 1)
+    job.says(0, busy=True, done=True)
+    assert job.outcome.phase == Phase.SUCCEEDED
+
+
+def test_a_pod_that_is_told_to_stop_gives_every_node_its_grace():
+    job = running()
+    job.says(1, busy=True, failure=EVICTED, leaving_in=40)
+    assert (job.doing, job.order().grace) == ((Action.STOP, 0), 40)
+    job.says(1, failure=EVICTED, leaving_in=40)
+    job.says(0)
+    assert (job.doing, job.report().message) == ((Action.STOP, 0), "waiting for node 1")
+
+
+@pytest.mark.parametrize("gone", [True, False])
+def test_a_new_coordinator_takes_the_counts_from_the_other_agents(gone):
+    job = Job(History(attempt=1, restarts=1))
+    job.arrives(0, incarnation=1, predecessor=Predecessor(OOM, gone))
+    job.arrives(1, attempt=2, busy=True, history=History(attempt=2, restarts=2))
+    assert job.doing == (Action.STOP, 2)
+    job.says(1)
+    if not gone:
+        job.passes(FENCE - 1)
+        assert job.doing == (Action.STOP, 2)
+        job.passes(1)
+    assert (job.doing, job.history.restarts) == ((Action.RUN, 3), 3)
+
+
+def test_progress_forgives_disruptions():
+    job = running(max_disruptions=1)
+    job.says(0, busy=True)
+    for incarnation, seconds in enumerate([0, PROGRESS_SECONDS, PROGRESS_SECONDS - 1], start=1):
+        assert job.outcome is None
+        job.passes(seconds)
+        job.arrives(1, incarnation, Predecessor(EVICTED, gone=True))
+        job.says(0)
+    assert job.outcome.message.startswith("too many disruptions")
+    assert job.history.attempt == 2
