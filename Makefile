@@ -7,6 +7,7 @@ ENGINE ?= $(notdir $(firstword $(foreach it,docker podman buildah,$(shell comman
 # Empty means the default in the Containerfile.
 OPERATOR_BASE ?=
 WORKER_BASE ?=
+IMAGES ?= operator worker example
 BUILD_FLAGS ?=
 PYTEST_FLAGS ?=
 
@@ -44,8 +45,8 @@ worker-image:
 example-image: worker-image
 	$(BUILD) --build-arg BASE=$(REGISTRY)/worker:$(TAG) -f examples/image/Containerfile -t $(REGISTRY)/example:$(TAG) examples/image
 
-push: ## Push the three images to REGISTRY
-	for image in operator worker example; do $(ENGINE) push $(REGISTRY)/$$image:$(TAG) || exit; done
+push: ## Push IMAGES, by default all three, to REGISTRY
+	for image in $(IMAGES); do $(ENGINE) push $(REGISTRY)/$$image:$(TAG) || exit; done
 
 .venv/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Rankwise needs Python 3.11 or newer; name one, as in: make demo PYTHON=python3.12")'

@@ -23,7 +23,7 @@ _SCALARS = {
 _TAG = "tag:yaml.org,2002:"
 
 
-class _Loader(Composer, yaml.CSafeLoader):  # type: ignore[misc]
+class _Loader(Composer, yaml.CSafeLoader):
     """libyaml parses, as its Go port does in kubectl. Python composes, so depth cannot crash it."""
 
     yaml_implicit_resolvers: dict[Any, Any] = {}
@@ -32,7 +32,7 @@ class _Loader(Composer, yaml.CSafeLoader):  # type: ignore[misc]
         yaml.CSafeLoader.__init__(self, data)
         Composer.__init__(self)
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         event = self.peek_event()
         if isinstance(event, yaml.NodeEvent) and not isinstance(event, yaml.AliasEvent):
             self.anchors.pop(event.anchor, None)  # an anchor may be defined again

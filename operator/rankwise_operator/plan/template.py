@@ -1,5 +1,8 @@
 """The pod that all of a job's nodes share: our defaults, the user's wishes, and what is fixed."""
 
+import copy
+import functools
+
 from rankwise.agent.environment import IDENTITY
 from rankwise.agent.settings import DEFAULT_PORT
 from rankwise.protocol import config
@@ -32,10 +35,9 @@ _FIXED_IN_TRAINER = {
 
 def pod_template(job: TrainingJob, coordinator: str) -> Manifest:
     """`coordinator` is the address at which agents find node 0."""
-    wishes = _wishes(job)
-    wanted = trainer(wishes)
-    wanted["env"] = [it for it in wanted["env"] if it["name"] not in _RESERVED_VARIABLES]
-    template = merge(_defaults(job, coordinator, _port(job, wishes)), wishes)
+    template = _defaults(job, coordinator, job_port(job))
+    for layer in _layers(job):
+        template = merge(template, _without_reserved_variables(layer))
     template = merge(template, _with_trainer(_FIXED_IN_TRAINER, restartPolicy="Never"))
     if all(mount.get("name") != _SHM_VOLUME for mount in trainer(template)["volumeMounts"]):
         volumes = template["spec"]["volumes"]
@@ -68,11 +70,7 @@ def coordinator_port(pod: Manifest) -> int:
 
 
 def job_port(job: TrainingJob) -> int:
-    return _port(job, _wishes(job))
-
-
-def _port(job: TrainingJob, wishes: Manifest) -> int:
-    if not wishes["spec"].get("hostNetwork"):
+    if not _wishes(job)["spec"].get("hostNetwork"):
         return DEFAULT_PORT
     # Jobs on one machine now share its ports. With the nodes' readiness ports, which follow this
     # one, the range stays below those of NodePorts and of outgoing connections.
@@ -83,14 +81,28 @@ def _with_trainer(container: Manifest, **pod_spec: object) -> Manifest:
     return {"spec": {**pod_spec, "containers": [{"name": TRAINER, **container}]}}
 
 
+def _without_reserved_variables(layer: Manifest) -> Manifest:
+    layer = copy.deepcopy(layer)
+    for container in layer["spec"].get("containers", []):
+        if container["name"] == TRAINER and "env" in container:
+            env = container["env"]
+            container["env"] = [it for it in env if it["name"] not in _RESERVED_VARIABLES]
+    return layer
+
+
 def _wishes(job: TrainingJob) -> Manifest:
+    return functools.reduce(merge, _layers(job))
+
+
+def _layers(job: TrainingJob) -> list[Manifest]:
+    """What the user asked for. Each layer wins over those before it."""
     spec = job.spec
     container: Manifest = {"env": [variable.manifest() for variable in spec.env]}
     if spec.image:
         container["image"] = spec.image
     if resources := spec.resources.manifest():
         container["resources"] = resources
-    return merge(_with_trainer(container), spec.template.manifest())
+    return [_with_trainer(container), spec.template.manifest()]
 
 
 def _defaults(job: TrainingJob, coordinator: str, port: int) -> Manifest:
