@@ -65,7 +65,7 @@ def _parse(file: str, data: bytes) -> list[Any]:
             documents = dialect.load_all(data)
         _check_values(documents)
     except yaml.MarkedYAMLError as error:
-        raise InputError(f"{file}: {_syntax_problem(error)}") from None
+        raise InputError(f"{file}: {_syntax_problem(error, data)}") from None
     except ReaderError as error:
         raise InputError(
             f"{file}: cannot read the character at offset {error.position} ({error.reason}); "
@@ -78,12 +78,16 @@ def _parse(file: str, data: bytes) -> list[Any]:
     return documents
 
 
-def _syntax_problem(error: yaml.MarkedYAMLError) -> str:
+def _syntax_problem(error: yaml.MarkedYAMLError, data: bytes) -> str:
     mark = error.problem_mark
     place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
     problem = ", ".join(filter(None, [error.context, error.problem]))
-    remedy = "" if ";" in problem else "; check the quotes, and indent with spaces, not tabs"
-    return f"{place}{problem}{remedy}"
+    if ";" in problem or not mark:  # it has its own remedy
+        return f"{place}{problem}"
+    # The cause is often on the line before, and repr shows a tab or a no-break space.
+    lines = data.decode(errors="replace").splitlines()[max(mark.line - 1, 0) : mark.line + 1]
+    near = " then ".join(repr(line[:80]) for line in lines)
+    return f"{place}{problem}, near {near}; check the quotes, and use plain spaces, not tabs"
 
 
 def _check_values(documents: list[Any]) -> None:

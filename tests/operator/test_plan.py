@@ -48,7 +48,7 @@ def test_the_template_merges_by_key_and_wins():
     )
     template["spec"]["containers"].insert(0, {"name": "sidecar", "image": "s"})
     template["spec"] |= {"volumes": [{"name": "dshm", "hostPath": {"path": "/dev/shm"}}]}
-    template["spec"] |= {"tolerations": [{"operator": "Exists"}], "enableServiceLinks": None}
+    template["spec"] |= {"tolerations": [{"operator": "Exists"}], "enableServiceLinks": True}
     template["metadata"] = {"labels": {"team": "a", "rankwise.dev/job": "other"}}
     variables = [{"name": "A", "value": "1"}, {"name": "B", "value": "2"}]
     limits = {"limits": {"memory": "1Gi", "cpu": 2}}
@@ -62,7 +62,7 @@ def test_the_template_merges_by_key_and_wins():
     assert shm(result) == {"name": "dshm", "hostPath": {"path": "/dev/shm"}}
     assert len(result["spec"]["volumes"]) == 3
     assert result["spec"]["tolerations"] == [{"operator": "Exists"}]
-    assert "enableServiceLinks" not in result["spec"]
+    assert result["spec"]["enableServiceLinks"] is True
     assert {"team": "a", "rankwise.dev/job": "job"}.items() <= result["metadata"]["labels"].items()
 
 

@@ -40,9 +40,6 @@ class OpenModel(Model):
 
     model_config = ConfigDict(extra="allow")
 
-    def manifest(self) -> Manifest:
-        return self.model_dump(mode="json", by_alias=True, exclude_unset=True)
-
 
 def rules(*pairs: tuple[str, str]) -> dict[str, Any]:
     """CEL rules with their messages, for a field's or a model's schema."""

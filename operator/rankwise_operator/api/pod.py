@@ -91,6 +91,3 @@ class PodTemplate(Model):
     """The pods' labels and annotations."""
     spec: PodSpec = PodSpec()
     """Any field of a pod's spec."""
-
-    def manifest(self) -> Manifest:
-        return {"metadata": self.metadata.manifest(), "spec": self.spec.manifest()}
