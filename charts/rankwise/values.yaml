@@ -11,6 +11,11 @@ imagePullSecrets: []
 # CD does, since each rendering would make a new key.
 existingKeySecret: ""
 
+# Pod templates that a job picks with `profile`, such as a fabric's variables, resources and
+# sidecars. A job that names none gets defaultProfile. docs/gpus.md has an example.
+profiles: {}
+defaultProfile: ""
+
 resources:
   requests: {cpu: 100m, memory: 192Mi}
   limits: {memory: 1Gi}

@@ -51,19 +51,30 @@ def run(
 
 
 @app.command()
-def render(file: File) -> None:
+def render(
+    file: File,
+    values: Annotated[
+        str | None, typer.Option(metavar="FILE", help="The chart's values, for their profiles.")
+    ] = None,
+) -> None:
     """Print the objects that the operator would create, as YAML."""
-    from rankwise_cli.dialect import dump_all
-    from rankwise_cli.manifests import read_jobs
-    from rankwise_operator.api.spec import NO_IMAGE
-    from rankwise_operator.plan.objects import all_objects
+    from rankwise_cli.render import render_jobs
 
     with _refusing_bad_input():
-        jobs = read_jobs(file)
-        if not all(job.spec.has_image for job in jobs):
-            raise InputError(f"{file}: spec.image: {NO_IMAGE}")
-        token = "derived-by-the-operator"
-        print(dump_all(item for job in jobs for item in all_objects(job, token)), end="")
+        print(render_jobs(file, values), end="")
+
+
+@app.command()
+def doctor(
+    ranks: Annotated[
+        int | None, typer.Option(min=1, help="How many ranks would run here; default: one per GPU.")
+    ] = None,
+    gpus: Annotated[int, typer.Option(min=0, help="How many GPUs there should be.")] = 0,
+) -> None:
+    """Check this machine as a job's preflight would. Exits 1 if a job could not start."""
+    from rankwise_cli.doctor import examine
+
+    raise typer.Exit(0 if examine(ranks, gpus) else 1)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """Reads TrainingJobs from a file, as `kubectl apply -f` would."""
 
 import json
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +13,8 @@ from rankwise_cli.messages import InputError, say
 from rankwise_operator.api import problems
 from rankwise_operator.api.base import API_VERSION, KIND
 from rankwise_operator.api.job import TrainingJob
+from rankwise_operator.plan import command
+from rankwise_operator.plan.profiles import ProfileError, Profiles
 from rankwise_operator.plan.template import overruled
 
 MAX_BYTES = 3 * 1024 * 1024  # the API server's limit on a request
@@ -46,9 +47,17 @@ def read_job(file: str) -> TrainingJob:
     return first
 
 
+def read_profiles(file: str) -> Profiles:
+    """From a file of the chart's values."""
+    try:
+        return Profiles.from_values(next(filter(None, _parse(file, _read(file))), {}))
+    except ProfileError as error:
+        raise InputError(f"{file}: {error}") from None
+
+
 def _read(file: str) -> bytes:
     try:
-        with open(sys.stdin.fileno() if file == "-" else file, "rb") as stream:
+        with open(0 if file == "-" else file, "rb", closefd=file != "-") as stream:
             data = stream.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"{file}: {error.strerror}; give the path of a manifest") from None
@@ -131,7 +140,10 @@ def _is_meant_as_job(document: dict[str, Any]) -> bool:
 def _validate(document: dict[str, Any], file: str) -> TrainingJob:
     try:
         # A manifest saved from a cluster has a status, which says nothing about this run.
-        return TrainingJob.model_validate(document | {"status": None})
+        job = TrainingJob.model_validate(document | {"status": None})
     except ValidationError as error:
         found = problems.describe(error)[:MAX_PROBLEMS]
         raise InputError(*(f"{file}: {problem}" for problem in found)) from None
+    if mistake := command.mistake(job.spec):
+        raise InputError(f"{file}: {mistake}")
+    return job

@@ -1,5 +1,6 @@
 """What the CLI itself says, on stderr and always as plain text."""
 
+import os
 import sys
 
 from rankwise.text import plain
@@ -10,4 +11,7 @@ class InputError(Exception):
 
 
 def say(message: str) -> None:
-    print(f"rankwise: {plain(message)}", file=sys.stderr, flush=True)
+    try:
+        print(f"rankwise: {plain(message)}", file=sys.stderr, flush=True)
+    except OSError:  # nobody is listening, which changes nothing about the job
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())

@@ -1,5 +1,7 @@
 """Local mode's share of GPUs, with a stand-in for nvidia-smi."""
 
+import os
+
 import pytest
 
 from rankwise_cli.local.gpus import share_gpus
@@ -9,8 +11,11 @@ from tests.support.jobs import stored
 
 @pytest.fixture(autouse=True)
 def four_gpus(tmp_path, monkeypatch):
-    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\nprintf 'GPU-%s\\n' a b c d\n")
+    (tmp_path / "nvidia-smi").write_text(
+        "#!/bin/sh\nprintf '%s, GPU-%s, H100, 570.1, 0, Disabled\\n' 0 a 1 b 2 c 3 d\n"
+    )
     (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
 
 
@@ -24,9 +29,9 @@ def four_gpus(tmp_path, monkeypatch):
     ],
 )
 def test_each_node_sees_only_its_share(each, env, shares):
-    assert share_gpus(stored(nodes=2, gpusPerNode=each).spec, env) == shares
+    assert share_gpus(stored(nodes=2, gpusPerNode=each).spec, {**os.environ, **env}) == shares
 
 
 def test_too_few_gpus_is_refused_with_both_numbers():
     with pytest.raises(InputError, match="needs 6 GPUs and this machine has 4"):
-        share_gpus(stored(nodes=2, gpusPerNode=3).spec, {})
+        share_gpus(stored(nodes=2, gpusPerNode=3).spec, os.environ)

@@ -58,3 +58,32 @@ def test_a_job_restarts_and_finishes_while_the_operator_is_down(ns, operator_dow
         assert job.status["phase"] == "Running"
     [failure] = job.reaches("Succeeded", attempt=1, restarts=1)["failures"]
     assert failure["rank"] == 1
+
+
+def test_a_stopped_agent_on_node_0_is_one_disruption(ns):
+    job = ns.apply(jobs.script(WAITS_IN_FIRST_ATTEMPT, failurePolicy={"maxDisruptions": 1}))
+    job.reaches("Running")
+    ns.kubectl("exec", job.pod_names()[0], "--", "sh", "-c", "kill 1", check=False)
+    assert len(job.reaches("Succeeded", attempt=1, disruptions=1)["failures"]) == 1
+
+
+def test_a_pod_killed_for_memory_is_replaced_within_its_quota_despite_a_sidecar(ns, cluster):
+    # The kernel picks the largest process, which here is the agent: files belong to no process.
+    command = ["sh", "-c", '[ "$RANKWISE_ATTEMPT" = 1 ] || exec cat /dev/zero >/big/file']
+    sidecar = {"name": "sidecar", "image": cluster.torch_image, "command": ["sleep", "600"]}
+    pod = {
+        "containers": [
+            {"name": "trainer", "volumeMounts": [{"name": "big", "mountPath": "/big"}]},
+            sidecar,
+        ],
+        "volumes": [{"name": "big", "emptyDir": {"medium": "Memory"}}],
+        "terminationGracePeriodSeconds": 1,
+    }
+    ns.kubectl("create", "quota", "small", "--hard=pods=1")
+    limit = {"limits": {"memory": "100Mi"}}
+    job = ns.apply(jobs.manifest(command=command, resources=limit, template={"spec": pod}))
+    [failure] = job.reaches("Succeeded", restarts=1, disruptions=0)["failures"]
+    assert failure["cause"] == "HostOutOfMemory"
+    assert (
+        f"pod {job.pod_names()[0]} was killed for memory; its limit is 100Mi" in failure["message"]
+    )

@@ -64,6 +64,7 @@ def test_an_admission_policy_that_refuses_the_second_pod_is_in_status_until_it_i
     ("spec", "cause"),
     [
         ({"gpusPerNode": 200}, "Insufficient nvidia.com/gpu"),
+        ({"template": {"spec": {"schedulerName": "absent"}}}, "waiting for the scheduler absent"),
         (
             {"env": [{"name": "A", "valueFrom": {"secretKeyRef": {"name": "absent", "key": "a"}}}]},
             'secret "absent" not found',
@@ -78,7 +79,7 @@ def test_an_admission_policy_that_refuses_the_second_pod_is_in_status_until_it_i
             'configmap "absent" not found',
         ),
     ],
-    ids=["scheduling", "secret", "volume"],
+    ids=["scheduling", "scheduler", "secret", "volume"],
 )
 def test_an_obstacle_is_in_the_message(ns, spec, cause):
     assert "attempt" not in ns.apply(jobs.manifest(**spec)).reaches("Pending", cause)
@@ -91,9 +92,11 @@ def test_an_obstacle_is_in_the_message(ns, spec, cause):
         ({"template": {"spec": {"nodeSelector": {"a": 1}}}}, "nodeSelector"),
         ({"template": {"spec": {"dnsPolicy": "Nonsense"}}}, "spec.dnsPolicy"),
         ({"env": [{"name": "PATH", "value": "/nowhere"}]}, "has no python3"),
+        ({"entrypoint": ["/no/such.sh"]}, "has no /no/such.sh"),
+        ({"command": ["torchrun", "--nnodes=3", "train.py"]}, "--nnodes is 3 but nodes is 2"),
         ({"command": ["pyhton", "train.py"]}, "the command 'pyhton' was not found"),
     ],
-    ids=["typo", "type", "value", "python3", "command"],
+    ids=["typo", "type", "value", "python3", "entrypoint", "torchrun", "command"],
 )
 def test_a_mistake_in_the_job_fails_it_without_a_retry(ns, spec, cause):
     status = ns.apply(jobs.manifest(nodes=2, **spec)).reaches("Failed", cause, restarts=0)
@@ -101,10 +104,14 @@ def test_a_mistake_in_the_job_fails_it_without_a_retry(ns, spec, cause):
 
 
 def test_an_init_container_that_keeps_failing_ends_the_job(ns, cluster):
-    init = {"name": "fetch", "image": cluster.torch_image, "command": ["sh", "-c", "exit 7"]}
+    init = {
+        "name": "fetch",
+        "image": cluster.torch_image,
+        "command": ["sh", "-c", "echo no data; exit 7"],
+    }
     template = {"spec": {"initContainers": [init]}}
     job = ns.apply(jobs.manifest(template=template, failurePolicy={"maxRestarts": 1}))
-    assert "exited with code 7" in job.reaches("Failed", "container fetch")["message"]
+    assert "exited with code 7: no data" in job.reaches("Failed", "container fetch")["message"]
     assert len(job.pods()) == 2
 
 

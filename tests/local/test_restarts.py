@@ -44,8 +44,8 @@ def test_a_missing_command_is_not_retried(local):
 
 
 def test_files_that_cannot_be_unpacked_fail_the_job(local):
-    status = local.run(jobs.manifest(nodes=2, files={"a": "", "a/b": ""}), code=1).status
-    assert "cannot write the file 'a/b'" in status["message"]
+    status = local.run(jobs.manifest(nodes=2, files={"a" * 300: ""}), code=1).status
+    assert "cannot write the file 'aaa" in status["message"]
 
 
 def test_no_attempt_starts_until_every_rank_of_the_last_is_gone(local, tmp_path):

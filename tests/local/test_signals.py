@@ -21,6 +21,11 @@ WRAPPERS = {
     "none": ["python", "train.py"],
     "shell": ["sh", "-c", "python train.py; echo went on"],
     "pipeline": ["bash", "-c", "sh -c 'python train.py; true' | cat"],
+    "trap": [
+        "bash",
+        "-c",
+        "trap 'kill $p; wait; exit' TERM; python train.py & p=$!; wait; echo went on",
+    ],
     "forwarding": ["timeout", "600", "python", "train.py"],
 }
 

@@ -3,6 +3,7 @@ import math
 import pytest
 
 from rankwise.protocol import codec
+from rankwise.protocol.config import Handover
 from rankwise.protocol.history import History
 from rankwise.protocol.messages import Note, Phase, Report
 from rankwise.protocol.verdict import MESSAGE_BYTES, OUTPUT_BYTES, Verdict
@@ -50,6 +51,7 @@ def test_a_dead_trainer_is_replaced_at_once_even_if_a_sidecar_runs_on():
     assert (vacancy.pod.incarnation, vacancy.not_before, known.gone) == (1, 0, True)
     assert known.verdict.cause == "HostOutOfMemory"
     assert known.verdict.message == f"pod {dead.name} was killed for memory; its limit is 1Gi"
+    assert cleanup(JOB, [dead], 0).end == [dead]
     assert cleanup(JOB, [dead, pod(RUNNING, vacancy.pod)], 0).end == [dead]
 
 
@@ -74,7 +76,7 @@ def test_a_false_start_backs_off_and_passes_on_what_it_was_told():
     assert third.pod.handover.predecessor == second.pod.handover.predecessor
     assert endings.from_false_starts(JOB, [rejected]) is None
     last = pod(new=NewPod(0, 11, false_starts=10), phase="Failed", reason="OutOfcpu")
-    assert "too many disruptions" in endings.from_false_starts(JOB, [last]).message
+    assert "11 pods ended before starting a rank" in endings.from_false_starts(JOB, [last]).message
 
 
 def test_an_eviction_is_not_the_jobs_fault():
@@ -124,6 +126,19 @@ def test_an_unchanged_job_gets_an_unchanged_status_and_no_events():
     assert status.ongoing(job, Report(Phase.RUNNING, "running", history), 99) == job.status
     assert [it.reason for it in status.events(JOB.status, first)] == ["Signal", "Restarted"]
     assert list(status.events(first, job.status)) == []
+
+
+def test_readiness_that_lags_behind_a_settled_attempt_invents_no_new_one():
+    ready = {"containerStatuses": [{"name": "trainer", "state": RUNNING, "ready": True}]}
+    settled = History(0, 0, 1, (Verdict("Disrupted"),))
+    successor = NewPod(0, 1, Handover(History(attempt=0)))
+    for new, history, expected in [
+        (NewPod(0), History(), (Phase.RUNNING, 0)),
+        (NewPod(0), settled, (Phase.RESTARTING, 0)),
+        (successor, settled, (Phase.RUNNING, 1)),
+    ]:
+        report = status.infer_report(JOB, {0: pod(new=new, **ready)}, history)
+        assert (report.phase, report.history.attempt) == expected
 
 
 def test_the_start_deadline_no_longer_applies_to_a_job_that_has_started():

@@ -38,6 +38,7 @@ BAD = {
     "absolute file": (manifest(files={"/etc/passwd": ""}), "relative path"),
     "escaping file": (manifest(files={"a/../../b": ""}), "relative path"),
     "folder as file": (manifest(files={"a/": ""}), "relative path"),
+    "file as folder": (manifest(files={"a": "", "a/b": ""}), "another file's folder"),
     "large files": (manifest(files={"a": HALF, "b": HALF + "x"}), "200 KiB"),
     "long name": (manifest("n" * 64), "63 characters"),
     "capital in name": (manifest("GPT"), "metadata.name"),

@@ -122,6 +122,8 @@ def test_a_silent_nodes_ranks_are_waited_out_before_the_next_attempt():
 def test_a_dead_pod_is_the_cause_even_if_its_peers_fail_first():
     job = running()
     job.says(0, failure=CRASH)
+    job.passes(10 * FENCE, beating=[0])  # the replacement is slow to start
+    assert "no word from node 1" in job.report().message
     job.arrives(1, incarnation=1, predecessor=Predecessor(OOM, gone=True))
     assert (job.doing, job.history.restarts) == ((Action.RUN, 1), 1)
     assert job.history.last_failure.cause == Cause.HOST_OUT_OF_MEMORY

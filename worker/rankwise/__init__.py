@@ -1,7 +1,8 @@
 """Rankwise's library: the right device and process group for this rank, under any launcher."""
 
+from rankwise.errors import SetupError
 from rankwise.library.pytorch import Context, init
-from rankwise.library.topology import SetupError
+from rankwise.library.xla import JaxContext, init_jax
 
-__all__ = ["Context", "SetupError", "init"]
+__all__ = ["Context", "JaxContext", "SetupError", "init", "init_jax"]
 __version__ = "0.1.0"

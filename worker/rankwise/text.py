@@ -1,6 +1,7 @@
 """Makes a job's text safe to show in a log, a terminal or a status."""
 
 import re
+from collections.abc import Collection
 
 _TERMINAL_COMMANDS = re.compile(
     r"\x1b\[[0-?]*[ -/]*[@-~]"  # colours and cursor movement
@@ -28,3 +29,10 @@ def one_line(text: str, limit: int) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def name_nodes(nodes: Collection[int]) -> str:
+    first = ", ".join(map(str, sorted(nodes)[:5]))
+    if len(nodes) == 1:
+        return f"node {first}"
+    return f"nodes {first}" + (f" and {len(nodes) - 5} more" if len(nodes) > 5 else "")

@@ -69,7 +69,8 @@ spec:
                 minimum: 0
               procsPerNode:
                 type: integer
-                description: How many ranks each pod runs. By default one per GPU, or 1 without GPUs.
+                description: How many ranks each pod runs. By default the command's `--nproc-per-node`,
+                  else one per GPU, else 1.
                 maximum: 256
                 minimum: 1
               image:
@@ -78,7 +79,7 @@ spec:
                 pattern: ^\S+$
               command:
                 description: What each rank runs, without a shell. `$(NAME)` expands from the rank's environment,
-                  as in `$(RANK)`, and `$$(NAME)` prevents that.
+                  as in `$(RANK)`, and `$$(NAME)` prevents that. A leading torchrun is unwrapped.
                 type: array
                 items:
                   type: string
@@ -86,14 +87,40 @@ spec:
                 x-kubernetes-validations:
                 - message: the first item of command is the program, and cannot be empty
                   rule: size(self) == 0 || self[0] != ''
+              launch:
+                description: With `PerNode`, the command runs once on each node and starts that node's
+                  ranks itself, as `accelerate launch` does.
+                type: string
+                default: PerRank
+                enum:
+                - PerRank
+                - PerNode
               autoInit:
-                description: With `Torch`, each rank binds its device and joins the process group as its
-                  script imports torch. It is for a script that does neither itself.
+                description: Each rank binds its device and joins its peers as its script imports that
+                  framework. It is for a script that does neither itself.
                 type: string
                 default: None
                 enum:
                 - None
                 - Torch
+                - Jax
+              prepare:
+                type: string
+                description: A shell script that runs once in each pod, before the ranks. They inherit
+                  what it exports. It stops at its first error, and is tried again as often as `maxRestarts`
+                  says.
+                maxLength: 16384
+              entrypoint:
+                description: Goes in front of the agent, such as the image's own entrypoint or `uv run`.
+                  It must end by running its arguments, and pass SIGTERM on to them.
+                type: array
+                items:
+                  type: string
+              workingDir:
+                type: string
+                description: Where the ranks start. By default the folder of `files` if there are any,
+                  else the image's. A relative path starts from there.
+                minLength: 1
               files:
                 description: Text files by relative path, 200 KiB in all. They are unpacked into a writable
                   folder, where the ranks start. One that begins with `#!` is executable.
@@ -102,6 +129,8 @@ spec:
                 x-kubernetes-validations:
                 - message: each file's name must be a relative path without . or .., such as data/labels.txt
                   rule: self.all(name, name.matches(r'^(\.?[^/.\x00][^/\x00]*|\.\.[^/\x00]+)(/(\.?[^/.\x00][^/\x00]*|\.\.[^/\x00]+))*$'))
+                - message: a file cannot have the name of another file's folder
+                  rule: self.all(a, self.all(b, !b.startsWith(a + '/')))
                 - message: files may hold 200 KiB in all; put larger code in the image
                   rule: self.map(name, size(bytes(self[name]))).sum() <= 204800
                 additionalProperties:
@@ -161,10 +190,15 @@ spec:
                 type: string
                 default: nvidia.com/gpu
                 pattern: ^([a-z0-9.-]+/[A-Za-z0-9][A-Za-z0-9_.-]*)?$
+              profile:
+                type: string
+                description: A pod template that the admin has named in the chart's values. By default
+                  the chart's `defaultProfile`; empty for none.
+                maxLength: 63
               template:
                 type: object
-                description: 'A pod template, merged over the operator''s pod as Kubernetes merges a patch:
-                  lists go by their key, and your entry wins.'
+                description: 'A pod template, merged over the operator''s pod and the profile as Kubernetes
+                  merges a patch: lists go by their key, and your entry wins.'
                 properties:
                   metadata:
                     type: object
@@ -250,8 +284,77 @@ spec:
                               items:
                                 type: object
                                 x-kubernetes-preserve-unknown-fields: true
-                          required:
+                          required: &id003
                           - name
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 64
+                      initContainers:
+                        type: array
+                        description: Containers that run first, and native sidecars.
+                        items:
+                          type: object
+                          properties:
+                            name:
+                              description: The container's name. The one that runs the ranks is `trainer`.
+                              type: string
+                              maxLength: 63
+                            image:
+                              type: string
+                              description: The container's image.
+                            env:
+                              type: array
+                              description: Its environment variables.
+                              items:
+                                type: object
+                                properties:
+                                  name:
+                                    description: The variable's name.
+                                    type: string
+                                    pattern: ^[ -<>-~]+$
+                                  value:
+                                    type: string
+                                    description: Its value. `$(OTHER)` expands to an earlier variable,
+                                      and `$$` to `$`.
+                                  valueFrom:
+                                    type: object
+                                    description: A source for the value, such as `secretKeyRef`, as in
+                                      a container.
+                                    additionalProperties:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                required: *id001
+                                x-kubernetes-validations: *id002
+                              maxItems: 1000
+                            resources:
+                              type: object
+                              description: Its requests and limits.
+                              properties:
+                                limits:
+                                  type: object
+                                  description: The most that the container may use.
+                                  additionalProperties:
+                                    pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                                    x-kubernetes-preserve-unknown-fields: true
+                                requests:
+                                  type: object
+                                  description: What the scheduler sets aside for it.
+                                  additionalProperties:
+                                    pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                                    x-kubernetes-preserve-unknown-fields: true
+                                claims:
+                                  type: array
+                                  description: Entries of the pod's `resourceClaims` that the container
+                                    uses.
+                                  items:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                            volumeMounts:
+                              type: array
+                              description: Its mounts, merged by `mountPath`.
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                          required: *id003
                           x-kubernetes-preserve-unknown-fields: true
                         maxItems: 64
                       volumes:
@@ -325,9 +428,19 @@ spec:
               message: image cannot be changed; delete the job and apply it again
             - rule: 'has(self.command) ? has(oldSelf.command) && self.command == oldSelf.command : !has(oldSelf.command)'
               message: command cannot be changed; delete the job and apply it again
+            - rule: 'has(self.launch) ? has(oldSelf.launch) && self.launch == oldSelf.launch : !has(oldSelf.launch)'
+              message: launch cannot be changed; delete the job and apply it again
             - rule: 'has(self.autoInit) ? has(oldSelf.autoInit) && self.autoInit == oldSelf.autoInit :
                 !has(oldSelf.autoInit)'
               message: autoInit cannot be changed; delete the job and apply it again
+            - rule: 'has(self.prepare) ? has(oldSelf.prepare) && self.prepare == oldSelf.prepare : !has(oldSelf.prepare)'
+              message: prepare cannot be changed; delete the job and apply it again
+            - rule: 'has(self.entrypoint) ? has(oldSelf.entrypoint) && self.entrypoint == oldSelf.entrypoint
+                : !has(oldSelf.entrypoint)'
+              message: entrypoint cannot be changed; delete the job and apply it again
+            - rule: 'has(self.workingDir) ? has(oldSelf.workingDir) && self.workingDir == oldSelf.workingDir
+                : !has(oldSelf.workingDir)'
+              message: workingDir cannot be changed; delete the job and apply it again
             - rule: 'has(self.files) ? has(oldSelf.files) && self.files == oldSelf.files : !has(oldSelf.files)'
               message: files cannot be changed; delete the job and apply it again
             - rule: 'has(self.env) ? has(oldSelf.env) && self.env == oldSelf.env : !has(oldSelf.env)'
@@ -338,6 +451,8 @@ spec:
             - rule: 'has(self.gpuResource) ? has(oldSelf.gpuResource) && self.gpuResource == oldSelf.gpuResource
                 : !has(oldSelf.gpuResource)'
               message: gpuResource cannot be changed; delete the job and apply it again
+            - rule: 'has(self.profile) ? has(oldSelf.profile) && self.profile == oldSelf.profile : !has(oldSelf.profile)'
+              message: profile cannot be changed; delete the job and apply it again
             - rule: 'has(self.template) ? has(oldSelf.template) && self.template == oldSelf.template :
                 !has(oldSelf.template)'
               message: template cannot be changed; delete the job and apply it again
@@ -404,8 +519,8 @@ spec:
                       description: The attempt that failed.
                       type: integer
                     cause:
-                      description: '`ExitCode`, `Signal`, `HostOutOfMemory`, `Setup`, `Disrupted` or `NodeLost`.
-                        Later versions may add others.'
+                      description: '`ExitCode`, `Signal`, `HostOutOfMemory`, `Setup`, `Disrupted`, `NodeLost`
+                        or `GpuFault`. Later versions may add others.'
                       type: string
                     message:
                       description: What happened, in one line.

@@ -13,7 +13,9 @@ spec:
   template:
     metadata:
       labels: {{- merge (include "rankwise.labels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
-      annotations: {{- toYaml .Values.podAnnotations | nindent 8 }}
+      {{- /* The operator reads its profiles when it starts. */}}
+      {{- $checksum := dict "rankwise.dev/profiles" (list .Values.profiles .Values.defaultProfile | toJson | sha256sum) }}
+      annotations: {{- merge $checksum .Values.podAnnotations | toYaml | nindent 8 }}
     spec:
       serviceAccountName: {{ include "rankwise.name" . }}
       securityContext:
@@ -25,6 +27,7 @@ spec:
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args:
             - --key-file=/etc/rankwise/key/key
+            - --values=/etc/rankwise/values/values.yaml
             - --health-port=8080
             - --health-host=$(POD_IP)
             {{- if .Values.debug }}
@@ -52,7 +55,11 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: key, mountPath: /etc/rankwise/key, readOnly: true}
+            - {name: values, mountPath: /etc/rankwise/values, readOnly: true}
       volumes:
+        - name: values
+          configMap:
+            name: {{ include "rankwise.name" . }}
         - name: key
           secret:
             secretName: {{ .Values.existingKeySecret | default (printf "%s-key" (include "rankwise.name" .)) | quote }}

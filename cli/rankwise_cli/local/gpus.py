@@ -1,9 +1,8 @@
 """Splits this machine's GPUs among a job's nodes."""
 
-import itertools
-import subprocess
 from collections.abc import Mapping
 
+from rankwise.machine.gpus import take_inventory, visible
 from rankwise.text import count
 from rankwise_cli.messages import InputError, say
 from rankwise_operator.api.spec import Spec
@@ -23,12 +22,13 @@ def share_gpus(spec: Spec, env: Mapping[str, str]) -> list[str]:
 
 
 def _available(env: Mapping[str, str]) -> list[str]:
-    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-    try:
-        installed = subprocess.check_output(query, text=True, timeout=20).split()
-    except (OSError, subprocess.SubprocessError):
-        return []
-    if "CUDA_VISIBLE_DEVICES" not in env:
-        return installed
-    entries = (entry.strip() for entry in env["CUDA_VISIBLE_DEVICES"].split(","))
-    return list(itertools.takewhile(lambda entry: entry and entry[0] != "-", entries))
+    """As entries of CUDA_VISIBLE_DEVICES, in the caller's own terms if it has set that."""
+    inventory, chosen = take_inventory(env), env.get("CUDA_VISIBLE_DEVICES")
+    if inventory.gpus is None and inventory.complaint:
+        say(f"nvidia-smi is not well: {inventory.complaint}")
+    if chosen is None:
+        return [gpu.uuid for gpu in inventory.gpus or ()]
+    entries = [entry.strip() for entry in chosen.split(",")]
+    if inventory.gpus and not inventory.is_countable:
+        return [entry for entry in entries if entry.startswith("MIG-")]
+    return entries[: len(visible(inventory.gpus or (), env))]

@@ -35,7 +35,7 @@ def resolve_env(pod: Manifest, caller: Mapping[str, str]) -> dict[str, str]:
     for variable in trainer(pod)["env"]:
         name, source = variable["name"], variable.get("valueFrom")
         if not source:
-            env[name] = _expand(variable.get("value", ""), env)
+            env[name] = expand(variable.get("value", ""), env)
         elif (value := _field(pod, source.get("fieldRef", {}).get("fieldPath"))) is not None:
             env[name] = value
         elif name in caller:
@@ -50,7 +50,7 @@ def resolve_env(pod: Manifest, caller: Mapping[str, str]) -> dict[str, str]:
     return env
 
 
-def _expand(value: str, earlier: Mapping[str, str]) -> str:
+def expand(value: str, earlier: Mapping[str, str]) -> str:
     def substitute(match: re.Match[str]) -> str:
         return "$" if match[0] == "$$" else earlier.get(match[1], match[0])
 

@@ -17,6 +17,7 @@ from rankwise import console
 from rankwise.agent import processes
 from rankwise.agent.processes import Tree
 from rankwise.protocol.config import WORKER_FILE, Variable
+from rankwise_cli.local.kubelet import expand
 from rankwise_operator.plan.template import AGENT_FLAGS
 
 
@@ -35,12 +36,19 @@ class Nodes:
     def exit_codes(self) -> Sequence[int | None]:
         return [agent.returncode for agent in self._agents]
 
-    def start(self, env: Mapping[str, str], listener: socket.socket | None) -> None:
+    def start(
+        self, entrypoint: Sequence[str], env: Mapping[str, str], listener: socket.socket | None
+    ) -> None:
         shared = {Variable.LIFELINE: self._lifeline}
         if listener:
             shared[Variable.LISTENER] = listener.fileno()
         agent = subprocess.Popen(
-            [sys.executable, *AGENT_FLAGS, Path(env[Variable.CONFIG], WORKER_FILE)],
+            [
+                *(expand(word, env) for word in entrypoint),
+                sys.executable,
+                *AGENT_FLAGS,
+                Path(env[Variable.CONFIG], WORKER_FILE),
+            ],
             env={**env, **{name.value: str(number) for name, number in shared.items()}},
             pass_fds=list(shared.values()),
             stdin=subprocess.DEVNULL,
@@ -50,12 +58,16 @@ class Nodes:
         )
         self._agents.append(agent)
         self._threads += [
-            threading.Thread(target=_relay, args=(agent.stdout, console.STDOUT)),
-            threading.Thread(target=_relay, args=(agent.stderr, console.STDERR)),
+            threading.Thread(target=_relay, args=(agent.stdout, console.STDOUT), daemon=True),
+            threading.Thread(target=_relay, args=(agent.stderr, console.STDERR), daemon=True),
             threading.Thread(target=self._wait, args=(agent,)),
         ]
         for thread in self._threads[-3:]:
             thread.start()
+
+    def stop(self) -> None:
+        """Not by a signal, which an entrypoint might keep to itself."""
+        os.close(self._held)
 
     def send(self, number: int) -> None:
         for agent in self._agents:
@@ -63,8 +75,11 @@ class Nodes:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(agent.pid, number)
 
-    def close(self) -> None:
-        """Kills what is left, such as a killed agent's ranks, and writes the last output."""
+    def close(self, patience: float | None) -> None:
+        """Kills what is left, such as a killed agent's ranks, and writes the last output.
+
+        `patience` bounds the wait for a reader of that output.
+        """
         self.send(signal.SIGKILL)
         for agent in self._agents:
             agent.wait()
@@ -75,7 +90,7 @@ class Nodes:
                     pass
             time.sleep(0.01)
         for thread in self._threads:
-            thread.join()
+            thread.join(patience)
 
     def _wait(self, agent: subprocess.Popen[bytes]) -> None:
         agent.wait()

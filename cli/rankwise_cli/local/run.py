@@ -21,6 +21,7 @@ from rankwise_cli.local.gpus import share_gpus
 from rankwise_cli.local.supervisor import Supervisor
 from rankwise_cli.messages import InputError, say
 from rankwise_operator.api.job import TrainingJob
+from rankwise_operator.api.spec import Spec
 from rankwise_operator.decide import times
 from rankwise_operator.plan import objects
 from rankwise_operator.plan.objects import NewPod
@@ -32,6 +33,10 @@ MAX_RANKS = 256
 def run_locally(job: TrainingJob, file: str, result: Path | None) -> int:
     """Returns the exit code."""
     _check(job, file, result)
+    # A closed standard stream would lend its number to a socket that the agents inherit.
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(spare)
     identity = {"uid": str(uuid.uuid4()), "creation_timestamp": times.show(time.time())}
     job = job.model_copy(update={"metadata": job.metadata.model_copy(update=identity)})
     root, token = (
@@ -47,9 +52,9 @@ def run_locally(job: TrainingJob, file: str, result: Path | None) -> int:
         spec = job.spec
         size = f"{count(spec.nodes, 'node')} x {count(spec.procs, 'rank')}"
         say(f"running {job.metadata.name}: {size}")
-        if spec.template.model_fields_set or spec.resources.model_fields_set:
-            say("local mode applies no resources, and of the template only the trainer's env")
-        supervisor = Supervisor(job, envs)
+        if spec.template.model_fields_set or spec.resources.model_fields_set or spec.profile:
+            say("resources, profile and template are not used here, except the trainer's env")
+        supervisor = Supervisor(job, envs, _entrypoint(spec))
         asyncio.run(supervisor.run(listener, token))
     finally:
         _tidy(job, root)
@@ -82,7 +87,8 @@ def _prepare_nodes(job: TrainingJob, root: Path, port: int, token: str) -> list[
     pods = [objects.pod(job, template, NewPod(node)) for node in range(job.spec.nodes)]
     config = dataclasses.replace(
         objects.job_config(job, template),
-        working_dir=None,  # a path in the image
+        working_dir=_working_dir(job.spec),
+        gpus=0,  # nobody granted any, and share_gpus has counted
         pod_grace_seconds=job.spec.failure_policy.stop_grace_seconds,
     )
     kubelet.write_config(root / "config", pods[0], config, token)
@@ -98,10 +104,26 @@ def _prepare_nodes(job: TrainingJob, root: Path, port: int, token: str) -> list[
             Variable.READY_PORT: "",
             "CUDA_VISIBLE_DEVICES": gpus,
         }
-        # Gloo would otherwise go by the host's name, which often resolves to nothing usable.
-        loopback = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
-        envs.append(loopback | dict(os.environ) | kubelet.resolve_env(pod, os.environ) | here)
+        planned = kubelet.resolve_env(pod, os.environ)
+        planned.pop("NVIDIA_VISIBLE_DEVICES", None)  # for a container runtime to read
+        envs.append(dict(os.environ) | planned | here)
     return envs
+
+
+def _working_dir(spec: Spec) -> str | None:
+    folder = spec.working_dir
+    if folder and os.path.isabs(folder) and not os.path.isdir(folder):
+        say(f"this machine has no {folder}, so workingDir is not used")
+        return None
+    return folder
+
+
+def _entrypoint(spec: Spec) -> list[str]:
+    """An image's own entrypoint is seldom on this machine, but `uv run` may be."""
+    if spec.entrypoint and not shutil.which(spec.entrypoint[0]):
+        say(f"this machine has no {spec.entrypoint[0]}, so entrypoint is not used")
+        return []
+    return spec.entrypoint
 
 
 def _tidy(job: TrainingJob, root: Path) -> None:

@@ -28,10 +28,12 @@ EXIT_MARGIN_SECONDS = 15
 
 
 class Supervisor:
-    def __init__(self, job: TrainingJob, envs: Sequence[Mapping[str, str]]) -> None:
+    def __init__(
+        self, job: TrainingJob, envs: Sequence[Mapping[str, str]], entrypoint: Sequence[str]
+    ) -> None:
         self.job = job
         self.signals: list[int] = []  # that told us to stop
-        self._envs = envs
+        self._envs, self._entrypoint = envs, entrypoint
         self._changed = asyncio.Event()
         self._history = History()
 
@@ -40,16 +42,18 @@ class Supervisor:
         nodes = Nodes(self._changed.set)
         signals.handle(stop=self._interrupt, forward=nodes.send)
         observer = Observer(LOOPBACK, listener.getsockname()[1], token, self._changed.set)
-        with contextlib.closing(nodes), contextlib.closing(observer):
+        with contextlib.ExitStack() as undo:
+            undo.callback(lambda: nodes.close(patience=0.5 if self.signals else None))
+            undo.callback(observer.close)
             with listener:
                 for node, env in enumerate(self._envs):
-                    nodes.start(env, listener if node == 0 else None)
+                    nodes.start(self._entrypoint, env, listener if node == 0 else None)
             while not (ending := self._look(nodes, observer.report)):
                 await self._wait()
             status = statuses.ended(self.job, ending, self._history, time.time())
             self.job = self.job.model_copy(update={"status": status})
             if ending.phase != Phase.SUCCEEDED:
-                nodes.send(signal.SIGTERM)
+                nodes.stop()
             grace = self.job.spec.failure_policy.stop_grace_seconds
             give_up = time.monotonic() + grace + EXIT_MARGIN_SECONDS
             while None in nodes.exit_codes and len(self.signals) < 2 and time.monotonic() < give_up:
@@ -84,10 +88,10 @@ class Supervisor:
             name = signal.Signals(self.signals[0]).name
             return Ending(Phase.FAILED, "Interrupted", f"interrupted by {name}")
         for node, code in exits.items():
-            if not notes.get(node, Note()).outcome:
+            if not (note := notes.get(node, Note())).outcome:
                 message = f"its agent died with code {code}, and local mode replaces no node"
-                verdict = Verdict(Cause.NODE_LOST.value, message, node_index=node)
-                return Ending(Phase.FAILED, verdict.cause, str(verdict), verdict)
+                verdict = note.unfit or Verdict(Cause.NODE_LOST.value, message, node_index=node)
+                return Ending(Phase.FAILED, str(verdict.cause), str(verdict), verdict)
         deadline = endings.deadline(self.job, has_started=self._history.attempt >= 0)
         return deadline[1] if deadline and time.time() >= deadline[0] else None
 

@@ -73,6 +73,8 @@ class Container(OpenModel):
 class PodSpec(OpenModel):
     containers: list[Container] | None = Field(default=None, max_length=64)
     """Sidecars, and changes to `trainer`."""
+    init_containers: list[Container] | None = Field(default=None, max_length=64)
+    """Containers that run first, and native sidecars."""
     volumes: list[Manifest] | None = None
     """Volumes, merged by name."""
     termination_grace_period_seconds: int | None = Field(default=None, ge=0)

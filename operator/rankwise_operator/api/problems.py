@@ -21,8 +21,9 @@ _EXPECTED = {
 }
 
 
-def describe(error: ValidationError) -> list[str]:
-    return [f"{_path(detail['loc'])}: {_explain(detail)}" for detail in error.errors()]
+def describe(error: ValidationError, within: Sequence[str] = ()) -> list[str]:
+    """`within` is where in a job the validated part belongs, if it was not a whole job."""
+    return [f"{_path(detail['loc'])}: {_explain(detail, within)}" for detail in error.errors()]
 
 
 def _path(location: Sequence[str | int]) -> str:
@@ -30,12 +31,12 @@ def _path(location: Sequence[str | int]) -> str:
     return "".join(steps).removeprefix(".")
 
 
-def _explain(detail: ErrorDetails) -> str:
+def _explain(detail: ErrorDetails, within: Sequence[str]) -> str:
     kind, value = detail["type"], detail["input"]
     if kind == "missing":
         return "is required; add it"
     if kind == "extra_forbidden":
-        return _unknown_field(detail["loc"])
+        return _unknown_field([*within, *detail["loc"]])
     if kind == "value_error":
         return detail["msg"].removeprefix("Value error, ")
     got = clip(json.dumps(value, default=str), 60)

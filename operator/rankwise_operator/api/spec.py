@@ -1,10 +1,13 @@
 """What a user asks for. Each CEL rule stands beside the validator that says the same locally."""
 
+import contextlib
 import re
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from rankwise.errors import SetupError
+from rankwise.launchers import torchrun
 from rankwise.protocol.history import PROGRESS_SECONDS, Policy
 from rankwise_operator.api.base import Model, rules
 from rankwise_operator.api.pod import TRAINER, EnvVar, PodTemplate, Resources
@@ -20,6 +23,7 @@ MAX_INT = 2**31 - 1
 _NAME = r"(\.?[^/.\x00][^/\x00]*|\.\.[^/\x00]+)"
 _FILE_PATH = f"^{_NAME}(/{_NAME})*$"
 _BAD_PATH = "each file's name must be a relative path without . or .., such as data/labels.txt"
+_CLASH = "a file cannot have the name of another file's folder"
 _TOO_BIG = f"files may hold {MAX_FILES_BYTES // 1024} KiB in all; put larger code in the image"
 _NO_PROGRAM = "the first item of command is the program, and cannot be empty"
 _SHARED_GPU = "procsPerNode cannot exceed gpusPerNode, because two ranks cannot share a GPU"
@@ -70,17 +74,30 @@ class Spec(Model):
     gpus_per_node: int = Field(default=0, ge=0, le=MAX_PROCS)
     """How many GPUs each pod asks for."""
     procs_per_node: int | None = Field(default=None, ge=1, le=MAX_PROCS)
-    """How many ranks each pod runs. By default one per GPU, or 1 without GPUs."""
+    """How many ranks each pod runs. By default the command's `--nproc-per-node`, else one per GPU,
+    else 1."""
     image: str | None = Field(default=None, pattern=r"^\S+$")
     """Any image with `python3` 3.10 or newer. Local mode does not use it."""
     command: list[str] = Field(
         min_length=1, json_schema_extra=rules(("size(self) == 0 || self[0] != ''", _NO_PROGRAM))
     )
     """What each rank runs, without a shell. `$(NAME)` expands from the rank's environment, as in
-    `$(RANK)`, and `$$(NAME)` prevents that."""
-    auto_init: Literal["None", "Torch"] = "None"
-    """With `Torch`, each rank binds its device and joins the process group as its script imports
-    torch. It is for a script that does neither itself."""
+    `$(RANK)`, and `$$(NAME)` prevents that. A leading torchrun is unwrapped."""
+    launch: Literal["PerRank", "PerNode"] = "PerRank"
+    """With `PerNode`, the command runs once on each node and starts that node's ranks itself, as
+    `accelerate launch` does."""
+    auto_init: Literal["None", "Torch", "Jax"] = "None"
+    """Each rank binds its device and joins its peers as its script imports that framework. It is
+    for a script that does neither itself."""
+    prepare: str | None = Field(default=None, max_length=16 * 1024)
+    """A shell script that runs once in each pod, before the ranks. They inherit what it exports.
+    It stops at its first error, and is tried again as often as `maxRestarts` says."""
+    entrypoint: list[str] = []
+    """Goes in front of the agent, such as the image's own entrypoint or `uv run`. It must end by
+    running its arguments, and pass SIGTERM on to them."""
+    working_dir: str | None = Field(default=None, min_length=1)
+    """Where the ranks start. By default the folder of `files` if there are any, else the image's.
+    A relative path starts from there."""
     files: dict[str, Annotated[str, Field(max_length=MAX_FILES_BYTES)]] = Field(
         default={},
         max_length=MAX_FILES,
@@ -89,6 +106,7 @@ class Spec(Model):
         "executable.",
         json_schema_extra=rules(
             (f"self.all(name, name.matches(r'{_FILE_PATH}'))", _BAD_PATH),
+            ("self.all(a, self.all(b, !b.startsWith(a + '/')))", _CLASH),
             (f"self.map(name, size(bytes(self[name]))).sum() <= {MAX_FILES_BYTES}", _TOO_BIG),
         ),
     )
@@ -101,9 +119,12 @@ class Spec(Model):
     )
     """The resource that `gpusPerNode` asks for. Empty asks for none, for use with resource
     claims."""
+    profile: str | None = Field(default=None, max_length=63)
+    """A pod template that the admin has named in the chart's values. By default the chart's
+    `defaultProfile`; empty for none."""
     template: PodTemplate = PodTemplate()
-    """A pod template, merged over the operator's pod as Kubernetes merges a patch: lists go by
-    their key, and your entry wins."""
+    """A pod template, merged over the operator's pod and the profile as Kubernetes merges a
+    patch: lists go by their key, and your entry wins."""
     failure_policy: FailurePolicy = FailurePolicy()
     """When to restart and when to give up."""
     start_deadline_seconds: int | None = Field(default=None, ge=1, le=MAX_INT)
@@ -115,7 +136,13 @@ class Spec(Model):
 
     @property
     def procs(self) -> int:
-        return self.procs_per_node or self.gpus_per_node or 1
+        return self.procs_per_node or self._torchrun_procs() or self.gpus_per_node or 1
+
+    def _torchrun_procs(self) -> int | None:
+        with contextlib.suppress(SetupError):
+            wrapper = torchrun.unwrap(self.command)
+            return wrapper.procs if wrapper else None
+        return None
 
     @property
     def world_size(self) -> int:
@@ -139,12 +166,14 @@ class Spec(Model):
         for name in files:
             if not re.fullmatch(_FILE_PATH, name):
                 raise ValueError(f"{_BAD_PATH}; got {name!r}")
+            if any(other.startswith(f"{name}/") for other in files):
+                raise ValueError(f"{_CLASH}; got {name!r}")
         if sum(len(text.encode()) for text in files.values()) > MAX_FILES_BYTES:
             raise ValueError(_TOO_BIG)
         return files
 
     @model_validator(mode="after")
     def _a_gpu_for_each_rank(self) -> Self:
-        if 0 < self.gpus_per_node < self.procs:
+        if 0 < self.gpus_per_node < (self.procs_per_node or 0):
             raise ValueError(f"{_SHARED_GPU}; got {self.procs} ranks for {self.gpus_per_node}")
         return self

@@ -29,8 +29,8 @@ class Failure(_Written):
     attempt: int
     """The attempt that failed."""
     cause: str
-    """`ExitCode`, `Signal`, `HostOutOfMemory`, `Setup`, `Disrupted` or `NodeLost`. Later versions
-    may add others."""
+    """`ExitCode`, `Signal`, `HostOutOfMemory`, `Setup`, `Disrupted`, `NodeLost` or `GpuFault`.
+    Later versions may add others."""
     message: str = ""
     """What happened, in one line."""
     rank: int | None = None

@@ -14,6 +14,7 @@ from rankwise_operator.decide.pods import Pod
 from rankwise_operator.plan import names, objects
 from rankwise_operator.plan.merge import merge
 from rankwise_operator.plan.objects import NewPod
+from rankwise_operator.plan.profiles import ProfileError, Profiles
 from rankwise_operator.plan.template import pod_template, trainer
 
 MAX_IN_FLIGHT = 32
@@ -30,16 +31,20 @@ class Creation:
     is_hopeless: bool = False
 
 
-async def create(kube: Kube, job: TrainingJob, token: str, wanted: Sequence[NewPod]) -> Creation:
+async def create(
+    kube: Kube, job: TrainingJob, token: str, profiles: Profiles, wanted: Sequence[NewPod]
+) -> Creation:
     creation = Creation()
     try:
-        template = await _prepare(kube, job, token, wanted)
+        template = await _prepare(kube, job, token, profiles, wanted)
         creation.prepared = True
         # Batches start at one pod, so that a refusal costs one request and not thousands.
         start, size = 0, 1
         while batch := wanted[start : start + size]:
             await _create_pods(kube, [objects.pod(job, template, new) for new in batch], creation)
             start, size = start + size, min(2 * size, MAX_IN_FLIGHT)
+    except ProfileError as error:
+        creation.refusal = str(error)
     except ApiError as error:
         if error.status == 409:
             raise  # what we read is out of date
@@ -56,30 +61,36 @@ async def _create_pods(kube: Kube, pods: Sequence[Manifest], creation: Creation)
             raise result
 
 
-async def _prepare(kube: Kube, job: TrainingJob, token: str, wanted: Sequence[NewPod]) -> Manifest:
+async def _prepare(
+    kube: Kube, job: TrainingJob, token: str, profiles: Profiles, wanted: Sequence[NewPod]
+) -> Manifest:
     """Makes sure of all that the pods need, and returns the job's stored template."""
     namespace, name = job.metadata.namespace, names.stem(job)
     stored = await kube.get(path("ConfigMap", namespace, name))
     template: Manifest | None = stored and json.loads(stored["data"][objects.TEMPLATE_FILE])
     service = await kube.get(path("Service", namespace, name))
-    if not service:
-        # If somebody deleted it, the running agents still dial its old address.
-        address = {"clusterIP": _coordinator(template)} if template else {}
-        service = await kube.create(merge(objects.service(job), {"spec": address}))
     if not template:
-        template = pod_template(job, coordinator=service["spec"]["clusterIP"])
+        profile = profiles.choose(job)
+        draft = objects.service(job, pod_template(job, "", profile))
+        service = service or await kube.create(draft)
+        template = pod_template(job, service["spec"]["clusterIP"], profile)
         await kube.create(objects.config_map(job, template))
-    # The operator cannot read Secrets, and a full quota refuses even one that exists already.
-    if job.status.incarnations is None:
-        try:
-            await kube.create(objects.secret(job, token))
-        except ApiError as error:
-            if error.status != 409:
-                raise
-    for new in wanted:
-        selector = names.pod_labels(job, new.node, new.incarnation)
-        if new.node == 0 and service["spec"].get("selector") != selector:
-            await kube.patch(path("Service", namespace, name), {"spec": {"selector": selector}})
+    elif not service:
+        # Somebody deleted it, and the running agents still dial its old address.
+        address = {"spec": {"clusterIP": _coordinator(template)}}
+        service = await kube.create(merge(objects.service(job, template), address))
+    try:
+        await kube.create(objects.secret(job, token))
+    except ApiError as error:
+        # The operator cannot read Secrets, and a full quota refuses even one that exists already.
+        if error.status != 409 and job.status.incarnations is None:
+            raise
+    # Node 0's pod, and the port of a profile that has changed since the Service was made.
+    for new in (new for new in wanted if new.node == 0):
+        spec = objects.service(job, template)["spec"]
+        spec["selector"] = names.pod_labels(job, new.node, new.incarnation)
+        if new.incarnation or service["spec"]["ports"][0]["port"] != spec["ports"][0]["port"]:
+            await kube.patch(path("Service", namespace, name), {"spec": spec})
     return template
 
 

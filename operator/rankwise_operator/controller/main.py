@@ -9,6 +9,7 @@ from typing import Annotated
 
 import aiohttp
 import typer
+import yaml
 from kubernetes.aio.client import ApiClient
 from kubernetes.aio.config import ConfigException
 
@@ -18,6 +19,7 @@ from rankwise_operator.controller.kube import ApiError, Kube, load_configuration
 from rankwise_operator.controller.queue import WorkQueue
 from rankwise_operator.controller.reconcile import Reconciler
 from rankwise_operator.controller.watches import watch
+from rankwise_operator.plan.profiles import ProfileError, Profiles
 
 logger = logging.getLogger(__name__)
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -31,6 +33,10 @@ def main(
         Path | None,
         typer.Option(exists=True, dir_okay=False, help="The key that jobs' tokens come from."),
     ] = None,
+    values: Annotated[
+        Path | None,
+        typer.Option(exists=True, dir_okay=False, help="The chart's values, for their profiles."),
+    ] = None,
     health_port: Annotated[int, typer.Option(help="Serves /healthz; 0 for none.")] = 0,
     health_host: Annotated[str, typer.Option(help="The address for that.")] = "127.0.0.1",
     debug: Annotated[bool, typer.Option("--debug", help="Logs tracebacks and more.")] = False,
@@ -43,19 +49,26 @@ def main(
     key = key_file.read_bytes() if key_file else secrets.token_bytes()
     host = f"[{health_host}]" if ":" in health_host else health_host
     try:
-        asyncio.run(_run(key, f"http://{host}:{health_port}/healthz" if health_port else None))
+        profiles = (
+            Profiles.from_values(yaml.safe_load(values.read_bytes())) if values else Profiles()
+        )
+        asyncio.run(
+            _run(key, profiles, f"http://{host}:{health_port}/healthz" if health_port else None)
+        )
+    except (ProfileError, yaml.YAMLError) as error:
+        sys.exit(f"{values}: {error}")
     except ConfigException as error:
         sys.exit(f"no cluster to talk to; run this in a pod or set KUBECONFIG ({error})")
     except (aiohttp.ClientError, ApiError) as error:
         sys.exit(f"cannot use the cluster: {error}")
 
 
-async def _run(key: bytes, health_url: str | None) -> None:
+async def _run(key: bytes, profiles: Profiles, health_url: str | None) -> None:
     configuration = await load_configuration()
     async with ApiClient(configuration) as api:
         kube = Kube(api)
         await _wait_for_crd(kube)
-        reconciler = Reconciler(kube, key, wake=lambda job: queue.wake(job))
+        reconciler = Reconciler(kube, key, profiles, wake=lambda job: queue.wake(job))
         queue: WorkQueue = WorkQueue(reconciler.reconcile)
         logger.info("rankwise-operator %s is watching all namespaces", __version__)
         await watch(configuration, queue.wake, health_url)

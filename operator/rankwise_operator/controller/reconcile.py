@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable
 from pydantic import ValidationError
 
 from rankwise.protocol.messages import Phase, Report
-from rankwise.protocol.verdict import MESSAGE_BYTES, Cause, Verdict
 from rankwise.text import one_line
 from rankwise_operator.api import problems
 from rankwise_operator.api.base import KIND, Manifest
@@ -22,12 +21,12 @@ from rankwise_operator.controller.queue import Key
 from rankwise_operator.decide import endings, incarnations, obstacles
 from rankwise_operator.decide import status as statuses
 from rankwise_operator.decide.cleanup import cleanup
-from rankwise_operator.decide.endings import Ending
 from rankwise_operator.decide.pods import Pod, current, owned
 from rankwise_operator.decide.replacement import vacancies
 from rankwise_operator.decide.status import Event
 from rankwise_operator.observer import Observer
-from rankwise_operator.plan import names, objects
+from rankwise_operator.plan import command, names, objects
+from rankwise_operator.plan.profiles import Profiles
 from rankwise_operator.plan.template import coordinator_port, overruled
 
 logger = logging.getLogger(__name__)
@@ -46,8 +45,10 @@ class _Step:
 
 
 class Reconciler:
-    def __init__(self, kube: Kube, key: bytes, wake: Callable[[Key], None]) -> None:
-        self._kube, self._key, self._wake = kube, key, wake
+    def __init__(
+        self, kube: Kube, key: bytes, profiles: Profiles, wake: Callable[[Key], None]
+    ) -> None:
+        self._kube, self._key, self._profiles, self._wake = kube, key, profiles, wake
         self._observers: dict[Key, tuple[str, Observer]] = {}
 
     async def reconcile(self, key: Key) -> float:
@@ -93,6 +94,8 @@ class Reconciler:
         notes = [pod.note for pod in pods if pod.note]
         history = statuses.gather_history(job.status, notes, heard)
         ending = endings.from_agents(notes, heard, history) or endings.from_false_starts(job, pods)
+        if job.status.incarnations is None and (mistake := command.mistake(job.spec)):
+            ending = endings.from_mistake(mistake)
         if ending:
             return _Step(statuses.ended(job, ending, history, now))
         if observer and observer.is_connected and heard:
@@ -113,10 +116,11 @@ class Reconciler:
         waiting = vacancies(job, pods, report.history)
         creation = Creation(prepared=job.status.incarnations is not None)
         if due := [vacancy.pod for vacancy in waiting if vacancy.not_before <= now]:
-            creation = await create(self._kube, job, names.token(job, self._key), due)
+            creation = await create(
+                self._kube, job, names.token(job, self._key), self._profiles, due
+            )
         if creation.refusal and creation.is_hopeless and report.history.attempt < 0:
-            verdict = Verdict(Cause.SETUP.value, one_line(creation.refusal, MESSAGE_BYTES))
-            ending = Ending(Phase.FAILED, verdict.cause, creation.refusal, verdict)
+            ending = endings.from_mistake(creation.refusal)
             return _Step(statuses.ended(job, ending, report.history, now))
         latest = current(pods + creation.pods)
         await self._pass_on_policy(job, latest.get(0))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from rankwise.protocol.messages import Phase
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.decide import times
-from rankwise_operator.decide.pods import Pod
+from rankwise_operator.decide.pods import Pod, current
 from rankwise_operator.decide.replacement import superseded
 
 # Agents exit by themselves on success. Ending a pod sooner would mark it as failed.
@@ -26,7 +26,9 @@ def cleanup(job: TrainingJob, pods: Sequence[Pod], now: float) -> Cleanup:
     status, ttl = job.status, job.spec.ttl_seconds_after_finished
     if not status.completion_time:
         previous, older = superseded(pods)
-        return Cleanup(_to_end(previous), _to_delete(older))
+        # Not only once it has a successor, which may need the quota that its sidecar holds.
+        spent = [pod for pod in current(pods).values() if pod.has_ended]
+        return Cleanup(_to_end(previous + spent), _to_delete(older))
     finished = times.parse(status.completion_time)
     expiry = math.inf if ttl is None else finished + ttl
     if now >= expiry:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from rankwise.protocol.history import History
 from rankwise.protocol.messages import FINAL_PHASES, Note, Phase, Report
-from rankwise.protocol.verdict import Verdict
+from rankwise.protocol.verdict import Cause, Verdict
+from rankwise.text import count
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.decide import times
 from rankwise_operator.decide.losses import explain_loss
@@ -34,12 +35,19 @@ def from_agents(notes: Iterable[Note], report: Report | None, history: History) 
     return None
 
 
+def from_mistake(message: str) -> Ending:
+    verdict = Verdict(Cause.SETUP.value, message)
+    return Ending(Phase.FAILED, verdict.cause, message, verdict)
+
+
 def from_false_starts(job: TrainingJob, pods: Sequence[Pod]) -> Ending | None:
     """Pods that keep ending before they run a rank get the same limits as attempts."""
     for pod in filter(is_false_start, current(pods).values()):
         verdict = explain_loss(pod)
         spent = replace(History(), restarts=pod.false_starts, disruptions=pod.false_starts)
         if objection := spent.objection_to_retry(verdict, job.spec.failure_policy.for_worker()):
+            if verdict.cause != Cause.SETUP:
+                objection = f"{count(pod.false_starts + 1, 'pod')} ended before starting a rank"
             return Ending(Phase.FAILED, verdict.cause, f"{objection}: {verdict}", verdict)
     return None
 

@@ -1,5 +1,7 @@
 """Why a pod ended before its job did."""
 
+import re
+
 from rankwise.protocol.verdict import MESSAGE_BYTES, Cause, Verdict
 from rankwise.text import one_line
 from rankwise_operator.api.base import Manifest
@@ -10,27 +12,33 @@ from rankwise_operator.plan.template import trainer
 def explain_loss(pod: Pod) -> Verdict:
     cause, message = _diagnose(pod)
     return Verdict(
-        cause.value, one_line(message, MESSAGE_BYTES), node_index=pod.node, node_name=pod.machine
+        str(cause), one_line(message, MESSAGE_BYTES), node_index=pod.node, node_name=pod.machine
     )
 
 
-def _diagnose(pod: Pod) -> tuple[Cause, str]:
+def _diagnose(pod: Pod) -> tuple[str, str]:
     end, container, who = pod.termination, trainer(pod.manifest), f"pod {pod.name}"
     disruption = pod.condition("DisruptionTarget")
     if disruption.get("status") == "True":
         return Cause.DISRUPTED, f"{who} was disrupted: {_reason(disruption)}"
     if pod.deletion_deadline is not None:
         return Cause.DISRUPTED, f"{who} was deleted"
-    if pod.status.get("reason"):
+    is_our_doing = pod.manifest["spec"].get("activeDeadlineSeconds") == 1  # see cleanup.py
+    if pod.status.get("reason") and not is_our_doing:
         return Cause.DISRUPTED, f"{who} was ended by its machine: {_reason(pod.status)}"
+    if pod.note and pod.note.unfit:
+        return pod.note.unfit.cause, f"{who} {pod.note.unfit.message}"
     if end.get("reason") == "OOMKilled":
         limit = container.get("resources", {}).get("limits", {}).get("memory")
         detail = f"its limit is {limit}" if limit else "it has no limit, so its machine ran out"
         return Cause.HOST_OUT_OF_MEMORY, f"{who} was killed for memory; {detail}"
     if end.get("reason") == "StartError":
-        if "executable file not found" in end.get("message", ""):
+        if re.search('exec: ".*(not found|no such file|permission denied)', end.get("message", "")):
             program, image = container["command"][0], container["image"]
-            return Cause.SETUP, f"the image {image} has no {program} on its PATH; use one that does"
+            return (
+                Cause.SETUP,
+                f"the image {image} has no {program} that can be run; check its PATH",
+            )
         return Cause.DISRUPTED, f"{who} could not start: {end.get('message', '')}"
     if pod.note:
         return Cause.NODE_LOST, f"the agent in {who} died with code {end['exitCode']}"

@@ -29,12 +29,16 @@ def from_events(pod: Pod, warnings: Sequence[Manifest]) -> str | None:
 
 def _obstacle(pod: Pod) -> str | None:
     if pod.has_ended:
-        return explain_loss(pod).message
+        verdict = explain_loss(pod)
+        return f"{verdict.cause}: {verdict.message}"
     if pod.deletion_deadline is not None:
         return f"pod {pod.name} is terminating"
     scheduled = pod.condition("PodScheduled")
     if scheduled.get("status") == "False":
         return f"pod {pod.name} cannot be scheduled: {scheduled.get('message', '')}"
+    scheduler = pod.manifest["spec"].get("schedulerName", "default-scheduler")
+    if not pod.machine and scheduler != "default-scheduler":
+        return f"pod {pod.name} is waiting for the scheduler {scheduler}"
     for container in pod.containers:
         waiting = container.get("state", {}).get("waiting", {})
         if not pod.is_running and waiting.get("reason", _UNDER_WAY[0]) not in _UNDER_WAY:

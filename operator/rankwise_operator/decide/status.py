@@ -40,11 +40,14 @@ def infer_report(job: TrainingJob, pods: dict[int, Pod], history: History) -> Re
     """For when the coordinator cannot be reached. Agents are ready while they have one."""
     nodes, status = job.spec.nodes, job.status
     ready = sum(pod.is_ready for pod in pods.values())
-    if ready == nodes:
+    # Readiness lags, so it proves a new attempt only in a pod that was made after the last one.
+    is_new = any(pod.handover.history.attempt == history.attempt for pod in pods.values())
+    if ready == nodes and (history.is_open or is_new):
         attempt = history.attempt if history.is_open else history.attempt + 1
         message = f"attempt {attempt} is running on {count(nodes, 'node')}"
         return Report(Phase.RUNNING, message, dataclasses.replace(history, attempt=attempt))
-    if status.phase == Phase.RUNNING and sum(pod.is_running for pod in pods.values()) == nodes:
+    running = sum(pod.is_running for pod in pods.values())
+    if status.phase == Phase.RUNNING and history.is_open and running == nodes:
         return Report(Phase.RUNNING, status.message, history)
     phase = Phase.PENDING if history.attempt < 0 else Phase.RESTARTING
     return Report(phase, f"{ready} of {count(nodes, 'pod')} ready", history)

@@ -7,13 +7,15 @@ from dataclasses import dataclass
 
 from rankwise.agent.environment import Place, node_identity
 from rankwise.protocol import codec, config
-from rankwise.protocol.config import AutoInit, Handover, JobConfig, Variable
+from rankwise.protocol.config import AutoInit, Handover, JobConfig, LaunchMode, Variable
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
+from rankwise_operator.api.pod import PodTemplate
 from rankwise_operator.plan import names
 from rankwise_operator.plan.bundle import worker_zip
+from rankwise_operator.plan.gpus import whole_nvidia_gpus
 from rankwise_operator.plan.merge import merge
-from rankwise_operator.plan.template import coordinator_port, job_port, pod_template, trainer
+from rankwise_operator.plan.template import coordinator_port, pod_template, trainer
 
 # Replacements are made from this stored copy, so that an operator upgrade changes no running job.
 TEMPLATE_FILE = "pod.json"
@@ -27,19 +29,19 @@ class NewPod:
     false_starts: int = 0  # earlier pods in a row that ended without having run a rank
 
 
-def all_objects(job: TrainingJob, token: str) -> list[Manifest]:
+def all_objects(job: TrainingJob, token: str, profile: PodTemplate) -> list[Manifest]:
     """What a new job gets. The Service's name stands in for its IP, which is not known yet."""
-    template = pod_template(job, coordinator=names.stem(job))
+    template = pod_template(job, names.stem(job), profile)
     pods = [pod(job, template, NewPod(node)) for node in range(job.spec.nodes)]
-    return [service(job), config_map(job, template), secret(job, token), *pods]
+    return [service(job, template), config_map(job, template), secret(job, token), *pods]
 
 
-def service(job: TrainingJob) -> Manifest:
+def service(job: TrainingJob, template: Manifest) -> Manifest:
     return _object(job, "Service") | {
         "spec": {
             "selector": names.pod_labels(job, node=0, incarnation=0),
             "publishNotReadyAddresses": True,  # node 0 would otherwise be found seconds later
-            "ports": [{"name": "coordinator", "port": job_port(job)}],
+            "ports": [{"name": "coordinator", "port": coordinator_port(template)}],
         }
     }
 
@@ -49,7 +51,10 @@ def job_config(job: TrainingJob, template: Manifest) -> JobConfig:
         command=tuple(job.spec.command),
         run_id=names.uid(job),
         auto_init=AutoInit(job.spec.auto_init),
-        working_dir=trainer(template).get("workingDir"),
+        launch=LaunchMode(job.spec.launch),
+        prepare=job.spec.prepare,
+        gpus=whole_nvidia_gpus(trainer(template)),
+        working_dir=trainer(template).get("workingDir", job.spec.working_dir),
         pod_grace_seconds=template["spec"].get("terminationGracePeriodSeconds", 30),
         files=job.spec.files,
     )

@@ -4,13 +4,13 @@ import copy
 import functools
 
 from rankwise.agent.environment import IDENTITY
-from rankwise.agent.settings import DEFAULT_PORT
 from rankwise.protocol import config
 from rankwise.protocol.config import Variable
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
-from rankwise_operator.api.pod import TRAINER
-from rankwise_operator.plan import names
+from rankwise_operator.api.pod import TRAINER, PodTemplate
+from rankwise_operator.plan import command, names
+from rankwise_operator.plan.gpus import hide_ungranted_gpus
 from rankwise_operator.plan.merge import merge
 
 CONFIG_FOLDER = "/etc/rankwise"
@@ -20,44 +20,48 @@ NOTE_PATH = "/dev/rankwise-note"
 # Isolated and without site-packages, so nothing in the image can disturb the agent.
 AGENT_FLAGS = ("-I", "-S")
 
+_COORDINATOR_PORT = 24000
 _SHM_VOLUME = "rankwise-shm"
 _RESERVED_VARIABLES = IDENTITY | set(Variable)
-_FIXED_IN_TRAINER = {
-    "command": ["python3", *AGENT_FLAGS, f"{CONFIG_FOLDER}/{config.WORKER_FILE}"],
-    "args": None,
-    "restartPolicy": None,
-    "restartPolicyRules": None,
-    "terminationMessagePath": NOTE_PATH,
-    # An agent that dies before it has written a note leaves its last output instead.
-    "terminationMessagePolicy": "FallbackToLogsOnError",
-}
+
+_NO_PROFILE = PodTemplate()
 
 
-def pod_template(job: TrainingJob, coordinator: str) -> Manifest:
+def pod_template(
+    job: TrainingJob, coordinator: str, profile: PodTemplate = _NO_PROFILE
+) -> Manifest:
     """`coordinator` is the address at which agents find node 0."""
-    template = _defaults(job, coordinator, job_port(job))
-    for layer in _layers(job):
+    layers = _layers(job, profile)
+    template = _defaults(job, coordinator, functools.reduce(merge, layers)["spec"])
+    for layer in layers:
         template = merge(template, _without_reserved_variables(layer))
-    template = merge(template, _with_trainer(_FIXED_IN_TRAINER, restartPolicy="Never"))
+    template = merge(template, _with_trainer(_fixed_in_trainer(job), restartPolicy="Never"))
     if all(mount.get("name") != _SHM_VOLUME for mount in trainer(template)["volumeMounts"]):
         volumes = template["spec"]["volumes"]
         template["spec"]["volumes"] = [it for it in volumes if it.get("name") != _SHM_VOLUME]
+    for container in template["spec"].get("initContainers", []):
+        container.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")  # for status
+    if not job.spec.gpus_per_node:
+        hide_ungranted_gpus(template["spec"])
     return template
 
 
 def overruled(job: TrainingJob) -> list[str]:
     """The user's settings that cannot take effect."""
-    wishes = _wishes(job)
+    wishes = functools.reduce(merge, _layers(job, _NO_PROFILE))
     wanted = trainer(wishes)
     found = [f"env {it['name']}" for it in wanted["env"] if it["name"] in _RESERVED_VARIABLES]
     found += [
         f"the trainer's {field}"
-        for field, ours in _FIXED_IN_TRAINER.items()
+        for field, ours in _fixed_in_trainer(job).items()
         if wanted.get(field, ours) != ours
     ]
     if wishes["spec"].get("restartPolicy", "Never") != "Never":
         found.append("the pod's restartPolicy")
-    return [f"{setting} has no effect, because Rankwise sets it" for setting in found]
+    warnings = [f"{setting} has no effect, because Rankwise sets it" for setting in found]
+    if not command.mistake(job.spec) and (flags := command.ignored_flags(job.spec)):
+        warnings.append(f"Rankwise takes torchrun's place, and ignores {', '.join(flags)}")
+    return warnings
 
 
 def trainer(pod: Manifest) -> Manifest:
@@ -69,12 +73,25 @@ def coordinator_port(pod: Manifest) -> int:
     return next(int(it["value"]) for it in trainer(pod)["env"] if it["name"] == Variable.PORT)
 
 
-def job_port(job: TrainingJob) -> int:
-    if not _wishes(job)["spec"].get("hostNetwork"):
-        return DEFAULT_PORT
+def _port(job: TrainingJob, wanted: Manifest) -> int:
+    if not wanted.get("hostNetwork"):
+        return _COORDINATOR_PORT
     # Jobs on one machine now share its ports. With the nodes' readiness ports, which follow this
     # one, the range stays below those of NodePorts and of outgoing connections.
     return 20000 + int(names.fingerprint(job), 16) % 5000
+
+
+def _fixed_in_trainer(job: TrainingJob) -> Manifest:
+    agent = ["python3", *AGENT_FLAGS, f"{CONFIG_FOLDER}/{config.WORKER_FILE}"]
+    return {
+        "command": [*job.spec.entrypoint, *agent],
+        "args": None,
+        "restartPolicy": None,
+        "restartPolicyRules": None,
+        "terminationMessagePath": NOTE_PATH,
+        # An agent that dies before it has written a note leaves its last output instead.
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
 
 
 def _with_trainer(container: Manifest, **pod_spec: object) -> Manifest:
@@ -90,26 +107,25 @@ def _without_reserved_variables(layer: Manifest) -> Manifest:
     return layer
 
 
-def _wishes(job: TrainingJob) -> Manifest:
-    return functools.reduce(merge, _layers(job))
-
-
-def _layers(job: TrainingJob) -> list[Manifest]:
-    """What the user asked for. Each layer wins over those before it."""
+def _layers(job: TrainingJob, profile: PodTemplate) -> list[Manifest]:
+    """What the admin and the user asked for. Each layer wins over those before it."""
     spec = job.spec
     container: Manifest = {"env": [variable.manifest() for variable in spec.env]}
     if spec.image:
         container["image"] = spec.image
     if resources := spec.resources.manifest():
         container["resources"] = resources
-    return [_with_trainer(container), spec.template.manifest()]
+    if spec.working_dir and spec.working_dir.startswith("/"):
+        container["workingDir"] = spec.working_dir  # so that it holds for `entrypoint` too
+    return [profile.manifest(), _with_trainer(container), spec.template.manifest()]
 
 
-def _defaults(job: TrainingJob, coordinator: str, port: int) -> Manifest:
+def _defaults(job: TrainingJob, coordinator: str, wanted: Manifest) -> Manifest:
+    """`wanted` is the pod spec that will be merged over these."""
     spec = job.spec
     values = {
         Variable.COORDINATOR: coordinator,
-        Variable.PORT: str(port),
+        Variable.PORT: str(_port(job, wanted)),
         Variable.CONFIG: CONFIG_FOLDER,
         Variable.HOME: HOME_FOLDER,
         Variable.NOTE: NOTE_PATH,
@@ -138,15 +154,11 @@ def _defaults(job: TrainingJob, coordinator: str, port: int) -> Manifest:
             container,
             volumes=volumes,
             # Whoever names a service account wants to use it.
-            **({} if _names_account(job) else {"automountServiceAccountToken": False}),
+            **({} if "serviceAccountName" in wanted else {"automountServiceAccountToken": False}),
             # Each Service in the namespace would add variables, and every job has a Service.
             enableServiceLinks=False,
         ),
     }
-
-
-def _names_account(job: TrainingJob) -> bool:
-    return "serviceAccountName" in job.spec.template.spec.manifest()
 
 
 def _config_sources(job: TrainingJob) -> list[Manifest]:

@@ -7,8 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import rankwise
+from rankwise.agent.preflight import Inspection
+from rankwise.agent.workspace import Workspace
+from rankwise.library.ownership import Ownership
+from rankwise.machine.network import socket_settings
 from rankwise.protocol.config import AutoInit, JobConfig, Variable
-from rankwise.startup import AUTO_INIT
+from rankwise.startup import ATTEMPT, AUTO_INIT, FILES, GPUS, REFUSAL_FILE
 
 # Nobody else's value for these can be right, so ours always wins.
 IDENTITY = frozenset(
@@ -31,6 +35,10 @@ class Place:
     nodes: int
     procs_per_node: int
 
+    @property
+    def world_size(self) -> int:
+        return self.nodes * self.procs_per_node
+
     def rank(self, local_rank: int) -> int:
         return self.node * self.procs_per_node + local_rank
 
@@ -43,6 +51,7 @@ class Rendezvous:
     max_restarts: int
     host: str
     port: int
+    xla_port: int | None = None
 
 
 def node_identity(place: Place) -> dict[str, str]:
@@ -51,7 +60,7 @@ def node_identity(place: Place) -> dict[str, str]:
         "NNODES": place.nodes,
         "NODE_RANK": place.node,
         "NPROC_PER_NODE": place.procs_per_node,
-        "WORLD_SIZE": place.nodes * place.procs_per_node,
+        "WORLD_SIZE": place.world_size,
         "LOCAL_WORLD_SIZE": place.procs_per_node,
         "GROUP_RANK": place.node,
         "GROUP_WORLD_SIZE": place.nodes,
@@ -59,42 +68,85 @@ def node_identity(place: Place) -> dict[str, str]:
     return {name: str(value) for name, value in values.items()}
 
 
-def rank_environment(
+def node_environment(
+    place: Place, inherited: Mapping[str, str], workspace: Workspace
+) -> dict[str, str]:
+    """What `prepare` starts with."""
+    ours = IDENTITY | set(Variable) | {ATTEMPT, AUTO_INIT, FILES, GPUS, REFUSAL_FILE}
+    users = {name: value for name, value in inherited.items() if name not in ours}
+    return users | node_identity(place) | ({FILES: workspace.files} if workspace.files else {})
+
+
+def tuning(place: Place, inspection: Inspection, address: str | None) -> dict[str, str]:
+    """Defaults that suit this node. Any value of the user's wins over them."""
+    env, cpus = inspection.env, inspection.limits.cpus
+    defaults = {
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
+        "PYTHONUNBUFFERED": "1",  # torchrun passes -u, which would not reach behind a shell
+        **socket_settings(address, env),
+    }
+    if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in env:  # the older name
+        defaults["TORCH_FR_BUFFER_SIZE"] = "2000"
+    # Libraries count the machine's cores, however few of them the container may use.
+    if cpus or place.procs_per_node > 1:
+        defaults["OMP_NUM_THREADS"] = str(max(1, int((cpus or 0) / place.procs_per_node)))
+    if inspection.gpus is not None:
+        defaults[GPUS] = str(len(inspection.gpus))
+    return defaults
+
+
+def for_rank(
     job: JobConfig,
     place: Place,
     local_rank: int,
     rendezvous: Rendezvous,
-    inherited: Mapping[str, str],
+    shared: Mapping[str, str],
     scratch: Path,
 ) -> dict[str, str]:
-    rank = place.rank(local_rank)
+    rank, attempt = place.rank(local_rank), rendezvous.attempt
+    ownership = Ownership(local_rank, place.procs_per_node, place.world_size)
     defaults = {
         "ROLE_NAME": "default",
-        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
-        "TORCHELASTIC_ERROR_FILE": str(scratch / f"error-{rendezvous.attempt}-{rank}.json"),
-        "PYTHONUNBUFFERED": "1",  # torchrun passes -u, which would not reach behind a shell
+        "TORCHELASTIC_ERROR_FILE": str(scratch / f"error-{attempt}-{rank}.json"),
+        **ownership.pjrt_variables(rendezvous.xla_port),
     }
-    if place.procs_per_node > 1:
-        defaults["OMP_NUM_THREADS"] = "1"
-    ours = {
-        **node_identity(place),
+    identity = {
+        **ownership.pjrt_variables(),
         "RANK": str(rank),
         "LOCAL_RANK": str(local_rank),
         "ROLE_RANK": str(rank),
-        "ROLE_WORLD_SIZE": str(place.nodes * place.procs_per_node),
-        "MASTER_ADDR": rendezvous.host,
-        "MASTER_PORT": str(rendezvous.port),
+        "ROLE_WORLD_SIZE": str(place.world_size),
         "TORCHELASTIC_RUN_ID": job.run_id,
-        "TORCHELASTIC_RESTART_COUNT": str(rendezvous.attempt),
+        "TORCHELASTIC_RESTART_COUNT": str(attempt),
         "TORCHELASTIC_MAX_RESTARTS": str(rendezvous.max_restarts),
         "TORCHELASTIC_USE_AGENT_STORE": "False",  # rank 0 hosts the store
-        "PYTHONPATH": os.pathsep.join(filter(None, [_STARTUP_FOLDER, inherited.get("PYTHONPATH")])),
+        REFUSAL_FILE: str(scratch / f"refusal-{attempt}-{rank}"),
     }
+    return defaults | _for_any_command(job, place, rendezvous, shared) | identity
+
+
+def for_launcher(
+    job: JobConfig, place: Place, rendezvous: Rendezvous, shared: Mapping[str, str]
+) -> dict[str, str]:
+    """For `launch: PerNode`. With a rank's variables, a launcher would take itself for a rank."""
+    env = _for_any_command(job, place, rendezvous, shared)
+    # torchrun takes the default of each of its flags from such a variable.
+    flags = ("NNODES", "NPROC_PER_NODE", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT")
+    defaults = Ownership(0, 1, place.world_size).pjrt_variables(rendezvous.xla_port)
+    return {"PET_RDZV_ID": job.run_id} | defaults | env | {f"PET_{it}": env[it] for it in flags}
+
+
+def _for_any_command(
+    job: JobConfig, place: Place, rendezvous: Rendezvous, shared: Mapping[str, str]
+) -> dict[str, str]:
+    env = {name: value for name, value in shared.items() if name not in IDENTITY}
+    env |= node_identity(place)
+    env["MASTER_ADDR"], env["MASTER_PORT"] = rendezvous.host, str(rendezvous.port)
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP_FOLDER, env.get("PYTHONPATH")]))
+    env[ATTEMPT] = str(rendezvous.attempt)
     if job.auto_init != AutoInit.NONE:
-        ours[AUTO_INIT] = job.auto_init.value
-    agents_own = set(Variable)
-    users = {name: value for name, value in inherited.items() if name not in agents_own}
-    return defaults | users | ours
+        env[AUTO_INIT] = job.auto_init.value
+    return env
 
 
 def expand(argument: str, env: Mapping[str, str]) -> str:

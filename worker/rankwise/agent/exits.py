@@ -2,6 +2,7 @@
 
 import signal
 from collections.abc import Sequence
+from pathlib import Path
 
 from rankwise.protocol.verdict import MESSAGE_BYTES, OUTPUT_BYTES, Cause, Verdict
 from rankwise.text import clip, one_line
@@ -13,8 +14,8 @@ def exited(code: int, tail: Sequence[str], rank: int | None) -> Verdict:
         cause, message = Cause.SIGNAL, f"killed by {_signal_name(-code)}"
     else:
         cause, message = Cause.EXIT_CODE, f"exited with code {code}"
-    if tail:
-        message += f"; last output: {tail[-1]}"
+    if words := next((line for line in reversed(tail) if any(map(str.isalnum, line))), None):
+        message += f"; last output: {words}"
     return Verdict(
         cause,
         one_line(message, MESSAGE_BYTES),
@@ -22,6 +23,10 @@ def exited(code: int, tail: Sequence[str], rank: int | None) -> Verdict:
         exit_code=code if code >= 0 else 128 - code,
         last_output=_last_lines(tail) or None,
     )
+
+
+def refused(file: str) -> Verdict:
+    return Verdict(Cause.SETUP, one_line(Path(file).read_text(errors="replace"), MESSAGE_BYTES))
 
 
 def failed_to_start(program: str, folder: str | None, error: Exception) -> Verdict:
@@ -46,7 +51,7 @@ def _signal_name(number: int) -> str:
 
 
 def _last_lines(tail: Sequence[str]) -> str:
-    lines = [clip(line, OUTPUT_BYTES) for line in tail]
+    lines = [clip(line, OUTPUT_BYTES) for line in tail[-5:]]
     while len("\n".join(lines).encode()) > OUTPUT_BYTES:
         del lines[0]
     return "\n".join(lines)

@@ -1,6 +1,5 @@
 """`rankwise-worker`: one node's process, with the agent and, on node 0, the coordinator."""
 
-import argparse
 import asyncio
 import os
 import resource
@@ -15,11 +14,12 @@ import rankwise
 from rankwise.agent import ports, signals
 from rankwise.agent.node import Agent
 from rankwise.agent.note import NoteFile
-from rankwise.agent.settings import LOOPBACK, Settings, from_config, standalone
+from rankwise.agent.settings import LOOPBACK, Settings, from_config
+from rankwise.agent.standalone import USAGE, standalone
 from rankwise.console import log
 from rankwise.coordinator.server import Server
 from rankwise.coordinator.state import Coordinator
-from rankwise.library.topology import SetupError
+from rankwise.errors import SetupError
 from rankwise.protocol.config import Variable
 from rankwise.protocol.history import History
 from rankwise.protocol.messages import Note, Phase
@@ -34,32 +34,26 @@ def main() -> None:
     try:
         if Variable.CONFIG in os.environ:
             succeeded = asyncio.run(run_node(from_config(os.environ), notes))
+        elif sys.argv[1:2] in ([], ["-h"], ["--help"], ["--version"]):
+            print(rankwise.__version__ if "--version" in sys.argv else USAGE)
+            sys.exit(0 if sys.argv[1:] else 2)
         else:
             with tempfile.TemporaryDirectory(prefix="rankwise-") as home:
-                settings = standalone(_command(), os.environ, Path(home))
+                settings = standalone(sys.argv[1:], os.environ, Path(home))
                 succeeded = asyncio.run(run_node(settings, notes))
     except SetupError as error:
         log(str(error))
-        verdict = Verdict(Cause.SETUP, one_line(str(error), MESSAGE_BYTES))
-        message = f"the job cannot start: {verdict}"
-        notes.write(Note(Phase.FAILED, history=History().record(verdict), message=message))
+        notes.write(_last_word(one_line(str(error), MESSAGE_BYTES)))
         sys.exit(2)
     sys.exit(0 if succeeded else 1)
 
 
-def _command() -> list[str]:
-    parser = argparse.ArgumentParser(
-        prog="rankwise-worker",
-        description="Runs one node of a job. NNODES, NODE_RANK and NPROC_PER_NODE give its place.",
-    )
-    parser.add_argument("--version", action="version", version=rankwise.__version__)
-    parser.add_argument("command", nargs=argparse.REMAINDER, help="what each rank runs")
-    command: list[str] = parser.parse_args().command
-    if command[:1] == ["--"]:
-        del command[0]
-    if not command:
-        parser.error("give a command, as in: rankwise-worker python train.py")
-    return command
+def _last_word(problem: str) -> Note:
+    if os.environ.get(Variable.INCARNATION, "0") != "0":
+        # The job has started before, so this is the machine: its predecessor may hold the port.
+        return Note(unfit=Verdict(Cause.DISRUPTED, problem))
+    history = History().record(Verdict(Cause.SETUP, problem))
+    return Note(Phase.FAILED, history=history, message=f"the job cannot start: {problem}")
 
 
 async def run_node(settings: Settings, notes: NoteFile) -> bool:
@@ -67,7 +61,10 @@ async def run_node(settings: Settings, notes: NoteFile) -> bool:
         return await _run_agent(settings, (settings.coordinator, settings.port), notes)
     listener = _coordinator_socket(settings)
     coordinator = Coordinator(
-        settings.place.nodes, settings.read_policy(), settings.handover.history
+        settings.place.nodes,
+        settings.read_policy(),
+        settings.handover.history,
+        settings.place.procs_per_node,
     )
     server = Server(coordinator, settings.token, settings.incarnation, settings.read_policy)
 

@@ -1,30 +1,34 @@
 """The agent's loop: it follows orders, and tells the coordinator how its ranks are doing."""
 
 import asyncio
-import os
 import secrets
+import time
 from dataclasses import replace
 
 from rankwise.agent import workspace
-from rankwise.agent.environment import Rendezvous, expand, rank_environment
+from rankwise.agent.launches import launches
 from rankwise.agent.link import Link
 from rankwise.agent.note import NoteFile
-from rankwise.agent.ports import Readiness, Reservation
-from rankwise.agent.ranks import Launch, Ranks
+from rankwise.agent.ports import Readiness, StorePorts
+from rankwise.agent.preparation import Preparation
+from rankwise.agent.ranks import Ranks
 from rankwise.agent.reaper import Reaper
 from rankwise.agent.settings import Settings
 from rankwise.console import log
+from rankwise.errors import SetupError
+from rankwise.protocol.config import LaunchMode
 from rankwise.protocol.messages import (
     Action,
     Dismissal,
+    Hardware,
     Join,
     NodeState,
     Note,
     Order,
     Phase,
-    Store,
 )
-from rankwise.protocol.verdict import LOST_COORDINATOR, Cause, Verdict, blame
+from rankwise.protocol.verdict import LOST_COORDINATOR, MESSAGE_BYTES, Cause, Verdict, blame
+from rankwise.text import one_line
 
 LEASE_CHECK_SECONDS = 0.5
 _OUTCOMES = {Action.SUCCEED: Phase.SUCCEEDED, Action.FAIL: Phase.FAILED}
@@ -34,7 +38,7 @@ class Agent:
     def __init__(self, settings: Settings, coordinator: tuple[str, int], notes: NoteFile) -> None:
         self.link = Link(settings, coordinator, self._introduce, self._obey)
         self._settings, self._notes = settings, notes
-        self._folder = workspace.unpack(settings.job, settings.home)
+        self._workspace = workspace.unpack(settings.job, settings.home)
         self._instance = secrets.token_hex(8)
         self._reaper = Reaper()
         self._readiness = Readiness(settings.ready_port)
@@ -46,21 +50,29 @@ class Agent:
         self._interruption: Verdict | None = None  # why we ended this attempt without an order
         self._leaving = False
         self._dismissed = False
-        self._store: Reservation | None = None
-        self._next_store = Reservation() if settings.place.node == 0 else None
+        self._ports = StorePorts(settings.address) if settings.place.node == 0 else None
+        self._preparation = Preparation(
+            settings, self._workspace, self._reaper, self._prepared_further
+        )
 
     async def run(self) -> bool:
         """Returns whether the job succeeded, once this node has nothing left to do."""
         while self._is_busy or not (self._note.outcome or self._leaving or self._dismissed):
             self._changed.clear()
             await self._changed.wait()
+        await self._preparation.close()
         await self.link.flush(seconds=2)
         return self._note.outcome == Phase.SUCCEEDED
 
     async def keep_lease(self) -> None:
         # Node 0 shares its process with the coordinator, so it cannot be cut off from it.
+        in_touch = time.monotonic()
         while True:
-            self._readiness.set(self.link.has_lease)
+            self._readiness.set(self.link.has_lease and not self._preparation.doing)
+            if self.link.has_lease:
+                in_touch = time.monotonic()
+            elif time.monotonic() - in_touch > self._settings.patience and not self._dismissed:
+                self._obey(Dismissal(f"no coordinator for {self._settings.patience:g} s"))
             if not self.link.has_lease and self._settings.place.node != 0:
                 self._interrupt(Verdict(Cause.NODE_LOST, LOST_COORDINATOR), self._grace)
             await asyncio.sleep(LEASE_CHECK_SECONDS)
@@ -116,39 +128,41 @@ class Agent:
         if self._leaving:
             self._interruption = Verdict(Cause.DISRUPTED, "was told to stop")
             return
-        if self._next_store:
-            spent, self._store, self._next_store = self._store, self._next_store, Reservation()
-            if spent:
-                spent.release()
+        if self._ports:
+            self._ports.take(hold=self._settings.job.launch == LaunchMode.PER_RANK)
         self._note = replace(self._note, ran=True)
         self._notes.write(self._note)  # first, in case the ranks get the container killed
-        self._ranks = Ranks(self._launches(order), self._reaper, self._publish)
-
-    def _launches(self, order: Order) -> list[Launch]:
-        assert order.store, "an order to run names the store"
-        job, place, home = self._settings.job, self._settings.place, self._settings.home
-        host = order.store.host or self.link.host
-        rendezvous = Rendezvous(self._attempt, order.max_restarts, host, order.store.port)
-        launches = []
-        for local_rank in range(place.procs_per_node):
-            env = rank_environment(job, place, local_rank, rendezvous, os.environ, home)
-            command = tuple(expand(argument, env) for argument in job.command)
-            launches.append(Launch(place.rank(local_rank), command, env, self._folder))
-        return launches
+        inspection, store = self._preparation.inspection, order.store
+        assert inspection, "only a node that is ready is told to run"
+        host = (store and store.host) or self.link.host
+        try:
+            planned = list(launches(self._settings, self._workspace, inspection, order, host))
+        except (SetupError, OSError) as error:
+            self._interruption = Verdict(Cause.SETUP, one_line(str(error), MESSAGE_BYTES))
+        else:
+            self._ranks = Ranks(planned, self._reaper, self._publish)
 
     def _state(self) -> NodeState:
-        settings, ranks, offer = self._settings, self._ranks, self._next_store
+        settings, ranks, preparation = self._settings, self._ranks, self._preparation
         failure = self._interruption or blame(ranks.failures if ranks else [])
-        if failure:
-            failure = replace(failure, node_index=settings.place.node, node_name=settings.machine)
         return NodeState(
             attempt=self._attempt,
             busy=self._is_busy,
             done=ranks is not None and ranks.done,
-            failure=failure,
+            failure=failure and settings.locate(failure),
             leaving_in=settings.job.pod_grace_seconds if self._leaving else None,
-            store=Store(offer.port, settings.address) if offer else None,
+            store=self._ports.offer if self._ports else None,
+            preparing=preparation.doing,
+            unfit=preparation.unfit,
+            hardware=preparation.inspection.hardware() if preparation.inspection else Hardware(),
         )
+
+    def _prepared_further(self) -> None:
+        unfit = self._preparation.unfit
+        if unfit and unfit.is_disruption:  # another pod may do better
+            self._note, self._dismissed = replace(self._note, unfit=unfit), True
+            self._notes.write(self._note)
+        self._publish()
 
     def _publish(self) -> None:
         self.link.send(self._state())
@@ -163,5 +177,7 @@ class Agent:
             state=self._state(),
             history=self._note.history,
             machine=settings.machine,
+            dialled=self.link.host,
+            shape=(settings.place.nodes, settings.place.procs_per_node),
             predecessor=None if self._note.ran else settings.handover.predecessor,
         )

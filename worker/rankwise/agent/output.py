@@ -17,7 +17,7 @@ from rankwise.text import plain
 
 LINE_LIMIT = 64 * 1024  # characters; a longer line continues on the next
 REDRAW_SECONDS = 2.0  # a progress bar is shown this often, and when it ends
-TAIL_LINES = 5
+TAIL_LINES = 50
 
 
 class Lines:
@@ -72,9 +72,9 @@ class Lines:
 class Output:
     """One process's two streams. Each has a thread, so a slow reader slows only that process."""
 
-    def __init__(self, label: str) -> None:
+    def __init__(self, label: str, is_shown: bool = True) -> None:
         self.tail: collections.deque[str] = collections.deque(maxlen=TAIL_LINES)
-        self._prefix = f"[{label}] "
+        self._prefix, self._is_shown = f"[{label}] ", is_shown
         self._loop = asyncio.get_running_loop()
         self._ended: list[asyncio.Future[None]] = []
 
@@ -94,6 +94,11 @@ class Output:
         """Bounded, because a leftover child can hold the pipes open."""
         await asyncio.wait(self._ended, timeout=seconds)
 
+    def reveal(self) -> None:
+        """Shows the end of output that was filtered out, because it explains a failure."""
+        if not self._is_shown and (lines := list(self.tail)):
+            console.log("\n".join(self._prefix + line for line in lines))
+
     def _relay(self, source: int, stream: int, ended: "asyncio.Future[None]") -> None:
         lines, poller = Lines(), select.poll()
         poller.register(source, select.POLLIN)
@@ -110,4 +115,5 @@ class Output:
     def _emit(self, stream: int, raw: Iterator[str]) -> None:
         if lines := [plain(line) for line in raw]:
             self.tail.extend([line for line in lines if line.strip()])
-            console.write(stream, "".join(f"{self._prefix}{line}\n" for line in lines))
+            if self._is_shown:
+                console.write(stream, "".join(f"{self._prefix}{line}\n" for line in lines))

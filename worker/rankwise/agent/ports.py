@@ -5,7 +5,9 @@ import contextlib
 import socket
 import sys
 
-from rankwise.library.topology import SetupError
+from rankwise.console import log
+from rankwise.errors import SetupError
+from rankwise.protocol.messages import Store
 
 
 def listen(host: str, port: int, purpose: str) -> socket.socket:
@@ -37,17 +39,43 @@ class Reservation:
         self._socket.close()
 
 
+class StorePorts:
+    """Node 0's ports for PyTorch's store and XLA's coordinator, fresh for each attempt."""
+
+    def __init__(self, host: str | None) -> None:
+        self._host = host
+        self._current: list[Reservation] = []
+        self._next = [Reservation(), Reservation()]
+
+    @property
+    def offer(self) -> Store:
+        return Store(self._next[0].port, self._host, self._next[1].port)
+
+    def take(self, hold: bool) -> None:
+        """Another launcher may test the port in a way that a reservation fails, so gets none."""
+        spent, self._current, self._next = self._current, self._next, [Reservation(), Reservation()]
+        for reservation in spent + ([] if hold else self._current):
+            reservation.release()
+
+
 class Readiness:
-    """A port that is open only while the agent has a coordinator, for the kubelet to probe."""
+    """A port that is open only while the node is ready and has a coordinator."""
 
     def __init__(self, port: int | None) -> None:
         self._port = port
+        self._has_complained = False
         self._socket: socket.socket | None = None
 
     def set(self, ready: bool) -> None:
         loop = asyncio.get_running_loop()
         if ready and self._port and not self._socket:
-            self._socket = listen("", self._port, "the readiness probe")
+            try:
+                self._socket = listen("", self._port, "the readiness probe")
+            except SetupError as error:  # looking unready is no reason to stop training
+                if not self._has_complained:
+                    log(f"warning: {error}")
+                self._has_complained = True
+                return
             self._socket.setblocking(False)
             loop.add_reader(self._socket, _answer, self._socket)
         elif not ready and self._socket:

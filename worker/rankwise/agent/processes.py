@@ -36,6 +36,10 @@ class Process:
     def is_shell(self) -> bool:
         return self.program in _SHELLS
 
+    def catches(self, number: int) -> bool:
+        mask = _status(self.pid, "SigCgt")
+        return bool(mask and int(mask, 16) >> (number - 1) & 1)
+
     def has_variable(self, assignment: str) -> bool:
         try:
             environment = Path(f"/proc/{self.pid}/environ").read_bytes()
@@ -82,12 +86,19 @@ def send(number: int, processes: Iterable[Process]) -> None:
             os.kill(process.pid, number)
 
 
-def exists(process: Process) -> bool:
+def is_alive(process: Process) -> bool:
     try:
         os.getsid(process.pid)
     except ProcessLookupError:
         return False
-    return True
+    return _status(process.pid, "State") != "Z"
+
+
+def _status(pid: int, field: str) -> str | None:
+    with contextlib.suppress(OSError):
+        text = Path(f"/proc/{pid}/status").read_text(errors="replace")
+        return text.partition(f"\n{field}:")[2].split()[0] if f"\n{field}:" in text else None
+    return None
 
 
 def adopt_orphans() -> None:

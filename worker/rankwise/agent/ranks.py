@@ -2,19 +2,21 @@
 
 import asyncio
 import math
+import os
 import secrets
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from rankwise.agent import exits, processes
+from rankwise.agent.output import Output
 from rankwise.agent.processes import Process, Tree
 from rankwise.agent.reaper import Child, Reaper
 from rankwise.protocol.verdict import Verdict
 
 # Inherited by everything that a rank starts, so that even a daemon can be traced back to it.
-MARK = "RANKWISE_ATTEMPT_ID"
+MARK = "RANKWISE_FAMILY"
 POLL_SECONDS = 0.01
 # Long enough to read what a process wrote as it exited, without holding up a restart.
 DRAIN_SECONDS = 0.1
@@ -24,10 +26,13 @@ FINAL_DRAIN_SECONDS = 10.0
 
 @dataclass(frozen=True)
 class Launch:
-    rank: int
+    label: str  # in front of its output
     command: tuple[str, ...]
     env: dict[str, str]
     folder: str | None
+    rank: int | None = None  # None for a launcher, or for `prepare`
+    is_shown: bool = True
+    refusal_file: str | None = None
 
 
 class Ranks:
@@ -46,12 +51,13 @@ class Ranks:
         for launch in launches:
             env = {**launch.env, MARK: self._mark}
             try:
-                child = reaper.spawn(f"rank {launch.rank}", launch.command, env, launch.folder)
+                output = Output(launch.label, launch.is_shown)
+                child = reaper.spawn(launch.command, env, launch.folder, output)
             except (OSError, ValueError) as error:
                 self.failures.append(exits.failed_to_start(launch.command[0], launch.folder, error))
                 break
             self._children.append(child)
-            self._watchers.append(asyncio.create_task(self._watch(launch.rank, child)))
+            self._watchers.append(asyncio.create_task(self._watch(launch, child)))
 
     @property
     def done(self) -> bool:
@@ -78,15 +84,18 @@ class Ranks:
     def _running(self) -> list[Child]:
         return [child for child in self._children if not child.exit.done()]
 
-    async def _watch(self, rank: int, child: Child) -> None:
+    async def _watch(self, launch: Launch, child: Child) -> None:
         code = await child.exit
         if self._stopping:
             return
-        if code == 0:
+        if launch.refusal_file and os.path.exists(launch.refusal_file):
+            self.failures.append(exits.refused(launch.refusal_file))
+        elif code == 0:
             self._unfinished -= 1
         else:
             await child.output.drain(DRAIN_SECONDS)
-            self.failures.append(exits.exited(code, list(child.output.tail), rank))
+            self.failures.append(exits.exited(code, list(child.output.tail), launch.rank))
+            child.output.reveal()
         self._on_change()
 
     async def _stop(self) -> None:
@@ -103,14 +112,22 @@ class Ranks:
     async def _terminate(self, child: Child, tree: Tree) -> None:
         """Spares a script's helpers, such as DataLoader workers: its save handler needs them."""
         scripts, wrappers = tree.scripts(child.pid)
-        # A shell would go on to its next command. Other wrappers may forward the signal, and a
-        # second SIGTERM would interrupt the handler, so their turn comes after the script's.
+        # A wrapper may forward the signal, and a second one would interrupt the handler, so its
+        # turn comes after the script's. But a shell would meanwhile go on to its next command:
+        # one with a trap is held until then, and one without, which forwards nothing, is ended.
         shells = [wrapper for wrapper in wrappers if wrapper.is_shell]
-        for group in (shells + scripts or list(tree.family(child.pid)), wrappers):
-            alive = list(filter(processes.exists, group))
-            processes.send(signal.SIGTERM, alive)
-            while any(map(processes.exists, alive)) and time.monotonic() < self._kill_at:
-                await asyncio.sleep(POLL_SECONDS)
+        held = [shell for shell in shells if shell.catches(signal.SIGTERM)]
+        processes.send(signal.SIGSTOP, held)
+        first = [shell for shell in shells if shell not in held] + scripts
+        await self._ask_to_stop(first or tree.family(child.pid))
+        await self._ask_to_stop(wrappers, held)
+
+    async def _ask_to_stop(self, group: Iterable[Process], held: Iterable[Process] = ()) -> None:
+        alive = list(filter(processes.is_alive, group))
+        processes.send(signal.SIGTERM, alive)
+        processes.send(signal.SIGCONT, held)
+        while any(map(processes.is_alive, alive)) and time.monotonic() < self._kill_at:
+            await asyncio.sleep(POLL_SECONDS)
 
     async def _drain(self, seconds: float) -> None:
         await asyncio.gather(*(child.output.drain(seconds) for child in self._children))

@@ -21,7 +21,7 @@ class Child:
 
 
 class Reaper:
-    """It waits for any child at all, so nothing else in the process may start one meanwhile."""
+    """It waits for any child at all, so nothing else in the process can rely on an exit code."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -30,9 +30,8 @@ class Reaper:
         self._loop.add_signal_handler(signal.SIGCHLD, self._reap)
 
     def spawn(
-        self, label: str, command: Sequence[str], env: Mapping[str, str], folder: str | None
+        self, command: Sequence[str], env: Mapping[str, str], folder: str | None, output: Output
     ) -> Child:
-        output = Output(label)
         with output.pipe(console.STDOUT) as stdout, output.pipe(console.STDERR) as stderr:
             process = subprocess.Popen(
                 command,

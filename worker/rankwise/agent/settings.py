@@ -1,18 +1,18 @@
 """Everything that an agent is told when it starts."""
 
 import contextlib
-import secrets
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rankwise.agent.environment import Place
-from rankwise.library.topology import SetupError, whole_number
+from rankwise.library.topology import whole_number
 from rankwise.protocol import codec, config
 from rankwise.protocol.config import Handover, JobConfig, Variable
 from rankwise.protocol.history import Policy
+from rankwise.protocol.verdict import Verdict
 
-DEFAULT_PORT = 24000
 LOOPBACK = "127.0.0.1"
 
 
@@ -33,6 +33,10 @@ class Settings:
     ready_port: int | None = None
     listener: int | None = None
     lifeline: int | None = None
+    patience: float = math.inf  # without a coordinator; in a job, the operator decides instead
+
+    def locate(self, verdict: Verdict) -> Verdict:
+        return replace(verdict, node_index=self.place.node, node_name=self.machine)
 
     def read_policy(self) -> Policy:
         """The kubelet rewrites the file when the job's policy is edited."""
@@ -47,7 +51,7 @@ def from_config(env: Mapping[str, str]) -> Settings:
     folder = Path(env[Variable.CONFIG])
     return Settings(
         job=codec.loads(JobConfig, (folder / config.JOB_FILE).read_bytes()),
-        place=_place(env),
+        place=Place(*(int(env[name]) for name in ("NODE_RANK", "NNODES", "NPROC_PER_NODE"))),
         token=(folder / config.TOKEN_FILE).read_text(),
         coordinator=env[Variable.COORDINATOR],
         port=int(env[Variable.PORT]),
@@ -61,30 +65,3 @@ def from_config(env: Mapping[str, str]) -> Settings:
         listener=whole_number(env, Variable.LISTENER),
         lifeline=whole_number(env, Variable.LIFELINE),
     )
-
-
-def standalone(command: Sequence[str], env: Mapping[str, str], home: Path) -> Settings:
-    """For an agent that somebody started by hand."""
-    place = _place(env)
-    if place.nodes == 1:
-        return Settings(JobConfig(tuple(command)), place, secrets.token_hex(), LOOPBACK, 0, home)
-    if not env.get("MASTER_ADDR") or not env.get(Variable.TOKEN):
-        raise SetupError(
-            f"with NNODES={place.nodes}, set MASTER_ADDR to node 0's address "
-            f"and {Variable.TOKEN} to the same secret on every node"
-        )
-    port = whole_number(env, "MASTER_PORT") or DEFAULT_PORT
-    return Settings(
-        JobConfig(tuple(command)), place, env[Variable.TOKEN], env["MASTER_ADDR"], port, home
-    )
-
-
-def _place(env: Mapping[str, str]) -> Place:
-    place = Place(
-        node=whole_number(env, "NODE_RANK") or 0,
-        nodes=whole_number(env, "NNODES") or 1,
-        procs_per_node=whole_number(env, "NPROC_PER_NODE") or 1,
-    )
-    if place.node >= place.nodes:
-        raise SetupError(f"NODE_RANK is {place.node}, but must be below NNODES, {place.nodes}")
-    return place

@@ -1,15 +1,28 @@
-"""The folder that ranks start in."""
+"""The job's files, and the folder that ranks start in."""
 
+import os
+from dataclasses import dataclass
 from pathlib import Path
 
-from rankwise.library.topology import SetupError
+from rankwise.errors import SetupError
 from rankwise.protocol.config import WORK_FOLDER, JobConfig
 
 
-def unpack(job: JobConfig, home: Path) -> str | None:
-    """Writes the job's files and returns the working folder, or None for the agent's own."""
+@dataclass(frozen=True)
+class Workspace:
+    scratch: Path
+    files: str | None = None  # where they were unpacked, if there are any
+    folder: str | None = None  # None for the agent's own
+
+    @property
+    def existing_folder(self) -> str | None:
+        """For `prepare`, which may be what creates the working folder."""
+        return self.folder if self.folder and os.path.isdir(self.folder) else self.files
+
+
+def unpack(job: JobConfig, home: Path) -> Workspace:
     if not job.files:
-        return job.working_dir
+        return Workspace(home, folder=job.working_dir)
     folder = (home / WORK_FOLDER).resolve()
     for name, text in job.files.items():
         path = (folder / name).resolve()
@@ -21,4 +34,4 @@ def unpack(job: JobConfig, home: Path) -> str | None:
             path.chmod(0o755 if text.startswith("#!") else 0o644)
         except OSError as error:
             raise SetupError(f"cannot write the file {name!r}: {error.strerror}") from None
-    return job.working_dir or str(folder)
+    return Workspace(home, str(folder), str(folder / (job.working_dir or "")))

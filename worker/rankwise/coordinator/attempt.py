@@ -19,6 +19,7 @@ class Attempt:
     started: float
     members: dict[int, str]  # each node's agent, by its instance
     store: Store | None = None
+    flaw: str | None = None
     stop_at: float = math.inf
     stopping: bool = False
     grace: float = 0.0
@@ -35,7 +36,7 @@ class Attempt:
         self.unreachable.pop(node, None)
         if state.failure:
             known = self.evidence.get(node)
-            if known is None or known.rank is not None or not state.failure.is_echo:
+            if known is None or not known.took_the_node or not state.failure.is_echo:
                 self.evidence[node] = state.failure
             patience = ECHO_PATIENCE_SECONDS if state.failure.is_echo else 0
             self.stop_at = min(self.stop_at, now + patience)
@@ -56,7 +57,14 @@ class Attempt:
         if last_contact is None:
             self.live.discard(node)
         else:
-            self.unreachable.setdefault(node, last_contact)
+            self.unreachable[node] = min(last_contact, self.unreachable.get(node, math.inf))
+
+    def miss(self, node: int, verdict: Verdict, last_contact: float) -> None:
+        """Gives up on a silent member, but keeps the verdict open for it or its successor.
+
+        Only they know why, and nothing can restart without one of them anyway.
+        """
+        self.lose(node, verdict, last_contact if node in self.done else math.inf)
 
     def expire_leases(self, now: float) -> None:
         fence = LEASE_SECONDS + self.grace + FENCE_MARGIN_SECONDS

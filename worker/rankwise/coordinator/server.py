@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 from rankwise.console import log
+from rankwise.coordinator import roster
 from rankwise.coordinator.state import Coordinator
 from rankwise.protocol import channel as wire
 from rankwise.protocol.channel import Channel
@@ -15,6 +16,7 @@ from rankwise.protocol.messages import (
     LEASE_SECONDS,
     Action,
     Dismissal,
+    Hardware,
     Heartbeat,
     Join,
     NodeState,
@@ -43,6 +45,7 @@ class Server:
         self._heard: dict[Channel, float] = {}
         self._observers: set[Channel] = set()
         self._outcome_observed = False
+        self._logged: dict[int, tuple[str | None, Hardware]] = {}
         self._order = coordinator.order()
         self._report = coordinator.report()
         # Time stands still while this process is frozen: that is no evidence of others' silence.
@@ -147,10 +150,23 @@ class Server:
         if order == self._order:
             return
         _log_change(self._order, order)
+        if order.action == Action.RUN:
+            self._log_new_nodes()
         self._order, line = order, wire.encode(order)
         for node, channel in self._agents.items():
             if self._coordinator.applies_to(order, node):
                 channel.send_encoded(line)
+
+    def _log_new_nodes(self) -> None:
+        nodes, procs = self._coordinator.roster(), self._coordinator.procs
+        new = {node: entry for node, entry in nodes.items() if self._logged.get(node) != entry}
+        self._logged = nodes
+        lines = [
+            line for node, entry in new.items() for line in roster.rank_map(node, *entry, procs)
+        ]
+        warning = roster.mixed_drivers({node: hardware for node, (_, hardware) in nodes.items()})
+        if lines:
+            log("\n".join(filter(None, [*lines, warning])))
 
     def _publish_report(self) -> None:
         report = self._coordinator.report()

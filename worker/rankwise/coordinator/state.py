@@ -1,5 +1,6 @@
 """The coordinator's decisions. No I/O: events and the time go in, the order and report come out."""
 
+import ipaddress
 from dataclasses import dataclass, replace
 
 from rankwise.coordinator.attempt import Attempt
@@ -7,14 +8,16 @@ from rankwise.protocol.history import PROGRESS_SECONDS, History, Policy
 from rankwise.protocol.messages import (
     LEASE_SECONDS,
     Action,
+    Hardware,
     Join,
     NodeState,
     Order,
     Phase,
     Report,
+    Store,
 )
 from rankwise.protocol.verdict import Cause, Verdict, blame
-from rankwise.text import count
+from rankwise.text import count, name_nodes
 
 
 @dataclass
@@ -31,24 +34,33 @@ class _Seat:
 
 
 class Coordinator:
-    def __init__(self, nodes: int, policy: Policy, history: History) -> None:
+    def __init__(self, nodes: int, policy: Policy, history: History, procs: int = 1) -> None:
         self.policy = policy
         self.history = history
         self.outcome: Report | None = None
-        self._nodes = nodes
+        self._nodes, self.procs = nodes, procs
         self._seats: dict[int, _Seat] = {}
         self._retired: set[str] = set()
         self._ready: set[int] = set()
         self._attempt: Attempt | None = None
+        self._unfit: Verdict | None = None
 
     @property
     def has_live_attempt(self) -> bool:
         return self._attempt is not None
 
+    def roster(self) -> dict[int, tuple[str | None, Hardware]]:
+        """Each node's machine and hardware."""
+        seats = sorted(self._seats.items())
+        return {node: (seat.join.machine, seat.state.hardware) for node, seat in seats}
+
     def join(self, join: Join, now: float) -> str | None:
         """Seats an agent, or gives the reason why not."""
         if not 0 <= join.node < self._nodes:
             return f"the job has {count(self._nodes, 'node')}, so there is no node {join.node}"
+        if join.shape and join.shape != (self._nodes, self.procs):
+            shapes = [" x ".join(map(str, it)) for it in ((self._nodes, self.procs), join.shape)]
+            return f"node 0 was started for {shapes[0]} ranks, but this node for {shapes[1]}"
         seat = self._seats.get(join.node)
         if seat and seat.join.instance != join.instance:
             if join.incarnation < seat.join.incarnation or join.instance in self._retired:
@@ -64,13 +76,15 @@ class Coordinator:
     def update(self, node: int, state: NodeState, now: float) -> None:
         seat = self._seats[node]
         seat.state, seat.heard = state, now
-        if state.busy or state.leaving_in is not None:
+        if state.busy or state.preparing or state.leaving_in is not None:
             self._ready.discard(node)
         else:
             self._ready.add(node)
         attempt = self._attempt
         if attempt and self._is_member(node) and state.attempt == attempt.number:
             attempt.hear(node, state, now)
+        if state.unfit and not state.unfit.is_disruption:
+            self._unfit = self._unfit or state.unfit
         self._advance(now)
 
     def heartbeat(self, node: int, now: float) -> None:
@@ -88,7 +102,7 @@ class Coordinator:
             for node in attempt.live - attempt.unreachable.keys():
                 seat = self._seats[node]
                 if now - seat.heard >= LEASE_SECONDS:
-                    attempt.lose(node, seat.lost(f"silent for {LEASE_SECONDS:.0f} s"), seat.heard)
+                    attempt.miss(node, seat.lost(f"silent for {LEASE_SECONDS:.0f} s"), seat.heard)
             attempt.expire_leases(now)
             if not attempt.stopping and now - attempt.started >= PROGRESS_SECONDS:
                 self.history = replace(self.history, disruptions=0)
@@ -105,7 +119,7 @@ class Coordinator:
         if attempt and attempt.stopping:
             return replace(order, grace=attempt.grace)
         if attempt:
-            return replace(order, action=Action.RUN, store=attempt.store)
+            return replace(order, action=Action.RUN, store=attempt.store, flaw=attempt.flaw)
         return order
 
     def applies_to(self, order: Order, node: int) -> bool:
@@ -120,9 +134,14 @@ class Coordinator:
             message = f"attempt {attempt.number} is running on {count(self._nodes, 'node')}"
             return Report(Phase.RUNNING, message, history)
         if attempt:
-            message = f"stopping attempt {attempt.number} on {_name_nodes(attempt.live)}"
+            message = f"stopping attempt {attempt.number} on {name_nodes(attempt.live)}"
+            if silent := attempt.live & attempt.unreachable.keys():
+                message += f"; no word from {name_nodes(silent)}"
         else:
-            message = f"waiting for {_name_nodes(set(range(self._nodes)) - self._ready)}"
+            late = set(range(self._nodes)) - self._ready
+            message = f"waiting for {name_nodes(late)}"
+            doing = ((node, seat.state.preparing) for node, seat in sorted(self._seats.items()))
+            message += next((f"; node {node}: {what}" for node, what in doing if what), "")
         return Report(Phase.PENDING if history.attempt < 0 else Phase.RESTARTING, message, history)
 
     def _is_member(self, node: int) -> bool:
@@ -149,13 +168,29 @@ class Coordinator:
                 attempt.grace = max(attempt.grace, self.policy.stop_grace_seconds)
                 if not attempt.live:
                     self._settle(attempt)
-        if not self._attempt and not self.outcome and len(self._ready) == self._nodes:
+        if self._attempt or self.outcome or self.history.is_open:
+            return
+        if self._unfit:
+            self.history = self.history.record(self._unfit)
+            self._finish(Phase.FAILED, f"the job cannot start: {self._unfit}")
+        elif len(self._ready) == self._nodes:
             self.history = replace(self.history, attempt=self.history.attempt + 1)
             self._attempt = self._new_attempt(now)
 
     def _new_attempt(self, now: float) -> Attempt:
         members = {node: seat.join.instance for node, seat in self._seats.items()}
-        return Attempt(self.history.attempt, now, members, self._seats[0].state.store)
+        flaws = ((node, seat.state.hardware.flaw) for node, seat in self._seats.items())
+        flaw = next((f"node {node}'s {flaw}" for node, flaw in flaws if flaw), None)
+        return Attempt(self.history.attempt, now, members, self._store(), flaw)
+
+    def _store(self) -> Store | None:
+        """On plain machines, only the others know at which of its addresses node 0 is found."""
+        store = self._seats[0].state.store
+        if not store or store.host:
+            return store
+        dialled = (seat.join.dialled for seat in self._seats.values())
+        outside = (host for host in dialled if host and not ipaddress.ip_address(host).is_loopback)
+        return replace(store, host=next(outside, None))
 
     def _inherit(self, now: float) -> Attempt:
         """The attempt that an earlier coordinator started and did not live to settle."""
@@ -185,10 +220,3 @@ class Coordinator:
     def _finish(self, phase: Phase, message: str) -> None:
         self._attempt = None
         self.outcome = Report(phase, message, self.history)
-
-
-def _name_nodes(nodes: set[int]) -> str:
-    first = ", ".join(map(str, sorted(nodes)[:5]))
-    if len(nodes) == 1:
-        return f"node {first}"
-    return f"nodes {first}" + (f" and {len(nodes) - 5} more" if len(nodes) > 5 else "")

@@ -1,7 +1,7 @@
 """`autoInit`: sets a rank up as soon as its script has imported the framework.
 
 Waiting for the import keeps whatever the script puts in `os.environ` before it, and leaves alone
-the other Python programs that a shell wrapper runs.
+a shell wrapper's other Python programs, unless they import the framework too.
 """
 
 import importlib.util
@@ -12,13 +12,18 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from rankwise.library.pytorch import init
+from rankwise.library.xla import init_jax
 from rankwise.startup import AUTO_INIT
 
-_FRAMEWORKS: dict[str, tuple[str, Callable[[], object]]] = {"Torch": ("torch", init)}
+_FRAMEWORKS: dict[str, tuple[str, Callable[[], object]]] = {
+    "Torch": ("torch", init),
+    "Jax": ("jax", init_jax),
+}
 
 
 def arm() -> None:
-    if "--multiprocessing-fork" not in sys.orig_argv:
+    # A PerNode launcher has no rank, and a rank's helpers have only inherited theirs.
+    if "RANK" in os.environ and "--multiprocessing-fork" not in sys.orig_argv:
         sys.meta_path.insert(0, _AfterImport(*_FRAMEWORKS[os.environ[AUTO_INIT]]))
 
 

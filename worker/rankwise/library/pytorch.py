@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 import os
+import warnings
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+from rankwise.errors import SetupError
+from rankwise.library import agreement
+from rankwise.library.ownership import Ownership
 from rankwise.library.quiet import silence_print
-from rankwise.library.topology import SetupError, Topology, read_topology
-from rankwise.text import count
+from rankwise.library.topology import (
+    Topology,
+    is_shown_one_gpu,
+    meeting_point,
+    read_topology,
+    whole_number,
+)
+from rankwise.startup import GPUS
 
 if TYPE_CHECKING:
     import torch
@@ -21,21 +31,37 @@ class Context:
     local_rank: int
     world_size: int
     local_world_size: int
-    device: torch.device
+    devices: tuple[torch.device, ...]  # all that this process owns
+
+    @property
+    def device(self) -> torch.device:
+        return self.devices[0]
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
 
     def wrap(self, model: torch.nn.Module, **options: Any) -> torch.nn.Module:
-        """Moves the model to this rank's device and, among several ranks, wraps it in DDP."""
-        from torch.nn.parallel import DistributedDataParallel
+        """Moves the model to its device, then wraps it in DDP, DataParallel or nothing.
 
+        `options` go to DDP, as in `find_unused_parameters=True`.
+        """
+        from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+        if isinstance(model, DataParallel | DistributedDataParallel):
+            raise SetupError(f"the model is in {type(model).__name__} already; pass its .module")
+        gpus = [device.index for device in self.devices if device.type == "cuda"]
+        if self.world_size > 1 and len(gpus) > 1:
+            raise SetupError(
+                f"this rank is alone on a node with {len(gpus)} GPUs, and DDP would use only one; "
+                f"start a rank for each GPU (procsPerNode: {len(gpus)}), or place the model on "
+                "ctx.devices yourself"
+            )
+        # First, because DataParallel over several GPUs leaves a model where it finds it.
         model = model.to(self.device)
-        if self.world_size == 1:
-            return model
-        device_ids = [self.device.index] if self.device.type == "cuda" else None
-        return DistributedDataParallel(model, device_ids=device_ids, **options)
+        if self.world_size > 1:
+            return DistributedDataParallel(model, device_ids=gpus or None, **options)
+        return DataParallel(model, device_ids=gpus) if len(gpus) > 1 else model
 
 
 def init(
@@ -46,40 +72,67 @@ def init(
     `backend` defaults to NCCL on a GPU and Gloo otherwise. `timeout`, for collectives, is a
     timedelta or seconds. `quiet` silences `print` on every rank but global rank 0.
     """
+    import torch
     import torch.distributed as dist
 
-    topology = read_topology(os.environ)
-    device = _bind_device(topology)
-    if not dist.is_initialized():
-        _join_group(topology, backend or ("nccl" if device.type == "cuda" else "gloo"), timeout)
+    group = Topology(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else None
+    topology = read_topology(os.environ, group)
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    ownership, devices = topology.ownership(gpus), _bind_devices(topology, gpus)
+    for name, value in ownership.pjrt_variables().items():
+        os.environ.setdefault(name, value)
+    flaw = agreement.inspect_cards() if gpus and not torch.version.hip else None
+    if not group:
+        _join_group(topology, ownership, backend or ("nccl" if gpus else "gloo"), timeout)
+        if gpus and ownership.has_coordinator:
+            _agree_with_peers(ownership, flaw, gpus)
     if quiet:
         silence_print(topology.rank != 0)
     return Context(
-        topology.rank, topology.local_rank, topology.world_size, topology.local_world_size, device
+        topology.rank,
+        ownership.local_rank,
+        topology.world_size,
+        ownership.local_world_size,
+        devices,
     )
 
 
-def _bind_device(topology: Topology) -> torch.device:
+def _bind_devices(topology: Topology, gpus: int) -> tuple[torch.device, ...]:
     import torch
 
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    visible = torch.cuda.device_count()
-    if topology.local_rank >= visible:
-        raise SetupError(
-            f"the local rank is {topology.local_rank}, but this process sees "
-            f"{count(visible, 'GPU')}; set LOCAL_RANK, and start at most one rank for each GPU"
-        )
-    torch.cuda.set_device(topology.local_rank)
-    return torch.device("cuda", topology.local_rank)
+    if not gpus:
+        if whole_number(os.environ, GPUS):
+            message = f"this node has GPUs, but PyTorch {torch.__version__} cannot use them"
+            warnings.warn(f"{message}, so it trains on the CPU", stacklevel=3)
+        return (torch.device("cpu"),)
+    indices = topology.own_gpus(gpus, os.environ)
+    torch.cuda.set_device(indices[0])
+    return tuple(torch.device("cuda", index) for index in indices)
 
 
-def _join_group(topology: Topology, backend: str, timeout: timedelta | float | None) -> None:
+def _join_group(
+    topology: Topology, ownership: Ownership, backend: str, timeout: timedelta | float | None
+) -> None:
     import torch.distributed as dist
 
     options: dict[str, Any] = {}
     if timeout is not None:
         options["timeout"] = timeout if isinstance(timeout, timedelta) else timedelta(0, timeout)
-    if topology.world_size == 1:
-        options["store"] = dist.HashStore()  # collectives work, with no port and no coordinator
+    if not ownership.has_coordinator:
+        options["store"] = dist.HashStore()  # collectives work, with no port
+    elif point := meeting_point(topology, os.environ):  # if not, PyTorch names what is missing
+        os.environ.update(MASTER_ADDR=point[0], MASTER_PORT=str(point[1]))
+    # No device_id: it makes NCCL start eagerly, which serialises sends and receives.
     dist.init_process_group(backend, rank=topology.rank, world_size=topology.world_size, **options)
+
+
+def _agree_with_peers(ownership: Ownership, flaw: str | None, gpus: int) -> None:
+    import torch
+    import torch.distributed as dist
+
+    if dist.is_initialized() and dist.get_backend() != "mpi":
+        store = dist.PrefixStore("rankwise", dist.distributed_c10d._get_default_store())
+        if gpus == 1 and is_shown_one_gpu(os.environ):
+            uuid = getattr(torch.cuda.get_device_properties(0), "uuid", None)  # from PyTorch 2.5
+            agreement.claim_gpu(store, uuid, ownership.local_rank)
+        agreement.share_flaw(store, flaw, ownership.world_size)

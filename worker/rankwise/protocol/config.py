@@ -34,6 +34,12 @@ class Variable(Word):
 class AutoInit(Word):
     NONE = "None"
     TORCH = "Torch"
+    JAX = "Jax"
+
+
+class LaunchMode(Word):
+    PER_RANK = "PerRank"
+    PER_NODE = "PerNode"
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,9 @@ class JobConfig:
     command: tuple[str, ...]
     run_id: str = "none"
     auto_init: AutoInit = AutoInit.NONE
+    launch: LaunchMode = LaunchMode.PER_RANK
+    prepare: str | None = None
+    gpus: int = 0  # how many NVIDIA GPUs each node was promised
     working_dir: str | None = None
     pod_grace_seconds: int = 30
     files: dict[str, str] = field(default_factory=dict)

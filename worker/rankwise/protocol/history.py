@@ -44,8 +44,8 @@ class History:
         return replace(newest, failures=tuple(failures))
 
     def record(self, verdict: Verdict) -> "History":
-        """With the verdict on the latest attempt."""
-        verdict = replace(verdict, attempt=max(self.attempt, 0))
+        """With a verdict on the open attempt, or else on the one that it kept from starting."""
+        verdict = replace(verdict, attempt=self.attempt if self.is_open else self.attempt + 1)
         return self.merge(History(failures=(verdict,)))
 
     def objection_to_retry(self, verdict: Verdict, policy: Policy) -> str | None:

@@ -44,10 +44,18 @@ class Predecessor:
 
 @dataclass(frozen=True)
 class Store:
-    """Where rank 0 hosts PyTorch's store. Without a host, it is the coordinator's."""
+    """Where rank 0 hosts PyTorch's store. Without a host, agents use the coordinator's."""
 
     port: int
     host: str | None = None
+    xla_port: int | None = None  # for the coordinator of JAX or torch_xla
+
+
+@dataclass(frozen=True)
+class Hardware:
+    gpus: tuple[str, ...] | None = None  # those that ranks see, if that is known
+    driver: str | None = None
+    flaw: str | None = None  # why NCCL must do without peer-to-peer and InfiniBand
 
 
 @dataclass(frozen=True)
@@ -58,6 +66,9 @@ class NodeState:
     failure: Verdict | None = None
     leaving_in: float | None = None  # the pod was told to stop, and had this long to do so
     store: Store | None = None  # node 0's offer for the next attempt
+    preparing: str | None = None  # what the node is doing, until it is ready
+    unfit: Verdict | None = None  # why it never will be
+    hardware: Hardware = Hardware()
 
 
 @dataclass(frozen=True)
@@ -74,6 +85,8 @@ class Join:
     history: History
     machine: str | None = None
     predecessor: Predecessor | None = None  # until this agent has run ranks itself
+    dialled: str | None = None  # the IP at which it found the coordinator
+    shape: tuple[int, ...] = ()  # nodes and ranks per node, as this agent was told
 
 
 @dataclass(frozen=True)
@@ -94,6 +107,7 @@ class Order:
     max_restarts: int
     store: Store | None = None
     message: str = ""
+    flaw: str | None = None  # of any node's hardware, which all nodes then allow for
 
 
 @dataclass(frozen=True)
@@ -116,6 +130,7 @@ class Note:
     ran: bool = False  # this pod has started ranks
     history: History = History()
     message: str = ""
+    unfit: Verdict | None = None  # why this pod left for another to take its place
 
 
 Message = Welcome | Join | Dismissal | Heartbeat | NodeState | Order | Observe | Report

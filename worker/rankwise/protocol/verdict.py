@@ -25,6 +25,7 @@ class Cause(Word):
     SETUP = "Setup"
     DISRUPTED = "Disrupted"
     NODE_LOST = "NodeLost"
+    GPU_FAULT = "GpuFault"
 
 
 def timestamp() -> str:
@@ -46,7 +47,11 @@ class Verdict:
     @property
     def is_disruption(self) -> bool:
         """Whether the cluster is at fault, not the job."""
-        return self.cause in (Cause.DISRUPTED, Cause.NODE_LOST)
+        return self.cause in (Cause.DISRUPTED, Cause.NODE_LOST, Cause.GPU_FAULT)
+
+    @property
+    def took_the_node(self) -> bool:
+        return self.is_disruption or (self.cause == Cause.HOST_OUT_OF_MEMORY and self.rank is None)
 
     @property
     def is_echo(self) -> bool:
@@ -68,4 +73,4 @@ def blame(evidence: Iterable[Verdict]) -> Verdict | None:
 
 def _distance_from_cause(verdict: Verdict) -> tuple[bool, bool, bool]:
     # Losing a whole node makes healthy ranks fail, never the other way round.
-    return verdict.cause != Cause.SETUP, verdict.rank is not None, verdict.is_echo
+    return verdict.cause != Cause.SETUP, not verdict.took_the_node, verdict.is_echo

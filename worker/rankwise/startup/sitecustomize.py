@@ -1,4 +1,4 @@
-"""Makes the job's own `rankwise` importable in any interpreter, and arms `autoInit`.
+"""Makes the job's own `rankwise` importable, refuses a nested launcher and arms `autoInit`.
 
 A rank can start interpreters of any version, so this file keeps to what Python 3.7 has.
 """
@@ -36,8 +36,16 @@ def _run_the_images_own() -> None:
 
 
 sys.meta_path.insert(0, _RankwiseFinder)
-if "RANKWISE_AUTO_INIT" in os.environ and sys.version_info >= (3, 10):
-    from rankwise.library import autoinit
-
-    autoinit.arm()
 _run_the_images_own()
+if sys.version_info >= (3, 10):  # noqa: UP036
+    # A rough test first, to spare most interpreters the import.
+    _START = " ".join(sys.orig_argv[1:8])
+    _HINTS = ("torchrun", "torch.distributed", "accelerate", "deepspeed", "rankwise-worker")
+    if "RANKWISE_REFUSAL_FILE" in os.environ and any(hint in _START for hint in _HINTS):
+        from rankwise.launchers.nesting import refuse_if_nested
+
+        refuse_if_nested()
+    if "RANKWISE_AUTO_INIT" in os.environ:
+        from rankwise.library import autoinit
+
+        autoinit.arm()

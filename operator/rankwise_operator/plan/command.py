@@ -1,0 +1,43 @@
+"""What can be told from a job's command before it runs."""
+
+from rankwise.errors import SetupError
+from rankwise.launchers import torchrun
+from rankwise.launchers.nesting import nested_launcher
+from rankwise.text import count
+from rankwise_operator.api.spec import MAX_PROCS, Spec
+
+
+def mistake(spec: Spec) -> str | None:
+    """Why the command cannot work in this job. CEL cannot parse a command line."""
+    if spec.launch == "PerNode":
+        return None
+    try:
+        wrapper = torchrun.unwrap(spec.command)
+        found = (
+            _conflict(wrapper, spec)
+            if wrapper
+            else spec.world_size > 1 and nested_launcher(spec.command)
+        )
+    except SetupError as error:
+        found = str(error)
+    return f"spec.command: {found}" if found else None
+
+
+def ignored_flags(spec: Spec) -> list[str]:
+    """For a command without a mistake."""
+    wrapper = torchrun.unwrap(spec.command) if spec.launch == "PerRank" else None
+    return [f"--{flag}" for flag in wrapper.flags if flag in torchrun.IGNORED] if wrapper else []
+
+
+def _conflict(wrapper: torchrun.Torchrun, spec: Spec) -> str | None:
+    wrapper.shown_ranks()
+    if wrapper.nodes is not None and spec.nodes not in wrapper.nodes:
+        return f"--nnodes is {wrapper.flags['nnodes']} but nodes is {spec.nodes}; remove the flag"
+    if not (procs := wrapper.procs):
+        return None
+    flag = f"--nproc-per-node is {procs}"
+    if procs != spec.procs:
+        return f"{flag} but procsPerNode is {spec.procs}; remove one of them"
+    if 0 < spec.gpus_per_node < procs:
+        return f"{flag} but each node has {count(spec.gpus_per_node, 'GPU')}; remove the flag"
+    return f"{flag}, and the most is {MAX_PROCS}" if procs > MAX_PROCS else None

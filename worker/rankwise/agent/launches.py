@@ -1,0 +1,50 @@
+"""The processes that one attempt starts on one node."""
+
+from collections.abc import Iterator
+
+from rankwise.agent import environment
+from rankwise.agent.environment import Rendezvous, expand
+from rankwise.agent.preflight import Inspection
+from rankwise.agent.ranks import Launch
+from rankwise.agent.settings import Settings
+from rankwise.agent.workspace import Workspace
+from rankwise.console import log
+from rankwise.launchers import torchrun
+from rankwise.machine import nccl, network
+from rankwise.protocol.config import LaunchMode
+from rankwise.protocol.messages import Order
+from rankwise.startup import REFUSAL_FILE
+
+
+def launches(
+    settings: Settings, workspace: Workspace, inspection: Inspection, order: Order, host: str
+) -> Iterator[Launch]:
+    """`host` is node 0's address."""
+    assert order.store, "an order to run names the store"
+    job, place, store = settings.job, settings.place, order.store
+    rendezvous = Rendezvous(
+        order.history.attempt, order.max_restarts, host, store.port, store.xla_port
+    )
+    address = settings.address or network.address_towards(host)
+    shared = environment.tuning(place, inspection, address) | dict(inspection.env)
+    if order.flaw and (avoidance := nccl.without_peer_to_peer(shared)):
+        log(f"node {place.node}: {nccl.explain(avoidance, order.flaw)}")
+        shared |= avoidance
+    if job.launch == LaunchMode.PER_NODE:
+        env = environment.for_launcher(job, place, rendezvous, shared)
+        command = tuple(expand(word, env) for word in job.command)
+        yield Launch(f"node {place.node}", command, env, workspace.folder)
+        return
+    wrapper = torchrun.unwrap(job.command)
+    words = wrapper.rank_command(shared) if wrapper else job.command
+    flags = {name: expand(text, shared) for name, text in wrapper.flags.items()} if wrapper else {}
+    shown = wrapper and wrapper.shown_ranks(flags.get("local-ranks-filter"))
+    if "role" in flags:
+        shared["ROLE_NAME"] = flags["role"]
+    for local_rank in range(place.procs_per_node):
+        env = environment.for_rank(job, place, local_rank, rendezvous, shared, workspace.scratch)
+        rank, command = place.rank(local_rank), tuple(expand(word, env) for word in words)
+        is_shown = not shown or local_rank in shown
+        yield Launch(
+            f"rank {rank}", command, env, workspace.folder, rank, is_shown, env[REFUSAL_FILE]
+        )

@@ -1,0 +1,99 @@
+"""What is wrong with a node, before any rank starts. Only a certainty stops a job."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from rankwise.machine import nccl
+from rankwise.machine.gpus import Gpu, Inventory, take_inventory, visible
+from rankwise.machine.limits import Limits, read_limits
+from rankwise.protocol.messages import Hardware
+from rankwise.protocol.verdict import Cause
+from rankwise.text import count
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Finding:
+    message: str
+    cause: Cause | None = None  # None for a warning
+
+
+@dataclass(frozen=True)
+class Inspection:
+    inventory: Inventory
+    limits: Limits
+    env: Mapping[str, str]
+
+    @property
+    def gpus(self) -> list[Gpu] | None:
+        """Those that ranks will see, or None if there is no telling."""
+        return visible(self.inventory.gpus or (), self.env) if self.inventory.is_countable else None
+
+    def hardware(self) -> Hardware:
+        installed = self.inventory.gpus or ()
+        return Hardware(
+            gpus=None if self.gpus is None else tuple(map(str, self.gpus)),
+            driver=installed[0].driver if installed else None,
+            flaw=nccl.broken_peer_to_peer(installed),
+        )
+
+    def findings(self, ranks: int, granted: int) -> list[Finding]:
+        """`granted` is how many NVIDIA GPUs the node was promised."""
+        stop = self._missing_gpu(granted) or self._too_many_ranks(ranks)
+        return [*filter(None, [stop]), *map(Finding, self._warnings(granted))]
+
+    def _missing_gpu(self, granted: int) -> Finding | None:
+        inventory = self.inventory
+        # With time-slicing, several granted GPUs may be one and the same.
+        named = set(self.env.get("NVIDIA_VISIBLE_DEVICES", "").split(","))
+        if all(name.startswith("GPU-") for name in named):
+            granted = min(granted, len(named))
+        if not inventory.is_countable or (found := len(inventory.gpus or ())) >= granted:
+            return None
+        message = f"was granted {count(granted, 'GPU')}, but nvidia-smi finds {found}"
+        return Finding(": ".join(filter(None, [message, inventory.complaint])), Cause.GPU_FAULT)
+
+    def _too_many_ranks(self, ranks: int) -> Finding | None:
+        gpus, chosen = self.gpus, self.env.get("CUDA_VISIBLE_DEVICES")
+        if gpus and len(gpus) < ranks:
+            return Finding(
+                f"sees {count(len(gpus), 'GPU')} but the job starts {ranks} ranks there; set "
+                f"procsPerNode to {len(gpus)}, ask for more GPUs, or hide them to run on CPU",
+                Cause.SETUP,
+            )
+        # Empty, -1 and any other word are ways to ask for the CPU.
+        installed, names_one = self.inventory.gpus, re.match(r"\d|GPU-", chosen or "")
+        if gpus == [] and installed and names_one:
+            return Finding(
+                f"sees 0 of its {count(len(installed), 'GPU')} for {count(ranks, 'rank')}, "
+                f"because CUDA_VISIBLE_DEVICES is {chosen!r}; a pod's GPUs are numbered from 0",
+                Cause.SETUP,
+            )
+        return None
+
+    def _warnings(self, granted: int) -> Iterator[str]:
+        inventory, limits = self.inventory, self.limits
+        if inventory.complaint and (granted or inventory.gpus != ()):
+            yield f"nvidia-smi is not well, so the GPUs may not be: {inventory.complaint}"
+        elif granted and inventory.gpus is None:
+            yield f"has no nvidia-smi, so its {count(granted, 'GPU')} cannot be checked"
+        for gpu in self.gpus or ():
+            if gpu.memory_errors:
+                errors = count(gpu.memory_errors, "uncorrected memory error")
+                yield f"GPU {gpu.index} ({gpu}) has had {errors}; have it reset or replaced"
+        if limits.shared_memory is not None and limits.shared_memory < GIB:
+            yield (
+                f"/dev/shm holds {limits.shared_memory >> 20} MiB, and NCCL and DataLoader workers "
+                "want 1 GiB or more; enlarge it, or the memory limit that caps it"
+            )
+        if limits.has_rdma and limits.locked_memory is not None and limits.locked_memory < GIB:
+            yield (
+                f"has RDMA devices but may lock only {limits.locked_memory >> 10} KiB of memory; "
+                "add the capability IPC_LOCK, or raise `ulimit -l` to unlimited"
+            )
+
+
+def inspect(env: Mapping[str, str]) -> Inspection:
+    return Inspection(take_inventory(env), read_limits(), env)

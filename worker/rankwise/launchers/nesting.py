@@ -1,0 +1,54 @@
+"""A launcher that is run once for each rank would start N times N processes."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from rankwise.launchers.torchrun import python_target
+from rankwise.startup import REFUSAL_FILE
+
+# How each one's command begins, as a program or as a module.
+_LAUNCHERS = (
+    "torchrun",
+    "torch.distributed.run",
+    "torch.distributed.launch",
+    "accelerate launch",
+    "accelerate-launch",
+    "accelerate.commands.launch",
+    "accelerate.commands.accelerate_cli launch",
+    "deepspeed",
+    "deepspeed.launcher.runner",
+    "rankwise-worker",
+    "mpirun",
+    "mpiexec",
+)
+
+
+def nested_launcher(command: Sequence[str]) -> str | None:
+    """The complaint, if this command starts ranks of its own."""
+    words = list(command[python_target(command) or 0 :])
+    if words[:1] == ["-m"]:
+        del words[0]
+    for launcher in _LAUNCHERS:
+        expected = launcher.split()
+        if words and [Path(words[0]).name, *words[1 : len(expected)]] == expected:
+            return (
+                f"{launcher} starts ranks itself, but is being run once for each rank; set "
+                "launch: PerNode in the spec, or run the training script directly"
+            )
+    return None
+
+
+def refuse_if_nested() -> None:
+    """For an interpreter inside a rank, where a shell script may have hidden a launcher.
+
+    Rank 0 is left alone, since it may launch something on purpose, such as an evaluation.
+    A launcher that every rank runs is caught on the others.
+    """
+    if os.environ.get("RANK") != "0" and (
+        complaint := nested_launcher(["python", *sys.orig_argv[1:]])
+    ):
+        Path(os.environ[REFUSAL_FILE]).write_text(complaint)
+        print(complaint, file=sys.stderr, flush=True)
+        os._exit(2)

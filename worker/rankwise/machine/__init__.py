@@ -1,0 +1,1 @@
+"""What can be learnt about the machine without a framework: GPUs, network and limits."""

@@ -1,0 +1,60 @@
+"""What the container, or the machine, allows this process."""
+
+import contextlib
+import os
+import re
+import resource
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+_CAP_IPC_LOCK = 14
+
+
+@dataclass(frozen=True)
+class Limits:
+    cpus: float | None = None  # the cgroup's limit
+    shared_memory: int | None = None  # the size of /dev/shm
+    locked_memory: int | None = None  # None if unlimited
+    has_rdma: bool = False
+
+
+def read_limits(root: Path = Path("/")) -> Limits:
+    shm, cpus = root / "dev/shm", min(_cpu_quotas(root), default=None)
+    return Limits(
+        cpus=cpus and min(cpus, len(os.sched_getaffinity(0))),
+        shared_memory=shutil.disk_usage(shm).total if shm.is_dir() else None,
+        locked_memory=_locked_memory(root),
+        has_rdma=any(root.glob("dev/infiniband/uverbs*")),
+    )
+
+
+def _cpu_quotas(root: Path) -> Iterator[float]:
+    """Of our cgroup and each one above it. A container's own is at the top of its mount."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):
+            if not controllers:
+                words = _read(root / "sys/fs/cgroup" / group / "cpu.max").split()
+            elif "cpu" in controllers.split(","):
+                folder = root / "sys/fs/cgroup/cpu" / group
+                words = [_read(folder / f"cpu.cfs_{part}_us") for part in ("quota", "period")]
+            else:
+                break
+            if words and words[0].isdecimal():
+                yield int(words[0]) / int(words[1])
+
+
+def _locked_memory(root: Path) -> int | None:
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    capabilities = re.search(r"CapEff:\s*(\w+)", _read(root / "proc/self/status"))
+    is_exempt = capabilities and int(capabilities[1], 16) >> _CAP_IPC_LOCK & 1
+    return None if is_exempt or limit == resource.RLIM_INFINITY else limit
+
+
+def _read(path: Path) -> str:
+    with contextlib.suppress(OSError):
+        return path.read_text(errors="replace").strip()
+    return ""
