@@ -6,11 +6,11 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support.jobs import ROOT  # noqa: E402
 from tests.support.local import LocalRuns  # noqa: E402
 
+TOOLS = Path(__file__).parents[1] / ".tools" / "bin"
 os.environ["PATH"] = os.pathsep.join(
-    [str(Path(sys.executable).parent), str(ROOT / ".tools" / "bin"), os.environ["PATH"]]
+    [str(Path(sys.executable).parent), str(TOOLS), os.environ["PATH"]]
 )
 
 

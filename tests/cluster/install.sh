@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the programs that cluster.sh and the chart's tests need: system packages with apt, and
-# Kubernetes, Helm and actionlint into .tools/ with micromamba. Run it as root.
+# Kubernetes, Helm, actionlint and two Pythons into .tools/ with micromamba. Run it as root.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
@@ -17,3 +17,9 @@ fi
   --override-channels --channel conda-forge \
   kubernetes-{server,node,client}=1.34.3 kubernetes-helm=4.2.0 etcd=3.4.16 coredns=1.8.4 \
   actionlint=1.7.12
+
+# The oldest and the newest Python that the worker is tested on.
+for version in 3.10 3.14; do
+  [ -x .tools/python$version/bin/python ] || micromamba create --quiet --yes \
+    --prefix "$PWD/.tools/python$version" --override-channels --channel conda-forge python=$version
+done

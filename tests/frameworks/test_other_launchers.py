@@ -39,6 +39,7 @@ def test_a_rank_gets_everything_that_torchrun_would_give_it(local, tmp_path):
         expected, ours = (
             json.loads((tmp_path / f"{it}-{rank}.json").read_text()) for it in ("theirs", "ours")
         )
+        del expected["TORCHELASTIC_SIGNALS_TO_HANDLE"]  # a note from torchrun to itself
         assert expected.keys() - ours.keys() == set()
         different = {name for name in expected if ours[name] != expected[name]} - ITS_OWN
         assert different - {"OMP_NUM_THREADS"} == {"TORCHELASTIC_USE_AGENT_STORE"}

@@ -113,3 +113,17 @@ def test_everything_is_labelled_and_owned():
 def test_a_token_depends_on_the_key_and_the_job():
     tokens = {names.token(stored(uid=uid), key) for uid in "ab" for key in (b"1", b"2")}
     assert len(tokens) == 4
+
+
+@pytest.mark.parametrize(
+    ("spec", "value"),
+    [
+        ({}, "void"),
+        ({"gpusPerNode": 1}, None),
+        ({"resources": {"limits": {"nvidia.com/mig-1g.5gb": 1}}}, None),
+        ({"resources": {"claims": [{"name": "gpus"}]}}, None),
+        ({"env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]}, "all"),
+    ],
+)
+def test_only_a_pod_that_asks_for_no_gpu_is_shown_none(spec, value):
+    assert env(pod(**spec)).get("NVIDIA_VISIBLE_DEVICES") == value

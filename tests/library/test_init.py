@@ -1,7 +1,7 @@
 """`rankwise.init()`. Real PyTorch, with stand-ins for the GPUs and for joining remote peers."""
 
-import builtins
 import io
+import os
 import sys
 from datetime import timedelta
 
@@ -10,28 +10,7 @@ import torch
 import torch.distributed as dist
 
 import rankwise
-
-
-@pytest.fixture(autouse=True)
-def launch(monkeypatch):
-    """Sets the launcher's variables and the GPU count, and records what `init` then asks for."""
-    monkeypatch.setattr(builtins, "print", print)
-    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
-        monkeypatch.delenv(name, raising=False)
-
-    def launch(gpus, **env):
-        calls = []
-        for name, value in env.items():
-            monkeypatch.setenv(name, str(value))
-        monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
-        monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-        monkeypatch.setattr(torch.cuda, "set_device", lambda index: calls.append(index))
-        monkeypatch.setattr(dist, "init_process_group", lambda *a, **k: calls.append((*a, k)))
-        return calls
-
-    yield launch
-    if dist.is_initialized():
-        dist.destroy_process_group()
+from tests.support import nvidia
 
 
 def test_rank_4_of_8_on_four_gpus_joins_as_rank_4_on_the_first(launch):
@@ -91,4 +70,48 @@ def test_quiet_goes_by_the_global_rank_and_spares_files(launch, capsys, rank, sh
 def test_variables_that_make_no_sense_are_named(launch, env, cause):
     launch(0, **env)
     with pytest.raises(rankwise.SetupError, match=cause):
+        rankwise.init()
+
+
+@pytest.mark.parametrize("variable", ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"])
+def test_a_rank_that_is_shown_one_gpu_takes_it(launch, variable):
+    calls = launch(1, RANK=7, LOCAL_RANK=3, WORLD_SIZE=8, **{variable: "3"})
+    assert (rankwise.init().device, calls[0]) == (torch.device("cuda:0"), 0)
+
+
+def test_a_local_rank_past_the_gpus_is_refused_with_both_numbers(launch):
+    launch(2, RANK=2, LOCAL_RANK=2, WORLD_SIZE=3)
+    with pytest.raises(rankwise.SetupError, match=r"LOCAL_RANK is 2.* 2 GPUs.*procsPerNode"):
+        rankwise.init()
+
+
+def test_under_slurm_every_rank_derives_the_same_meeting_point(launch):
+    step = {"SLURM_JOB_ID": 70123, "SLURM_STEP_ID": 0, "SLURM_STEP_NODELIST": "gpu[03-04]"}
+    calls = launch(4, SLURM_PROCID=6, SLURM_LOCALID=2, SLURM_NTASKS=8, **step)
+    rankwise.init()
+    assert calls == [2, ("nccl", {"rank": 6, "world_size": 8})]
+    assert (os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]) == ("gpu03", "20123")
+
+
+def test_a_group_that_exists_is_kept_and_the_device_is_still_bound(launch):
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    calls = launch(2)
+    assert (rankwise.init().world_size, calls) == (1, [0])
+
+
+@pytest.mark.parametrize(("hip", "expected"), [(None, "1"), ("6.4", None)])
+def test_rtx_40_cards_lose_peer_to_peer_and_rocm_is_left_alone(
+    launch, monkeypatch, tmp_path, hip, expected
+):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    path = nvidia.install(tmp_path, nvidia.machine([nvidia.RTX_4090] * 2, "535.183.01"))
+    calls = launch(2, RANK=1, LOCAL_RANK=1, WORLD_SIZE=2, PATH=path, NCCL_IB_DISABLE=0)
+    rankwise.init()
+    assert calls == [1, ("nccl", {"rank": 1, "world_size": 2})]
+    assert (os.environ.get("NCCL_P2P_DISABLE"), os.environ["NCCL_IB_DISABLE"]) == (expected, "0")
+
+
+def test_a_pytorch_that_cannot_use_the_nodes_gpus_says_so(launch):
+    launch(0, RANKWISE_GPUS=8)
+    with pytest.warns(UserWarning, match="trains on the CPU"):
         rankwise.init()
