@@ -14,7 +14,7 @@ PYTEST_FLAGS ?=
 IN_VENV := PATH="$(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$$PATH"
 BUILD = $(or $(ENGINE),$(error install Docker, Podman or Buildah)) build $(BUILD_FLAGS)
 
-.PHONY: help demo test lint generate images operator-image worker-image example-image push
+.PHONY: help demo test lint bench generate images operator-image worker-image example-image push
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
@@ -30,6 +30,9 @@ lint: .venv/.test ## Run ruff, mypy and import-linter
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+bench: .venv/.demo ## Measure the figures in docs/performance.md
+	$(IN_VENV) python benchmarks/preflight.py
 
 generate: .venv/.test ## Write the CRD and the field reference from the model
 	.venv/bin/python -m rankwise_operator.api.generate
