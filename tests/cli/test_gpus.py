@@ -22,14 +22,21 @@ def four_gpus(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("each", "env", "shares"),
     [
-        (2, {}, ["GPU-a,GPU-b", "GPU-c,GPU-d"]),
+        (2, {}, ["0,1", "2,3"]),
         (1, {"CUDA_VISIBLE_DEVICES": "3, 1"}, ["3", "1"]),
         (2, {"CUDA_VISIBLE_DEVICES": ""}, ["", ""]),
         (0, {}, ["", ""]),
     ],
 )
 def test_each_node_sees_only_its_share(each, env, shares):
-    assert share_gpus(stored(nodes=2, gpusPerNode=each).spec, {**os.environ, **env}) == shares
+    nodes = share_gpus(stored(nodes=2, gpusPerNode=each).spec, {**os.environ, **env})
+    assert [it["CUDA_VISIBLE_DEVICES"] for it in nodes] == shares
+    assert ("CUDA_DEVICE_ORDER" in nodes[0]) == (shares[0] == "0,1")
+
+
+def test_gpus_that_nvidia_smi_cannot_list_can_be_named():
+    nodes = share_gpus(stored(nodes=2, gpusPerNode=1).spec, {"CUDA_VISIBLE_DEVICES": "4,5"})
+    assert nodes == [{"CUDA_VISIBLE_DEVICES": "4"}, {"CUDA_VISIBLE_DEVICES": "5"}]
 
 
 def test_too_few_gpus_is_refused_with_both_numbers():

@@ -60,8 +60,8 @@ torch.distributed.destroy_process_group()
 """
 
 
-def under_torchrun(local, tmp_path, **env):
-    (tmp_path / "train.py").write_text(PRETENDS_TO_HAVE_GPUS)
+def under_torchrun(local, tmp_path, source=PRETENDS_TO_HAVE_GPUS, **env):
+    (tmp_path / "train.py").write_text(source)
     reserved = Reservation()
     flags = ["--nproc-per-node=2", f"--master-port={reserved.port}"]
     run = local.spawn("torchrun", *flags, "train.py", **env)
@@ -80,3 +80,10 @@ def test_init_spreads_one_machines_flaw_and_accepts_one_gpu_shown_to_each_rank(l
 def test_init_refuses_two_ranks_that_are_shown_the_same_gpu(local, tmp_path):
     output = under_torchrun(local, tmp_path, SHOWN="0").finish(code=1).output
     assert "both see only 1 GPU, and it is the same one" in output
+
+
+def test_init_warns_of_idle_gpus_where_the_launcher_gives_no_local_world(local, tmp_path):
+    source = PRETENDS_TO_HAVE_GPUS.replace("lambda: 1", "lambda: 4")
+    source = source.replace("ctx =", 'del os.environ["LOCAL_WORLD_SIZE"]\nctx =')
+    output = under_torchrun(local, tmp_path, source, SHOWN="0,1,2,3").finish().output
+    assert output.count("UserWarning: this machine has 4 GPUs and 2 ranks") == 2

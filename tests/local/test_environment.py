@@ -2,7 +2,7 @@ import json
 import re
 from pathlib import Path
 
-from tests.support import jobs
+from tests.support import jobs, nvidia
 
 DUMP = "import json; print(json.dumps({**os.environ, 'argv': sys.argv[1:], 'cwd': os.getcwd()}))"
 
@@ -91,3 +91,11 @@ def test_output_comes_in_whole_prefixed_lines_whatever_the_ranks_write(local):
     assert len(run.said(r"bar \d+%")) < 40
     assert sum(map(len, re.findall(r"^\[rank 2\] (x+)$", run.output, re.M))) == 1_000_000
     assert all(line.startswith(("[rank", "rankwise:")) for line in run.output.splitlines())
+
+
+def test_the_agent_sets_the_recorder_the_gpu_count_and_xlas_variables(local, tmp_path):
+    path = nvidia.install(tmp_path, nvidia.machine([nvidia.H100] * 2))
+    env = dumps(local.run(jobs.script(DUMP, gpusPerNode=2), PATH=path))[1]
+    names = ("TORCH_FR_BUFFER_SIZE", "RANKWISE_GPUS", "PJRT_LOCAL_PROCESS_RANK")
+    assert [env[name] for name in names] == ["2000", "2", "1"]
+    assert int(env["XLA_COORDINATOR_PORT"]) != int(env["MASTER_PORT"])

@@ -22,6 +22,18 @@ def test_each_kind_of_command_runs_once_for_each_rank(local, command):
     assert [run.said(f"hello {rank} {rank}/4") for rank in range(4)] == [[0], [1], [2], [3]]
 
 
+@pytest.mark.parametrize("path", ["venv/torchrun", "$(RANKWISE_FILES)/venv/torchrun"])
+def test_torchrun_is_found_from_the_working_folder(local, path):
+    files = {**FILES, "venv/torchrun": "#!/usr/bin/env python\nexit(9)"}
+    command = [path, "--nproc-per-node=2", "--run-path", "package/__main__.py"]
+    assert local.run(jobs.manifest(command=command, files=files)).said(r"hello \d") == [0, 1]
+
+
+def test_a_flag_that_a_variable_fills_in_must_agree_with_the_spec_too(local):
+    job = jobs.script("pass", command=["torchrun", "--nproc-per-node=$(N)", "train.py"])
+    assert "is 4 but procsPerNode is 1" in local.run(job, code=1, N="4").status["message"]
+
+
 def test_the_rank_filter_hides_output_until_it_explains_a_failure(local):
     source = """
         print("chatter", ATTEMPT)
@@ -48,6 +60,7 @@ def test_a_per_node_command_gets_its_place_and_a_free_port_but_no_rank(local):
         if env["PET_NODE_RANK"] == "0":
             socket.socket().bind(("", int(env["PET_MASTER_PORT"])))
         print(env["PET_NNODES"], env["PET_NPROC_PER_NODE"], env["PET_NODE_RANK"], "RANK" in env)
+        assert env["PET_LOCAL_ADDR"] == "127.0.0.1" and env["PET_RDZV_ID"]
     """
     job = jobs.manifest(nodes=2, procsPerNode=3, launch="PerNode", command=["python", "-c", source])
     lines = local.run(job).output.splitlines()
@@ -105,4 +118,4 @@ def test_node_0_logs_the_map_once_and_healthy_cards_keep_their_fast_paths(local,
     run = local.run(jobs.script(source, nodes=2, gpusPerNode=2), PATH=path)
     line = f"rank 3 is local rank 1 of node 1 (localhost): cuda:1 ({nvidia.H100}, GPU-3a3b)"
     assert run.output.count(line) == 1
-    assert set(run.said(r"GPU-2a2b,GPU-3a3b \[\]")) == {2, 3}
+    assert set(run.said(r"2,3 \[\]")) == {2, 3}

@@ -32,6 +32,11 @@ def test_torchrun_is_unwrapped(tmp_path, command, each_rank):
     assert torchrun.unwrap(words).rank_command({}) == tuple(each_rank.split())
 
 
+def test_python_exec_names_the_interpreter():
+    wrapper = torchrun.unwrap(["torchrun", "a.py"])
+    assert wrapper.rank_command({"PYTHON_EXEC": "mine"}) == ("mine", "a.py")
+
+
 def test_every_flag_of_the_real_torchrun_is_in_the_docs_as_it_is_treated():
     real = {it.dest.replace("_", "-") for it in get_args_parser()._actions if it.option_strings}
     assert {*torchrun.HONOURED, *torchrun.IGNORED, *torchrun.REFUSED} == real - {"help"}
@@ -67,6 +72,7 @@ def test_a_command_that_cannot_work_is_named(command, spec, cause):
         (f"torchrun {TITAN} a.py", {"nodes": 2}, 16),
         ("torchrun --nnodes=1:4 --nproc-per-node=gpu a.py", {"nodes": 2, "gpusPerNode": 4}, 8),
         ("torchrun --nnodes=$(NNODES) --nproc-per-node=$(NPROC_PER_NODE) a.py", {"nodes": 2}, 2),
+        ("torchrun --nproc-per-node=cpu a.py", {"procsPerNode": 3}, 3),
         ("python accelerate.py launch", {"nodes": 2}, 2),
     ],
 )

@@ -10,6 +10,8 @@ from rankwise_operator.plan.template import overruled, pod_template, trainer
 from tests.support import specs
 from tests.support.jobs import stored
 
+GPU = {"limits": {"nvidia.com/gpu": 1}}
+
 
 def pod(node=0, **spec):
     job = stored(**spec)
@@ -120,6 +122,7 @@ def test_a_token_depends_on_the_key_and_the_job():
     [
         ({}, "void"),
         ({"gpusPerNode": 1}, None),
+        ({"template": {"spec": {"containers": [{"name": "server", "resources": GPU}]}}}, "void"),
         ({"resources": {"limits": {"nvidia.com/mig-1g.5gb": 1}}}, None),
         ({"resources": {"claims": [{"name": "gpus"}]}}, None),
         ({"env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]}, "all"),

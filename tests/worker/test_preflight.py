@@ -45,6 +45,9 @@ GOES_ON = {
     "one rank for all": (TWO, {}, 1, 2, ""),
     "on CPU by choice": (TWO, {"CUDA_VISIBLE_DEVICES": ""}, 8, 2, ""),
     "time slices": (TWO, {"NVIDIA_VISIBLE_DEVICES": "GPU-0a0b,GPU-1a1b"}, 1, 4, ""),
+    "time slices by index": (TWO, {"NVIDIA_VISIBLE_DEVICES": "0,0,1"}, 1, 3, ""),
+    "perhaps time slices": (TWO, {"NVIDIA_VISIBLE_DEVICES": "void"}, 1, 4, "time slices"),
+    "GPUs without a rank": (machine([H100] * 4), {}, 2, 4, "sees 4 GPUs but starts 2 ranks"),
     "MIG": (machine([H100], mig="Enabled"), {}, 4, 4, ""),
     "memory errors": (machine([H100], errors=3), {}, 1, 1, "3 uncorrected memory errors"),
     "its own trouble": (machine([], complaint="Failed to initialize NVML"), {}, 2, 2, "NVML"),
@@ -118,7 +121,7 @@ def test_threads_on_a_96_core_machine_come_from_the_cpu_limit(
 
 
 def test_a_setting_in_nccls_own_file_is_never_hidden(tmp_path):
-    (tmp_path / ".nccl.conf").write_bytes(b"NCCL_SOCKET_IFNAME=ib0\r\nNCCL_IB_DISABLE=0\r\n")
-    env = {"HOME": str(tmp_path)}
+    (tmp_path / "nccl.conf").write_bytes(b"NCCL_SOCKET_IFNAME=ib0\r\nNCCL_IB_DISABLE=0\r\n")
+    env = {"NCCL_CONF_FILE": str(tmp_path / "nccl.conf")}
     assert socket_settings("127.0.0.1", env) == {"GLOO_SOCKET_IFNAME": "lo"}
     assert nccl.without_peer_to_peer(env) == {"NCCL_P2P_DISABLE": "1", "NCCL_IB_DISABLE": "0"}

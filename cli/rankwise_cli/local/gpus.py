@@ -1,5 +1,6 @@
 """Splits this machine's GPUs among a job's nodes."""
 
+import re
 from collections.abc import Mapping
 
 from rankwise.machine.gpus import take_inventory, visible
@@ -7,28 +8,36 @@ from rankwise.text import count
 from rankwise_cli.messages import InputError, say
 from rankwise_operator.api.spec import Spec
 
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
 
-def share_gpus(spec: Spec, env: Mapping[str, str]) -> list[str]:
-    """Each node's CUDA_VISIBLE_DEVICES. As on a cluster, a node sees only what it asked for."""
+
+def share_gpus(spec: Spec, env: Mapping[str, str]) -> list[dict[str, str]]:
+    """Each node's variables. As on a cluster, a node sees only what it asked for."""
     each, available = spec.gpus_per_node, _available(env) if spec.gpus_per_node else []
     if each and not available:
         say(f"this machine has no GPU, so the same {count(spec.world_size, 'rank')} run on CPU")
     elif len(available) < spec.nodes * each:
         raise InputError(
             f"spec.gpusPerNode: the job needs {count(spec.nodes * each, 'GPU')} and this machine "
-            f"has {len(available)}; ask for fewer, or set CUDA_VISIBLE_DEVICES= to run on CPU"
+            f"has {len(available)}; ask for fewer, or set {_VISIBLE}= to run on CPU"
         )
-    return [",".join(available[node * each : (node + 1) * each]) for node in range(spec.nodes)]
+    if any(variable.name == _VISIBLE for variable in spec.env):
+        say(f"env {_VISIBLE} is not used here; set it in your own environment to choose GPUs")
+    # The indices are nvidia-smi's. UUIDs would need no order, but some libraries choke on them.
+    order = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if available and _VISIBLE not in env else {}
+    shares = (available[node * each : (node + 1) * each] for node in range(spec.nodes))
+    return [{_VISIBLE: ",".join(share), **order} for share in shares]
 
 
 def _available(env: Mapping[str, str]) -> list[str]:
     """As entries of CUDA_VISIBLE_DEVICES, in the caller's own terms if it has set that."""
-    inventory, chosen = take_inventory(env), env.get("CUDA_VISIBLE_DEVICES")
-    if inventory.gpus is None and inventory.complaint:
-        say(f"nvidia-smi is not well: {inventory.complaint}")
+    inventory, chosen = take_inventory(env), env.get(_VISIBLE)
     if chosen is None:
-        return [gpu.uuid for gpu in inventory.gpus or ()]
+        if inventory.gpus is None:
+            trouble = inventory.complaint or "there is none"
+            say(f"cannot ask nvidia-smi ({trouble}); if there are GPUs, list them in {_VISIBLE}")
+        return [str(gpu.index) for gpu in inventory.gpus or ()]
     entries = [entry.strip() for entry in chosen.split(",")]
-    if inventory.gpus and not inventory.is_countable:
-        return [entry for entry in entries if entry.startswith("MIG-")]
+    if not inventory.is_countable:  # such as AMD's, or MIG slices
+        return [entry for entry in entries if re.match(r"\d|GPU-|MIG-", entry)]
     return entries[: len(visible(inventory.gpus or (), env))]

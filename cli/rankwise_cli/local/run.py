@@ -102,7 +102,7 @@ def _prepare_nodes(job: TrainingJob, root: Path, port: int, token: str) -> list[
             Variable.NOTE: str(home / "note.json"),
             Variable.PORT: str(port),
             Variable.READY_PORT: "",
-            "CUDA_VISIBLE_DEVICES": gpus,
+            **gpus,
         }
         planned = kubelet.resolve_env(pod, os.environ)
         planned.pop("NVIDIA_VISIBLE_DEVICES", None)  # for a container runtime to read

@@ -31,13 +31,10 @@ def ignored_flags(spec: Spec) -> list[str]:
 
 def _conflict(wrapper: torchrun.Torchrun, spec: Spec) -> str | None:
     wrapper.shown_ranks()
-    if wrapper.nodes is not None and spec.nodes not in wrapper.nodes:
-        return f"--nnodes is {wrapper.flags['nnodes']} but nodes is {spec.nodes}; remove the flag"
-    if not (procs := wrapper.procs):
-        return None
+    procs = wrapper.procs
+    if (conflict := wrapper.conflict(spec.nodes, spec.procs)) or not procs:
+        return conflict
     flag = f"--nproc-per-node is {procs}"
-    if procs != spec.procs:
-        return f"{flag} but procsPerNode is {spec.procs}; remove one of them"
     if 0 < spec.gpus_per_node < procs:
         return f"{flag} but each node has {count(spec.gpus_per_node, 'GPU')}; remove the flag"
     return f"{flag}, and the most is {MAX_PROCS}" if procs > MAX_PROCS else None

@@ -1,6 +1,7 @@
 """Which GPUs a pod has asked for."""
 
 from rankwise_operator.api.base import Manifest
+from rankwise_operator.api.pod import TRAINER
 
 _NVIDIA = "nvidia.com/gpu"
 _VISIBLE = "NVIDIA_VISIBLE_DEVICES"
@@ -9,9 +10,10 @@ _VISIBLE = "NVIDIA_VISIBLE_DEVICES"
 def hide_ungranted_gpus(pod_spec: Manifest) -> None:
     """CUDA images set NVIDIA_VISIBLE_DEVICES=all, which shows a pod other jobs' GPUs."""
     containers = [*pod_spec["containers"], *pod_spec.get("initContainers", [])]
-    if any(map(_may_have_gpus, containers)):
-        return
-    for container in containers:
+    granted = {container["name"] for container in containers if _may_have_gpus(container)}
+    if TRAINER in granted:
+        return  # a fabric's sidecar may need to see the trainer's
+    for container in (it for it in containers if it["name"] not in granted):
         env = container.get("env", [])
         if all(variable["name"] != _VISIBLE for variable in env):
             container["env"] = [{"name": _VISIBLE, "value": "void"}, *env]

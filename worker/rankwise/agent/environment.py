@@ -126,13 +126,19 @@ def for_rank(
 
 
 def for_launcher(
-    job: JobConfig, place: Place, rendezvous: Rendezvous, shared: Mapping[str, str]
+    job: JobConfig,
+    place: Place,
+    rendezvous: Rendezvous,
+    shared: Mapping[str, str],
+    address: str | None,
 ) -> dict[str, str]:
     """For `launch: PerNode`. With a rank's variables, a launcher would take itself for a rank."""
     env = _for_any_command(job, place, rendezvous, shared)
     # torchrun takes the default of each of its flags from such a variable.
     flags = ("NNODES", "NPROC_PER_NODE", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT")
     defaults = Ownership(0, 1, place.world_size).pjrt_variables(rendezvous.xla_port)
+    if address:  # a c10d rendezvous would hand out the pod's name, which no peer can resolve
+        defaults["PET_LOCAL_ADDR"] = address
     return {"PET_RDZV_ID": job.run_id} | defaults | env | {f"PET_{it}": env[it] for it in flags}
 
 

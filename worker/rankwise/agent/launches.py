@@ -1,14 +1,16 @@
 """The processes that one attempt starts on one node."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from rankwise.agent import environment
-from rankwise.agent.environment import Rendezvous, expand
+from rankwise.agent.environment import Place, Rendezvous, expand
 from rankwise.agent.preflight import Inspection
 from rankwise.agent.ranks import Launch
 from rankwise.agent.settings import Settings
 from rankwise.agent.workspace import Workspace
 from rankwise.console import log
+from rankwise.errors import SetupError
 from rankwise.launchers import torchrun
 from rankwise.machine import nccl, network
 from rankwise.protocol.config import LaunchMode
@@ -31,20 +33,33 @@ def launches(
         log(f"node {place.node}: {nccl.explain(avoidance, order.flaw)}")
         shared |= avoidance
     if job.launch == LaunchMode.PER_NODE:
-        env = environment.for_launcher(job, place, rendezvous, shared)
+        env = environment.for_launcher(job, place, rendezvous, shared, address)
         command = tuple(expand(word, env) for word in job.command)
         yield Launch(f"node {place.node}", command, env, workspace.folder)
         return
-    wrapper = torchrun.unwrap(job.command)
-    words = wrapper.rank_command(shared) if wrapper else job.command
-    flags = {name: expand(text, shared) for name, text in wrapper.flags.items()} if wrapper else {}
-    shown = wrapper and wrapper.shown_ranks(flags.get("local-ranks-filter"))
-    if "role" in flags:
-        shared["ROLE_NAME"] = flags["role"]
+    words, shown = job.command, None
+    if wrapper := torchrun.unwrap(job.command):
+        flags = {name: expand(text, shared) for name, text in wrapper.flags.items()}
+        wrapper = replace(wrapper, flags=flags, program=expand(wrapper.program, shared))
+        _check_shape(wrapper, place, len(inspection.gpus or ()))
+        words, shown = wrapper.rank_command(shared, workspace.folder), wrapper.shown_ranks()
+        if "role" in flags:
+            shared["ROLE_NAME"] = flags["role"]
     for local_rank in range(place.procs_per_node):
         env = environment.for_rank(job, place, local_rank, rendezvous, shared, workspace.scratch)
         rank, command = place.rank(local_rank), tuple(expand(word, env) for word in words)
         is_shown = not shown or local_rank in shown
         yield Launch(
             f"rank {rank}", command, env, workspace.folder, rank, is_shown, env[REFUSAL_FILE]
+        )
+
+
+def _check_shape(wrapper: torchrun.Torchrun, place: Place, gpus: int) -> None:
+    """Again, now that the variables in torchrun's flags and the node's GPUs are known."""
+    if conflict := wrapper.conflict(place.nodes, place.procs_per_node):
+        raise SetupError(conflict)
+    if wrapper.flags.get("nproc-per-node") in ("auto", "gpu") and place.procs_per_node == 1 < gpus:
+        raise SetupError(
+            f"--nproc-per-node asks for a rank on each of {gpus} GPUs, but the job has 1 rank on "
+            f"a node; set gpusPerNode to {gpus}"
         )

@@ -41,18 +41,20 @@ class Inspection:
 
     def findings(self, ranks: int, granted: int) -> list[Finding]:
         """`granted` is how many NVIDIA GPUs the node was promised."""
-        stop = self._missing_gpu(granted) or self._too_many_ranks(ranks)
-        return [*filter(None, [stop]), *map(Finding, self._warnings(granted))]
+        stop = self._missing_gpu(ranks, granted) or self._too_many_ranks(ranks)
+        return [*filter(None, [stop]), *map(Finding, self._warnings(ranks, granted))]
 
-    def _missing_gpu(self, granted: int) -> Finding | None:
+    def _missing_gpu(self, ranks: int, granted: int) -> Finding | None:
         inventory = self.inventory
         # With time-slicing, several granted GPUs may be one and the same.
-        named = set(self.env.get("NVIDIA_VISIBLE_DEVICES", "").split(","))
-        if all(name.startswith("GPU-") for name in named):
-            granted = min(granted, len(named))
+        named = set(self.env.get("NVIDIA_VISIBLE_DEVICES", "all").split(","))
+        is_listed = all(re.match(r"\d+$|GPU-", name) for name in named)
+        granted = min(granted, len(named)) if is_listed else granted
         if not inventory.is_countable or (found := len(inventory.gpus or ())) >= granted:
             return None
         message = f"was granted {count(granted, 'GPU')}, but nvidia-smi finds {found}"
+        if not is_listed and named != {"all"} and found >= ranks and not inventory.complaint:
+            return Finding(f"{message}, which is right only if they are time slices")
         return Finding(": ".join(filter(None, [message, inventory.complaint])), Cause.GPU_FAULT)
 
     def _too_many_ranks(self, ranks: int) -> Finding | None:
@@ -68,17 +70,19 @@ class Inspection:
         if gpus == [] and installed and names_one:
             return Finding(
                 f"sees 0 of its {count(len(installed), 'GPU')} for {count(ranks, 'rank')}, "
-                f"because CUDA_VISIBLE_DEVICES is {chosen!r}; a pod's GPUs are numbered from 0",
+                f"because CUDA_VISIBLE_DEVICES is {chosen!r}; name each once, numbered from 0",
                 Cause.SETUP,
             )
         return None
 
-    def _warnings(self, granted: int) -> Iterator[str]:
+    def _warnings(self, ranks: int, granted: int) -> Iterator[str]:
         inventory, limits = self.inventory, self.limits
         if inventory.complaint and (granted or inventory.gpus != ()):
             yield f"nvidia-smi is not well, so the GPUs may not be: {inventory.complaint}"
         elif granted and inventory.gpus is None:
             yield f"has no nvidia-smi, so its {count(granted, 'GPU')} cannot be checked"
+        if 1 < ranks < (gpus := len(self.gpus or ())):
+            yield f"sees {gpus} GPUs but starts {ranks} ranks, so the rest are the script's to use"
         for gpu in self.gpus or ():
             if gpu.memory_errors:
                 errors = count(gpu.memory_errors, "uncorrected memory error")

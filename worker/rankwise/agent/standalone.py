@@ -47,6 +47,7 @@ _VARIABLES = {
     "rdzv-id": "",
     "max-restarts": "",
 }
+_AMD = "/dev/kfd"
 _FOR_RANKS = ("role", "local-ranks-filter")
 
 
@@ -96,12 +97,20 @@ def _place(given: Torchrun, env: Mapping[str, str]) -> Place:
         raise SetupError(f"with {nodes} nodes, give each its own --node-rank, from 0")
     if (node or 0) >= nodes:
         raise SetupError(f"--node-rank is {node}, but must be below --nnodes, which is {nodes}")
-    procs = given.procs or 1
-    if (wish := given.flags.get("nproc-per-node")) in ("auto", "gpu"):
-        procs = len(visible(take_inventory(env).gpus or (), env))
-        if not procs and wish == "gpu":
-            raise SetupError("--nproc-per-node is gpu, but nvidia-smi shows none; give a number")
-    return Place(node or 0, nodes, procs or os.cpu_count() or 1)
+    return Place(node or 0, nodes, given.procs or _procs(given.flags.get("nproc-per-node"), env))
+
+
+def _procs(wish: str | None, env: Mapping[str, str]) -> int:
+    if wish in ("auto", "gpu"):
+        inventory = take_inventory(env)
+        if gpus := len(visible(inventory.gpus or (), env)):
+            return gpus
+        may_have_gpus = inventory.gpus is None and (inventory.complaint or Path(_AMD).exists())
+        if wish == "gpu" or may_have_gpus:
+            raise SetupError(
+                f"--nproc-per-node is {wish}, but nvidia-smi shows none; give a number"
+            )
+    return (os.cpu_count() or 1) if wish in ("auto", "cpu") else 1
 
 
 def _coordinator(given: Torchrun) -> tuple[str, int]:

@@ -30,6 +30,8 @@ def nested_launcher(command: Sequence[str]) -> str | None:
     words = list(command[python_target(command) or 0 :])
     if words[:1] == ["-m"]:
         del words[0]
+    if words[-1:] in (["--help"], ["-h"], ["--version"]):
+        return None
     for launcher in _LAUNCHERS:
         expected = launcher.split()
         if words and [Path(words[0]).name, *words[1 : len(expected)]] == expected:

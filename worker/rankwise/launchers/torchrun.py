@@ -44,8 +44,8 @@ class Torchrun:
 
     @property
     def procs(self) -> int | None:
-        """None means one for each GPU."""
-        if self.flags.get("nproc-per-node") in ("auto", "gpu"):
+        """None means as many as the node has GPUs, or cores."""
+        if self.flags.get("nproc-per-node") in ("auto", "gpu", "cpu"):
             return None
         if (procs := self.number("nproc-per-node")) == 0:
             raise SetupError("--nproc-per-node must be at least 1")
@@ -59,23 +59,31 @@ class Torchrun:
         nodes = self.number("nnodes")
         return None if nodes is None else range(nodes, nodes + 1)
 
-    def shown_ranks(self, text: str | None = None) -> frozenset[int] | None:
-        """The local ranks whose output is shown, or None for all. `text` is the expanded flag."""
-        text = self.flags.get("local-ranks-filter", "") if text is None else text
+    def conflict(self, nodes: int, procs: int) -> str | None:
+        """How the flags contradict a job of this shape, if they do."""
+        if self.nodes is not None and nodes not in self.nodes:
+            return f"--nnodes is {self.flags['nnodes']} but nodes is {nodes}; remove the flag"
+        if self.procs not in (None, procs):
+            return f"--nproc-per-node is {self.procs} but procsPerNode is {procs}; make them agree"
+        return None
+
+    def shown_ranks(self) -> frozenset[int] | None:
+        """The local ranks whose output is shown, or None for all."""
+        text = self.flags.get("local-ranks-filter", "")
         if not text or text.startswith("$"):
             return None
         if not re.fullmatch(r"\d+(, ?\d+)*", text):
             raise SetupError(f"--local-ranks-filter is {text!r}, but must be a list such as 0,1")
         return frozenset(map(int, text.split(",")))
 
-    def rank_command(self, env: Mapping[str, str]) -> tuple[str, ...]:
+    def rank_command(self, env: Mapping[str, str], folder: str | None = None) -> tuple[str, ...]:
         """What torchrun would start for each rank."""
         target = tuple(word.replace("${local_rank}", "$(LOCAL_RANK)") for word in self.target)
         if "no-python" in self.flags:
             return target
         python = (env["PYTHON_EXEC"],) if "PYTHON_EXEC" in env else self.python
         module = ("-m",) if "module" in self.flags else ()
-        return (*(python or _interpreter(self.program, env)), *module, *target)
+        return (*(python or _interpreter(self.program, env, folder)), *module, *target)
 
 
 def unwrap(command: Sequence[str]) -> Torchrun | None:
@@ -128,11 +136,12 @@ def _split_flag(word: str) -> tuple[str, str | None]:
     return matches[0], value if equals else None
 
 
-def _interpreter(program: str, env: Mapping[str, str]) -> tuple[str, ...]:
+def _interpreter(program: str, env: Mapping[str, str], folder: str | None) -> tuple[str, ...]:
     """torchrun's own Python, which is the one with PyTorch and need not be first on PATH."""
-    path = shutil.which(program, path=env.get("PATH", os.defpath))
-    if not path:
-        return (program,)  # so that the verdict names what is missing
+    folders = [os.path.join(folder or "", it) for it in os.get_exec_path(env)]
+    name = os.path.join(folder or "", program) if os.sep in program else program
+    if not (path := shutil.which(name, path=os.pathsep.join(folders))):
+        raise SetupError(f"the command {program!r} was not found; check its path, and PATH")
     with open(path, "rb") as script:
         first = os.fsdecode(script.readline(4096))
     if first.startswith("#!") and "python" in first:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import socket
 from typing import TYPE_CHECKING
 
 from rankwise.console import log
@@ -36,6 +37,11 @@ def share_flaw(store: Store, flaw: str | None, world_size: int) -> None:
     store.wait(["complete"])
     if theirs := store.compare_set("flaw", "", ""):
         _avoid(f"a machine with {theirs.decode()}")
+
+
+def count_neighbours(store: Store, added: int) -> int:
+    """How many ranks on this machine have added themselves."""
+    return store.add(f"machine/{socket.gethostname()}", added)
 
 
 def claim_gpu(store: Store, uuid: object, local_rank: int) -> None:

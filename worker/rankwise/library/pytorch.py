@@ -20,6 +20,7 @@ from rankwise.library.topology import (
     whole_number,
 )
 from rankwise.startup import GPUS
+from rankwise.text import count
 
 if TYPE_CHECKING:
     import torch
@@ -85,7 +86,7 @@ def init(
     if not group:
         _join_group(topology, ownership, backend or ("nccl" if gpus else "gloo"), timeout)
         if gpus and ownership.has_coordinator:
-            _agree_with_peers(ownership, flaw, gpus)
+            _agree_with_peers(topology, flaw, gpus)
     if quiet:
         silence_print(topology.rank != 0)
     return Context(
@@ -126,7 +127,7 @@ def _join_group(
     dist.init_process_group(backend, rank=topology.rank, world_size=topology.world_size, **options)
 
 
-def _agree_with_peers(ownership: Ownership, flaw: str | None, gpus: int) -> None:
+def _agree_with_peers(topology: Topology, flaw: str | None, gpus: int) -> None:
     import torch
     import torch.distributed as dist
 
@@ -134,5 +135,12 @@ def _agree_with_peers(ownership: Ownership, flaw: str | None, gpus: int) -> None
         store = dist.PrefixStore("rankwise", dist.distributed_c10d._get_default_store())
         if gpus == 1 and is_shown_one_gpu(os.environ):
             uuid = getattr(torch.cuda.get_device_properties(0), "uuid", None)  # from PyTorch 2.5
-            agreement.claim_gpu(store, uuid, ownership.local_rank)
-        agreement.share_flaw(store, flaw, ownership.world_size)
+            agreement.claim_gpu(store, uuid, topology.ownership(gpus).local_rank)
+        agreement.count_neighbours(store, added=1)
+        agreement.share_flaw(store, flaw, topology.world_size)  # which waits for every rank
+        if not topology.local_world_size and (ranks := agreement.count_neighbours(store, 0)) < gpus:
+            warnings.warn(
+                f"this machine has {gpus} GPUs and {count(ranks, 'rank')}, so some GPUs are idle; "
+                "start a rank for each, or set LOCAL_WORLD_SIZE if that is meant",
+                stacklevel=3,
+            )

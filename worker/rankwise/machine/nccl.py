@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pwd
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,8 +15,9 @@ _FIXED_DRIVER = (550, 40, 7)
 
 def configured(env: Mapping[str, str]) -> dict[str, str]:
     """The settings in NCCL's own files, which any variable of ours would hide."""
-    home = env.get("HOME") or os.path.expanduser("~")
-    own = [env["NCCL_CONF_FILE"]] if env.get("NCCL_CONF_FILE") else [f"{home}/.nccl.conf"]
+    own = [env["NCCL_CONF_FILE"]] if env.get("NCCL_CONF_FILE") else []
+    with contextlib.suppress(KeyError):  # NCCL asks the user database, not HOME
+        own = own or [f"{pwd.getpwuid(os.getuid()).pw_dir}/.nccl.conf"]
     settings: dict[str, str] = {}
     for file in (*SYSTEM_FILES, *own):
         with contextlib.suppress(OSError):
