@@ -10,11 +10,12 @@ WORKER_BASE ?=
 IMAGES ?= operator worker example
 BUILD_FLAGS ?=
 PYTEST_FLAGS ?=
+ROUNDS ?= 20
 
 IN_VENV := PATH="$(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$$PATH"
 BUILD = $(or $(ENGINE),$(error install Docker, Podman or Buildah)) build $(BUILD_FLAGS)
 
-.PHONY: help demo test lint bench generate images operator-image worker-image example-image push
+.PHONY: help demo test lint bench soak generate images operator-image worker-image example-image push
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
@@ -33,6 +34,10 @@ lint: .venv/.test ## Run ruff, mypy and import-linter
 
 bench: .venv/.demo ## Measure the figures in docs/performance.md
 	$(IN_VENV) python benchmarks/preflight.py
+	$(IN_VENV) python benchmarks/step_time.py
+
+soak: .venv/.test ## Run each faulty script ROUNDS times, with the machine loaded
+	$(IN_VENV) pytest tests/faults/test_verdicts.py --rounds $(ROUNDS) -n $$((2 * $$(getconf _NPROCESSORS_ONLN)))
 
 generate: .venv/.test ## Write the CRD and the field reference from the model
 	.venv/bin/python -m rankwise_operator.api.generate

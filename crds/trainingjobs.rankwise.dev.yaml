@@ -34,6 +34,15 @@ spec:
     - name: Restarts
       type: integer
       jsonPath: .status.restarts
+    - name: Step
+      type: integer
+      jsonPath: .status.progress.step
+    - name: Steps/s
+      type: number
+      jsonPath: .status.progress.stepsPerSecond
+    - name: Goodput
+      type: number
+      jsonPath: .status.progress.goodput
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
@@ -392,6 +401,13 @@ spec:
                     default: 5
                     maximum: 2147483647
                     minimum: 0
+                  hangTimeoutSeconds:
+                    type: integer
+                    description: Fails an attempt, as `Hang`, once it has been stalled this long. Make
+                      it longer than the longest evaluation, checkpoint or start. By default a stall is
+                      only reported.
+                    maximum: 2147483647
+                    minimum: 1
                 default: {}
               startDeadlineSeconds:
                 type: integer
@@ -474,7 +490,7 @@ spec:
                   type: object
                   properties:
                     type:
-                      description: '`Running`, `Succeeded` or `Failed`.'
+                      description: '`Running`, `Stalled`, `Succeeded` or `Failed`.'
                       type: string
                     status:
                       description: '`True` or `False`.'
@@ -509,6 +525,26 @@ spec:
               disruptions:
                 description: How much of `maxDisruptions` is spent.
                 type: integer
+              progress:
+                type: object
+                description: Renewed every 10 s. Absent until the script takes a step or reports something.
+                properties:
+                  step:
+                    type: integer
+                    description: The step that the script has reported, or else how many this attempt's
+                      optimizers took.
+                  stepsPerSecond:
+                    type: number
+                    description: Over the latest 10 s, or the latest step if that took longer.
+                  goodput:
+                    type: number
+                    description: The share of the time since the ranks first started that lay between
+                      an attempt's first step and its last.
+                  metrics:
+                    type: object
+                    description: The latest values given to `rankwise.report()`.
+                    additionalProperties:
+                      type: number
               failures:
                 description: The first failure and the latest nine, oldest first.
                 type: array
@@ -519,8 +555,9 @@ spec:
                       description: The attempt that failed.
                       type: integer
                     cause:
-                      description: '`ExitCode`, `Signal`, `HostOutOfMemory`, `Setup`, `Disrupted`, `NodeLost`
-                        or `GpuFault`. Later versions may add others.'
+                      description: '`Exception`, `ExitCode`, `Signal`, `HostOutOfMemory`, `GpuOutOfMemory`,
+                        `Deadlock`, `Hang`, `Setup`, `Disrupted`, `NodeLost` or `GpuFault`. Later versions
+                        may add others.'
                       type: string
                     message:
                       description: What happened, in one line.
@@ -534,12 +571,22 @@ spec:
                     nodeName:
                       type: string
                       description: The machine that ran that node.
+                    location:
+                      type: string
+                      description: The innermost line of your own code, as in `train.py:41`.
+                    hint:
+                      type: string
+                      description: What to do about it, if it is a known error.
                     exitCode:
                       type: integer
                       description: The exit code, or 128 plus the signal.
                     lastOutput:
                       type: string
-                      description: The last few lines that it wrote.
+                      description: The last few lines that it wrote, unless an exception says more.
+                    traceback:
+                      type: string
+                      description: Its traceback or stack, up to 8 KiB. Only the latest failure keeps
+                        one.
                     time:
                       description: When it happened.
                       type: string

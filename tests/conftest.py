@@ -15,6 +15,7 @@ os.environ["PATH"] = os.pathsep.join(
 
 
 def pytest_addoption(parser):
+    parser.addoption("--rounds", type=int, default=1, help="how often to run each faulty script")
     group = parser.getgroup("cluster tests")
     group.addoption(
         "--require-cluster", action="store_true", help="fail, not skip, if a program is missing"

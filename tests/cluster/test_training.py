@@ -79,12 +79,17 @@ def test_a_crash_restarts_in_place_and_is_counted_once(ns):
     job = ns.apply(jobs.script(source, nodes=2, procsPerNode=2))
     [failure] = job.reaches("Succeeded", attempt=1, restarts=1)["failures"]
 
-    assert {"attempt": 0, "cause": "ExitCode", "rank": 3, "nodeIndex": 1}.items() <= failure.items()
+    assert {
+        "attempt": 0,
+        "cause": "Exception",
+        "rank": 3,
+        "nodeIndex": 1,
+    }.items() <= failure.items()
     assert "ValueError: bad batch" in failure["message"]
     assert failure["nodeName"] == job.pods(node=1)[0]["spec"]["nodeName"]
     assert job.logs().count("finished attempt 1") == 4
     assert [name[-4:] for name in job.pod_names()] == ["-0-0", "-1-0"]
-    assert [reason for reason, _ in job.events()].count("ExitCode") == 1
+    assert [reason for reason, _ in job.events()].count("Exception") == 1
 
 
 def test_gpus_and_shared_memory_reach_the_pods(ns, test_bed):

@@ -27,7 +27,8 @@ def test_max_restarts_is_exact_and_status_keeps_the_first_and_latest_failures(lo
     status = run.status
     assert (status["phase"], status["restarts"]) == ("Failed", limit)
     assert [it["attempt"] for it in status["failures"]] == ([0, *range(4, 13)] if limit else [0])
-    assert "rank 1 on node 1 (localhost): exited with code 3; last output: try" in status["message"]
+    who = "rank 1 on node 1 (localhost) at train.py:4"
+    assert f"{who}: exited with code 3; last output: try" in status["message"]
 
 
 def test_a_signal_is_named(local):

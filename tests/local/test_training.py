@@ -73,7 +73,7 @@ def test_the_rank_that_crashed_is_blamed_and_not_those_that_lost_it(local):
     assert (status["phase"], status["restarts"]) == ("Succeeded", 1)
     [failure] = status["failures"]
     assert failure["rank"] == 2
-    assert "ValueError: bad batch" in failure["lastOutput"]
+    assert "ValueError: bad batch" in failure["traceback"]
 
 
 def test_two_runs_at_once_do_not_collide(local):

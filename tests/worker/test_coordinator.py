@@ -2,23 +2,24 @@
 
 import pytest
 
-from rankwise.coordinator.attempt import FENCE_MARGIN_SECONDS
+from rankwise.coordinator.attempt import FENCE_MARGIN_SECONDS, SURVEY_SECONDS
 from rankwise.coordinator.state import Coordinator
 from rankwise.protocol.history import PROGRESS_SECONDS, History, Policy
 from rankwise.protocol.messages import (
     LEASE_SECONDS,
     Action,
+    Inquest,
     Join,
     NodeState,
     Phase,
     Predecessor,
     Store,
 )
-from rankwise.protocol.verdict import Cause, Verdict
+from rankwise.protocol.verdict import Cause, Echo, Verdict
 
 FENCE = LEASE_SECONDS + Policy().stop_grace_seconds + FENCE_MARGIN_SECONDS
 CRASH = Verdict(Cause.EXIT_CODE, "bad batch", rank=1)
-ECHO = Verdict(Cause.EXIT_CODE, "Connection closed by peer", rank=0)
+ECHO = Verdict(Cause.EXIT_CODE, "Connection closed by peer", rank=0, echo=Echo.LOST_PEER)
 OOM = Verdict(Cause.HOST_OUT_OF_MEMORY, "killed for memory", node_index=1)
 EVICTED = Verdict(Cause.DISRUPTED, "evicted", node_index=1)
 
@@ -77,6 +78,7 @@ def test_a_restart_waits_for_every_rank_and_ignores_late_words():
     job = running()
     job.says(1, busy=True, failure=CRASH)
     job.says(1, failure=CRASH)
+    job.says(0, busy=True, settled=Inquest.SETTLE)
     job.says(0, attempt=-1)
     assert job.doing == (Action.STOP, 0)
     job.says(0, done=True)
@@ -94,6 +96,8 @@ def test_an_echo_waits_for_its_cause_but_not_for_ever():
     assert job.history.last_failure.rank == 1
 
     job.says(0, busy=True, failure=ECHO)
+    job.passes(SURVEY_SECONDS - 1)
+    assert (job.doing, job.order().inquest) == ((Action.RUN, 1), Inquest.SURVEY)
     job.passes(1)
     assert job.doing == (Action.STOP, 1)
 

@@ -3,6 +3,7 @@
 from rankwise.errors import SetupError
 from rankwise.library.pytorch import Context, init
 from rankwise.library.xla import JaxContext, init_jax
+from rankwise.probe.steps import report
 
-__all__ = ["Context", "JaxContext", "SetupError", "init", "init_jax"]
+__all__ = ["Context", "JaxContext", "SetupError", "init", "init_jax", "report"]
 __version__ = "0.1.0"

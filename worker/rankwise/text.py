@@ -23,6 +23,15 @@ def clip(text: str, limit: int) -> str:
     return data[: limit - 3].decode(errors="ignore") + "..."
 
 
+def abridge(text: str, limit: int) -> str:
+    """The same, but cut in the middle: a traceback or a path says the most at its end."""
+    data = text.encode(errors="replace")
+    if len(data) <= limit:
+        return data.decode()
+    head, tail = data[: limit // 4], data[limit // 4 + 3 - limit :]
+    return f"{head.decode(errors='ignore')}...{tail.decode(errors='ignore')}"
+
+
 def one_line(text: str, limit: int) -> str:
     return clip(" ".join(plain(text).split()), limit)
 
@@ -31,8 +40,12 @@ def count(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
+def enumerate_as(noun: str, numbers: Collection[int]) -> str:
+    first = ", ".join(map(str, sorted(numbers)[:5]))
+    if len(numbers) == 1:
+        return f"{noun} {first}"
+    return f"{noun}s {first}" + (f" and {len(numbers) - 5} more" if len(numbers) > 5 else "")
+
+
 def name_nodes(nodes: Collection[int]) -> str:
-    first = ", ".join(map(str, sorted(nodes)[:5]))
-    if len(nodes) == 1:
-        return f"node {first}"
-    return f"nodes {first}" + (f" and {len(nodes) - 5} more" if len(nodes) > 5 else "")
+    return enumerate_as("node", nodes)

@@ -15,6 +15,7 @@ from pathlib import Path
 from rankwise.agent.settings import LOOPBACK
 from rankwise.protocol.config import WORK_FOLDER, Variable
 from rankwise.protocol.messages import Phase
+from rankwise.protocol.verdict import Verdict
 from rankwise.text import count
 from rankwise_cli.local import kubelet
 from rankwise_cli.local.gpus import share_gpus
@@ -59,6 +60,10 @@ def run_locally(job: TrainingJob, file: str, result: Path | None) -> int:
     finally:
         _tidy(job, root)
     job = supervisor.job
+    if job.status.phase == Phase.SUCCEEDED:
+        for failure in job.status.failures:
+            verdict = Verdict(**failure.model_dump())
+            say(f"attempt {verdict.attempt} failed ({verdict.cause}): {verdict.with_hint}")
     say(f"{job.metadata.name} {job.status.phase.lower()}: {job.status.message}")
     if result:
         _write_result(job, result)

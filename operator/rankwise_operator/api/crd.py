@@ -13,6 +13,9 @@ _COLUMNS = (
     ("Nodes", "integer", ".spec.nodes"),
     ("Ranks", "integer", ".status.worldSize"),
     ("Restarts", "integer", ".status.restarts"),
+    ("Step", "integer", ".status.progress.step"),
+    ("Steps/s", "number", ".status.progress.stepsPerSecond"),
+    ("Goodput", "number", ".status.progress.goodput"),
     ("Age", "date", ".metadata.creationTimestamp"),
     ("Message", "string", ".status.message"),
 )

@@ -63,9 +63,17 @@ class FailurePolicy(Model):
     )
     stop_grace_seconds: int = Field(default=Policy.stop_grace_seconds, ge=0, le=MAX_INT)
     """After one rank fails, how long the others get between SIGTERM and SIGKILL."""
+    hang_timeout_seconds: int | None = Field(default=None, ge=1, le=MAX_INT)
+    """Fails an attempt, as `Hang`, once it has been stalled this long. Make it longer than the
+    longest evaluation, checkpoint or start. By default a stall is only reported."""
 
     def for_worker(self) -> Policy:
-        return Policy(self.max_restarts, self.max_disruptions, self.stop_grace_seconds)
+        return Policy(
+            self.max_restarts,
+            self.max_disruptions,
+            self.stop_grace_seconds,
+            self.hang_timeout_seconds,
+        )
 
 
 class Spec(Model):

@@ -14,7 +14,7 @@ class _Written(Model):
 
 class Condition(_Written):
     type: str
-    """`Running`, `Succeeded` or `Failed`."""
+    """`Running`, `Stalled`, `Succeeded` or `Failed`."""
     status: str
     """`True` or `False`."""
     reason: str = ""
@@ -29,8 +29,8 @@ class Failure(_Written):
     attempt: int
     """The attempt that failed."""
     cause: str
-    """`ExitCode`, `Signal`, `HostOutOfMemory`, `Setup`, `Disrupted`, `NodeLost` or `GpuFault`.
-    Later versions may add others."""
+    """`Exception`, `ExitCode`, `Signal`, `HostOutOfMemory`, `GpuOutOfMemory`, `Deadlock`, `Hang`,
+    `Setup`, `Disrupted`, `NodeLost` or `GpuFault`. Later versions may add others."""
     message: str = ""
     """What happened, in one line."""
     rank: int | None = None
@@ -39,12 +39,30 @@ class Failure(_Written):
     """Its node's place in the job."""
     node_name: str | None = None
     """The machine that ran that node."""
+    location: str | None = None
+    """The innermost line of your own code, as in `train.py:41`."""
+    hint: str | None = None
+    """What to do about it, if it is a known error."""
     exit_code: int | None = None
     """The exit code, or 128 plus the signal."""
     last_output: str | None = None
-    """The last few lines that it wrote."""
+    """The last few lines that it wrote, unless an exception says more."""
+    traceback: str | None = None
+    """Its traceback or stack, up to 8 KiB. Only the latest failure keeps one."""
     time: str = ""
     """When it happened."""
+
+
+class Progress(_Written):
+    step: int | None = None
+    """The step that the script has reported, or else how many this attempt's optimizers took."""
+    steps_per_second: float | None = None
+    """Over the latest 10 s, or the latest step if that took longer."""
+    goodput: float | None = None
+    """The share of the time since the ranks first started that lay between an attempt's first
+    step and its last."""
+    metrics: dict[str, float] | None = None
+    """The latest values given to `rankwise.report()`."""
 
 
 class Status(_Written):
@@ -68,6 +86,8 @@ class Status(_Written):
     """How much of `maxRestarts` is spent."""
     disruptions: int = 0
     """How much of `maxDisruptions` is spent."""
+    progress: Progress | None = None
+    """Renewed every 10 s. Absent until the script takes a step or reports something."""
     failures: list[Failure] = []
     """The first failure and the latest nine, oldest first."""
     start_time: str | None = None

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from rankwise.protocol.history import History
 from rankwise.protocol.messages import FINAL_PHASES, Note, Phase, Report
+from rankwise.protocol.signs import Progress
 from rankwise.protocol.verdict import Cause, Verdict
 from rankwise.text import count
 from rankwise_operator.api.job import TrainingJob
@@ -20,18 +21,20 @@ class Ending:
     reason: str
     message: str
     verdict: Verdict | None = None  # one that no coordinator has recorded
+    progress: Progress | None = None
 
 
 def from_agents(notes: Iterable[Note], report: Report | None, history: History) -> Ending | None:
     """Any one copy of the outcome is final."""
-    copies = [(note.outcome, note.message) for note in notes]
+    copies = [(note.outcome, note.message, note.progress) for note in notes]
     if report:
-        copies.insert(0, (report.phase, report.message))
-    for phase, message in copies:
+        copies.insert(0, (report.phase, report.message, report.progress))
+    for phase, message, progress in copies:
         if phase and phase in FINAL_PHASES:
             failure = history.last_failure if phase == Phase.FAILED else None
             reason = "Completed" if phase == Phase.SUCCEEDED else "Failed"
-            return Ending(phase, str(failure.cause) if failure else reason, message or phase.value)
+            reason = str(failure.cause) if failure else reason
+            return Ending(phase, reason, message or phase.value, progress=progress)
     return None
 
 

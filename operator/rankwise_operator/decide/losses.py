@@ -2,6 +2,7 @@
 
 import re
 
+from rankwise.diagnosis.hints import HOST_MEMORY
 from rankwise.protocol.verdict import MESSAGE_BYTES, Cause, Verdict
 from rankwise.text import one_line
 from rankwise_operator.api.base import Manifest
@@ -12,7 +13,11 @@ from rankwise_operator.plan.template import trainer
 def explain_loss(pod: Pod) -> Verdict:
     cause, message = _diagnose(pod)
     return Verdict(
-        str(cause), one_line(message, MESSAGE_BYTES), node_index=pod.node, node_name=pod.machine
+        str(cause),
+        one_line(message, MESSAGE_BYTES),
+        node_index=pod.node,
+        node_name=pod.machine,
+        hint=HOST_MEMORY if cause == Cause.HOST_OUT_OF_MEMORY else None,
     )
 
 

@@ -4,17 +4,25 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from rankwise.protocol import signs
 from rankwise.protocol.history import History
 from rankwise.protocol.messages import Note, Phase, Report
-from rankwise.protocol.verdict import MESSAGE_BYTES, OUTPUT_BYTES, Verdict
-from rankwise.text import clip, count, one_line, plain
+from rankwise.protocol.verdict import (
+    LOCATION_BYTES,
+    MESSAGE_BYTES,
+    OUTPUT_BYTES,
+    TRACEBACK_BYTES,
+    Verdict,
+)
+from rankwise.text import abridge, clip, count, one_line, plain
 from rankwise_operator.api.job import TrainingJob
-from rankwise_operator.api.status import Condition, Failure, Status
+from rankwise_operator.api.status import Condition, Failure, Progress, Status
 from rankwise_operator.decide import times
 from rankwise_operator.decide.endings import Ending
 from rankwise_operator.decide.pods import Pod
 
 STATUS_MESSAGE_BYTES = 1000  # an event holds 1 KiB
+STALLED = "Stalled"
 
 
 @dataclass(frozen=True)
@@ -60,7 +68,9 @@ def ongoing(job: TrainingJob, report: Report, now: float) -> Status:
 def ended(job: TrainingJob, ending: Ending, history: History, now: float) -> Status:
     if ending.verdict:
         history = history.record(ending.verdict)
-    status = _status(job, Report(ending.phase, ending.message, history), ending.reason, now)
+    status = _status(
+        job, Report(ending.phase, ending.message, history, ending.progress), ending.reason, now
+    )
     return status.model_copy(update={"completion_time": times.show(now)})
 
 
@@ -68,28 +78,34 @@ def events(old: Status, new: Status) -> Iterator[Event]:
     known = {failure.attempt for failure in old.failures}
     for failure in new.failures:
         if failure.attempt not in known:
-            message = f"attempt {failure.attempt}: {Verdict(**failure.model_dump())}"
-            yield Event(failure.cause, message, warning=True)
+            message = f"attempt {failure.attempt}: {Verdict(**failure.model_dump()).with_hint}"
+            yield Event(failure.cause, one_line(message, STATUS_MESSAGE_BYTES), warning=True)
     if new.is_final and not old.is_final:
         yield Event(new.phase, new.message, warning=new.phase == Phase.FAILED)
     elif new.phase == Phase.RUNNING and new.attempt != old.attempt:
         yield Event("Restarted" if new.attempt else "Started", new.message)
+    if _is_stalled(new) and not _is_stalled(old):
+        yield Event(STALLED, new.message, warning=True)
+
+
+def _is_stalled(status: Status) -> bool:
+    return any((it.type, it.status) == (STALLED, "True") for it in status.conditions)
 
 
 def _status(job: TrainingJob, report: Report, reason: str, now: float) -> Status:
     old, history, stamp = job.status, report.history, times.show(now)
     message, started = one_line(report.message, STATUS_MESSAGE_BYTES), history.attempt >= 0
-    facts = {Phase.RUNNING: report.phase == Phase.RUNNING}
+    facts = {str(Phase.RUNNING): report.phase == Phase.RUNNING, STALLED: report.is_stalled}
     if report.phase in (Phase.SUCCEEDED, Phase.FAILED):
-        facts[report.phase] = True
+        facts[str(report.phase)] = True
     since = {(it.type, it.status): it.last_transition_time for it in old.conditions}
     conditions = [
         Condition(
-            type=kind.value,
+            type=kind,
             status=str(holds),
-            reason=one_line(reason, 63),
-            message=message,
-            last_transition_time=since.get((kind.value, str(holds)), stamp),
+            reason=one_line("NoProgress" if kind == STALLED and holds else reason, 63),
+            message=message if holds or kind != STALLED else "",
+            last_transition_time=since.get((kind, str(holds)), stamp),
         )
         for kind, holds in facts.items()
     ]
@@ -102,9 +118,20 @@ def _status(job: TrainingJob, report: Report, reason: str, now: float) -> Status
         attempt=history.attempt if started else None,
         restarts=history.restarts,
         disruptions=history.disruptions,
+        progress=_progress(report.progress) if report.progress else old.progress,
         failures=[_failure(verdict) for verdict in history.failures],
         start_time=old.start_time or (stamp if started else None),
         incarnations=old.incarnations,
+    )
+
+
+def _progress(progress: signs.Progress) -> Progress:
+    metrics = list(progress.metrics.items())[: signs.MAX_METRICS]
+    return Progress(
+        step=progress.step,
+        steps_per_second=progress.steps_per_second,
+        goodput=progress.goodput,
+        metrics={one_line(name, signs.METRIC_NAME_BYTES): it for name, it in metrics} or None,
     )
 
 
@@ -117,6 +144,9 @@ def _failure(verdict: Verdict) -> Failure:
         rank=verdict.rank,
         node_index=verdict.node_index,
         node_name=verdict.node_name and one_line(verdict.node_name, 253),
+        location=verdict.location and one_line(verdict.location, LOCATION_BYTES),
+        hint=verdict.hint and one_line(verdict.hint, MESSAGE_BYTES),
+        traceback=verdict.traceback and abridge(plain(verdict.traceback), TRACEBACK_BYTES),
         exit_code=verdict.exit_code,
         last_output=verdict.last_output and clip(plain(verdict.last_output), OUTPUT_BYTES),
         time=one_line(verdict.time, 40),

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import rankwise
+from rankwise import startup
 from rankwise.agent.preflight import Inspection
 from rankwise.agent.workspace import Workspace
 from rankwise.library.ownership import Ownership
 from rankwise.machine.network import socket_settings
 from rankwise.protocol.config import AutoInit, JobConfig, Variable
-from rankwise.startup import ATTEMPT, AUTO_INIT, FILES, GPUS, REFUSAL_FILE
+from rankwise.startup import ATTEMPT, AUTO_INIT, FILES, GPUS, PROBE, PROBED, REFUSAL_FILE
 
 # Nobody else's value for these can be right, so ours always wins.
 IDENTITY = frozenset(
@@ -23,8 +23,6 @@ IDENTITY = frozenset(
         *("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"),
     }
 )
-
-_STARTUP_FOLDER = str(Path(rankwise.__file__).parent / "startup")
 
 
 @dataclass(frozen=True)
@@ -72,7 +70,7 @@ def node_environment(
     place: Place, inherited: Mapping[str, str], workspace: Workspace
 ) -> dict[str, str]:
     """What `prepare` starts with."""
-    ours = IDENTITY | set(Variable) | {ATTEMPT, AUTO_INIT, FILES, GPUS, REFUSAL_FILE}
+    ours = IDENTITY | set(Variable) | {ATTEMPT, AUTO_INIT, FILES, GPUS, PROBE, PROBED, REFUSAL_FILE}
     users = {name: value for name, value in inherited.items() if name not in ours}
     return users | node_identity(place) | ({FILES: workspace.files} if workspace.files else {})
 
@@ -148,7 +146,7 @@ def _for_any_command(
     env = {name: value for name, value in shared.items() if name not in IDENTITY}
     env |= node_identity(place)
     env["MASTER_ADDR"], env["MASTER_PORT"] = rendezvous.host, str(rendezvous.port)
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP_FOLDER, env.get("PYTHONPATH")]))
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [startup.FOLDER, env.get("PYTHONPATH")]))
     env[ATTEMPT] = str(rendezvous.attempt)
     if job.auto_init != AutoInit.NONE:
         env[AUTO_INIT] = job.auto_init.value

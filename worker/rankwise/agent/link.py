@@ -19,6 +19,7 @@ from rankwise.protocol.messages import (
     NodeState,
     Order,
 )
+from rankwise.protocol.signs import Pulse, Sighting
 
 # A connection can die without a reset. This leaves time for two new ones within the lease.
 SILENCE_SECONDS = LEASE_SECONDS / 3
@@ -46,7 +47,7 @@ class Link:
     def has_lease(self) -> bool:
         return time.monotonic() - self._acknowledged < LEASE_SECONDS
 
-    def send(self, state: NodeState) -> None:
+    def send(self, state: NodeState | Pulse | Sighting) -> None:
         """Safe to lose: the next connection starts with the whole state."""
         if self._channel:
             self._channel.send(state)

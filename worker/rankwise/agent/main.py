@@ -66,7 +66,13 @@ async def run_node(settings: Settings, notes: NoteFile) -> bool:
         settings.handover.history,
         settings.place.procs_per_node,
     )
-    server = Server(coordinator, settings.token, settings.incarnation, settings.read_policy)
+    server = Server(
+        coordinator,
+        settings.token,
+        settings.incarnation,
+        settings.read_policy,
+        is_observed=settings.policy_file is not None,
+    )
 
     async def run_then_wind_down() -> bool:
         succeeded = await _run_agent(settings, (LOOPBACK, listener.getsockname()[1]), notes)

@@ -11,9 +11,9 @@ from rankwise.agent.link import Link
 from rankwise.agent.note import NoteFile
 from rankwise.agent.ports import Readiness, StorePorts
 from rankwise.agent.preparation import Preparation
-from rankwise.agent.ranks import Ranks
 from rankwise.agent.reaper import Reaper
 from rankwise.agent.settings import Settings
+from rankwise.agent.watch import Watch
 from rankwise.console import log
 from rankwise.errors import SetupError
 from rankwise.protocol.config import LaunchMode
@@ -27,7 +27,7 @@ from rankwise.protocol.messages import (
     Order,
     Phase,
 )
-from rankwise.protocol.verdict import LOST_COORDINATOR, MESSAGE_BYTES, Cause, Verdict, blame
+from rankwise.protocol.verdict import MESSAGE_BYTES, Cause, Echo, Verdict
 from rankwise.text import one_line
 
 LEASE_CHECK_SECONDS = 0.5
@@ -46,7 +46,7 @@ class Agent:
         self._note = Note(history=settings.handover.history.brief())
         self._grace: float = settings.read_policy().stop_grace_seconds
         self._attempt = -1
-        self._ranks: Ranks | None = None
+        self._watch: Watch | None = None
         self._interruption: Verdict | None = None  # why we ended this attempt without an order
         self._leaving = False
         self._dismissed = False
@@ -74,7 +74,8 @@ class Agent:
             elif time.monotonic() - in_touch > self._settings.patience and not self._dismissed:
                 self._obey(Dismissal(f"no coordinator for {self._settings.patience:g} s"))
             if not self.link.has_lease and self._settings.place.node != 0:
-                self._interrupt(Verdict(Cause.NODE_LOST, LOST_COORDINATOR), self._grace)
+                lost = "lost contact with the coordinator"
+                self._interrupt(Verdict(Cause.NODE_LOST, lost, echo=Echo.LOST_PEER), self._grace)
             await asyncio.sleep(LEASE_CHECK_SECONDS)
 
     def leave(self) -> None:
@@ -86,20 +87,20 @@ class Agent:
             self._publish()
 
     def forward(self, number: int) -> None:
-        if self._ranks:
-            self._ranks.forward(number)
+        if self._watch:
+            self._watch.ranks.forward(number)
 
     @property
     def _is_busy(self) -> bool:
-        return self._ranks is not None and not self._ranks.gone
+        return self._watch is not None and not self._watch.ranks.gone
 
     def _interrupt(self, verdict: Verdict, grace: float) -> None:
-        ranks = self._ranks
-        if ranks and not ranks.stopping and (self._leaving or not ranks.done):
-            if not ranks.done:
+        watch = self._watch
+        if watch and not watch.ranks.stopping and (self._leaving or not watch.ranks.done):
+            if not watch.ranks.done:
                 log(f"node {self._settings.place.node} {verdict.message}; stopping its ranks")
                 self._interruption = verdict
-            ranks.stop(grace)
+            watch.stop(grace)
             self._publish()
 
     def _obey(self, order: Order | Dismissal) -> None:
@@ -113,16 +114,19 @@ class Agent:
                 outcome=self._note.outcome or _OUTCOMES.get(order.action),
                 history=self._note.history.merge(order.history).brief(),
                 message=order.message,
+                progress=order.progress,
             )
             if order.history.attempt > self._attempt and not self._is_busy:
                 self._begin(order)
             self._notes.write(self._note)
-        if self._ranks and (isinstance(order, Dismissal) or order.action != Action.RUN):
-            self._ranks.stop(self._grace)
+        if self._watch and isinstance(order, Order) and order.action == Action.RUN:
+            self._watch.inquire(order.inquest)
+        elif self._watch:
+            self._watch.stop(self._grace)
         self._publish()
 
     def _begin(self, order: Order) -> None:
-        self._attempt, self._ranks, self._interruption = order.history.attempt, None, None
+        self._attempt, self._watch, self._interruption = order.history.attempt, None, None
         if order.action != Action.RUN:
             return
         if self._leaving:
@@ -140,21 +144,23 @@ class Agent:
         except (SetupError, OSError) as error:
             self._interruption = Verdict(Cause.SETUP, one_line(str(error), MESSAGE_BYTES))
         else:
-            self._ranks = Ranks(planned, self._reaper, self._publish)
+            place, send = self._settings.place, self.link.send
+            self._watch = Watch(self._attempt, place, planned, self._reaper, send, self._publish)
 
     def _state(self) -> NodeState:
-        settings, ranks, preparation = self._settings, self._ranks, self._preparation
-        failure = self._interruption or blame(ranks.failures if ranks else [])
+        settings, watch, preparation = self._settings, self._watch, self._preparation
+        failure = self._interruption or (watch.failure if watch else None)
         return NodeState(
             attempt=self._attempt,
             busy=self._is_busy,
-            done=ranks is not None and ranks.done,
+            done=watch is not None and watch.ranks.done,
             failure=failure and settings.locate(failure),
             leaving_in=settings.job.pod_grace_seconds if self._leaving else None,
             store=self._ports.offer if self._ports else None,
             preparing=preparation.doing,
             unfit=preparation.unfit,
             hardware=preparation.inspection.hardware() if preparation.inspection else Hardware(),
+            settled=watch.settled if watch else None,
         )
 
     def _prepared_further(self) -> None:
@@ -170,6 +176,8 @@ class Agent:
 
     def _introduce(self) -> Join:
         settings = self._settings
+        if self._watch:
+            self._watch.start_afresh()
         return Join(
             node=settings.place.node,
             incarnation=settings.incarnation,
@@ -180,4 +188,5 @@ class Agent:
             dialled=self.link.host,
             shape=(settings.place.nodes, settings.place.procs_per_node),
             predecessor=None if self._note.ran else settings.handover.predecessor,
+            pulse=self._watch.pulse() if self._watch else None,
         )

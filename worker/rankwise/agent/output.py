@@ -17,7 +17,7 @@ from rankwise.text import plain
 
 LINE_LIMIT = 64 * 1024  # characters; a longer line continues on the next
 REDRAW_SECONDS = 2.0  # a progress bar is shown this often, and when it ends
-TAIL_LINES = 50
+TAIL_LINES = 200  # C++ prints a long stack after the reason for an abort
 
 
 class Lines:
@@ -74,6 +74,7 @@ class Output:
 
     def __init__(self, label: str, is_shown: bool = True) -> None:
         self.tail: collections.deque[str] = collections.deque(maxlen=TAIL_LINES)
+        self.lines = 0
         self._prefix, self._is_shown = f"[{label}] ", is_shown
         self._loop = asyncio.get_running_loop()
         self._ended: list[asyncio.Future[None]] = []
@@ -96,7 +97,7 @@ class Output:
 
     def reveal(self) -> None:
         """Shows the end of output that was filtered out, because it explains a failure."""
-        if not self._is_shown and (lines := list(self.tail)):
+        if not self._is_shown and (lines := list(self.tail)[-50:]):
             console.log("\n".join(self._prefix + line for line in lines))
 
     def _relay(self, source: int, stream: int, ended: "asyncio.Future[None]") -> None:
@@ -114,6 +115,7 @@ class Output:
 
     def _emit(self, stream: int, raw: Iterator[str]) -> None:
         if lines := [plain(line) for line in raw]:
+            self.lines += len(lines)
             self.tail.extend([line for line in lines if line.strip()])
             if self._is_shown:
                 console.write(stream, "".join(f"{self._prefix}{line}\n" for line in lines))

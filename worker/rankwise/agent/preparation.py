@@ -16,6 +16,7 @@ from rankwise.agent.reaper import Reaper
 from rankwise.agent.settings import Settings
 from rankwise.agent.workspace import Workspace
 from rankwise.console import log
+from rankwise.diagnosis.deaths import Death, explain
 from rankwise.protocol.verdict import MESSAGE_BYTES, Cause, Verdict
 from rankwise.text import one_line
 
@@ -75,7 +76,7 @@ class Preparation:
         self._say("running prepare")
         exported, retries = self._settings.home / "exported.json", 0
         while failure := await self._run_shell(script, env, str(exported)):
-            failure = replace(failure, message=f"prepare {failure.message}")
+            failure = replace(failure, message=f"prepare {failure.message}", echo=None)
             if failure.cause == Cause.SETUP or retries >= self._settings.read_policy().max_restarts:
                 self._give_up(failure)
                 return env
@@ -99,9 +100,11 @@ class Preparation:
         label = f"node {self._settings.place.node} prepare"
         launch = Launch(label, command, env, self._workspace.existing_folder)
         self._shell = Ranks([launch], self._reaper, self._shell_changed.set)
-        while not (self._shell.done or self._shell.failures):
+        while not (self._shell.done or self._shell.mistakes or self._shell.exit_codes):
             await self._wait_for_shell()
-        return next(iter(self._shell.failures), None)
+        if code := self._shell.exit_codes.get(None):
+            return explain(Death(None, code, self._shell.tail(None)))
+        return next(iter(self._shell.mistakes), None)
 
     async def _stop_shell(self) -> None:
         if self._shell:

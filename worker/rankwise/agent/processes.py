@@ -40,12 +40,14 @@ class Process:
         mask = _status(self.pid, "SigCgt")
         return bool(mask and int(mask, 16) >> (number - 1) & 1)
 
-    def has_variable(self, assignment: str) -> bool:
-        try:
-            environment = Path(f"/proc/{self.pid}/environ").read_bytes()
-        except OSError:
-            return False
-        return assignment.encode() in environment.split(b"\0")
+    @property
+    def command(self) -> list[str]:
+        return _strings(self.pid, "cmdline")
+
+    @property
+    def environment(self) -> list[str]:
+        """As it was at the start, in assignments."""
+        return _strings(self.pid, "environ")
 
 
 class Tree:
@@ -86,12 +88,35 @@ def send(number: int, processes: Iterable[Process]) -> None:
             os.kill(process.pid, number)
 
 
-def is_alive(process: Process) -> bool:
+def is_alive(pid: int) -> bool:
     try:
-        os.getsid(process.pid)
+        os.getsid(pid)
     except ProcessLookupError:
         return False
-    return _status(process.pid, "State") != "Z"
+    return _status(pid, "State") != "Z"
+
+
+def is_stopped(pid: int) -> bool:
+    return _status(pid, "State") in ("T", "t")
+
+
+def is_asleep(thread: int) -> bool:
+    return _status(thread, "State") == "S"
+
+
+def is_runnable(pid: int, apart_from: int = 0) -> bool:
+    """Whether any of its threads has work to do or is reading a disk, or there is no telling."""
+    try:
+        threads = [int(it) for it in os.listdir(f"/proc/{pid}/task")]
+    except OSError:
+        return sys.platform != "linux"
+    return any(_status(it, "State") in ("R", "D") for it in threads if it != apart_from)
+
+
+def _strings(pid: int, file: str) -> list[str]:
+    with contextlib.suppress(OSError):
+        return os.fsdecode(Path(f"/proc/{pid}/{file}").read_bytes()).split("\0")[:-1]
+    return []
 
 
 def _status(pid: int, field: str) -> str | None:

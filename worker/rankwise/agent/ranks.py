@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from rankwise.agent import exits, processes
+from rankwise.agent import mistakes, processes
 from rankwise.agent.output import Output
 from rankwise.agent.processes import Process, Tree
 from rankwise.agent.reaper import Child, Reaper
@@ -39,7 +39,9 @@ class Ranks:
     def __init__(
         self, launches: Sequence[Launch], reaper: Reaper, on_change: Callable[[], None]
     ) -> None:
-        self.failures: list[Verdict] = []
+        self.mistakes: list[Verdict] = []
+        self.exit_codes: dict[int | None, int] = {}  # by rank, those other than 0 before any stop
+        self._launches = launches
         self._on_change = on_change
         self._unfinished = len(launches)
         self._mark = secrets.token_hex(8)
@@ -47,6 +49,7 @@ class Ranks:
         self._watchers: list[asyncio.Task[None]] = []
         self._stopping: asyncio.Task[None] | None = None
         self._stop_began = self._kill_at = math.inf
+        self._spare: Callable[[int], bool] = lambda _: False
         self.gone = False
         for launch in launches:
             env = {**launch.env, MARK: self._mark}
@@ -54,7 +57,9 @@ class Ranks:
                 output = Output(launch.label, launch.is_shown)
                 child = reaper.spawn(launch.command, env, launch.folder, output)
             except (OSError, ValueError) as error:
-                self.failures.append(exits.failed_to_start(launch.command[0], launch.folder, error))
+                self.mistakes.append(
+                    mistakes.failed_to_start(launch.command[0], launch.folder, error)
+                )
                 break
             self._children.append(child)
             self._watchers.append(asyncio.create_task(self._watch(launch, child)))
@@ -68,14 +73,55 @@ class Ranks:
     def stopping(self) -> bool:
         return self._stopping is not None
 
+    @property
+    def has_launcher(self) -> bool:
+        return self._launches[0].rank is None
+
+    @property
+    def pids(self) -> list[int]:
+        return [child.pid for child in self._children]
+
+    @property
+    def running(self) -> dict[int, int]:
+        """The pid that each rank was started with."""
+        started = zip(self._launches, self._children, strict=False)
+        alive = ((launch.rank, child.pid) for launch, child in started if not child.exit.done())
+        return {rank: pid for rank, pid in alive if rank is not None}
+
+    @property
+    def is_draining(self) -> bool:
+        """Whether an exit has yet to be recorded."""
+        watched = zip(self._children, self._watchers, strict=True)
+        return any(child.exit.done() and not watcher.done() for child, watcher in watched)
+
+    @property
+    def lines(self) -> int:
+        return sum(child.output.lines for child in self._children)
+
+    def tail(self, rank: int | None) -> list[str]:
+        """Behind a launcher, ranks share their output."""
+        for launch, child in zip(self._launches, self._children, strict=False):
+            if launch.rank in (rank, None):
+                return list(child.output.tail)
+        return []
+
+    def reveal(self, rank: int) -> None:
+        for launch, child in zip(self._launches, self._children, strict=False):
+            if launch.rank == rank:
+                child.output.reveal()
+
     def forward(self, number: int) -> None:
         tree = Tree()
         for child in self._running():
             family = [process for process in tree.family(child.pid) if not process.is_shell]
             processes.send(number, tree.scripts(child.pid)[0] or family[:1])
 
-    def stop(self, grace: float) -> None:
-        """SIGTERM now and SIGKILL after `grace`. Calling again can only extend the grace."""
+    def stop(self, grace: float, spare: Callable[[int], bool] = lambda _: False) -> None:
+        """SIGTERM now and SIGKILL after `grace`. Calling again can only extend the grace.
+
+        A pid gets no SIGTERM for as long as `spare` says so.
+        """
+        self._spare = spare
         if self._stopping is None:
             self._stop_began = self._kill_at = time.monotonic()
             self._stopping = asyncio.create_task(self._stop())
@@ -89,13 +135,12 @@ class Ranks:
         if self._stopping:
             return
         if launch.refusal_file and os.path.exists(launch.refusal_file):
-            self.failures.append(exits.refused(launch.refusal_file))
+            self.mistakes.append(mistakes.refused(launch.refusal_file))
         elif code == 0:
             self._unfinished -= 1
         else:
             await child.output.drain(DRAIN_SECONDS)
-            self.failures.append(exits.exited(code, list(child.output.tail), launch.rank))
-            child.output.reveal()
+            self.exit_codes[launch.rank] = code
         self._on_change()
 
     async def _stop(self) -> None:
@@ -123,10 +168,18 @@ class Ranks:
         await self._ask_to_stop(wrappers, held)
 
     async def _ask_to_stop(self, group: Iterable[Process], held: Iterable[Process] = ()) -> None:
-        alive = list(filter(processes.is_alive, group))
-        processes.send(signal.SIGTERM, alive)
-        processes.send(signal.SIGCONT, held)
-        while any(map(processes.is_alive, alive)) and time.monotonic() < self._kill_at:
+        alive = unasked = [it for it in group if processes.is_alive(it.pid)]
+        while True:
+            due = [it for it in unasked if not self._spare(it.pid)]
+            unasked = [it for it in unasked if it not in due]
+            processes.send(signal.SIGTERM, due)
+            # A stopped process would only see it once the grace is over.
+            processes.send(signal.SIGCONT, [it for it in due if processes.is_stopped(it.pid)])
+            processes.send(signal.SIGCONT, held)
+            if time.monotonic() >= self._kill_at or not any(
+                processes.is_alive(it.pid) for it in alive
+            ):
+                return
             await asyncio.sleep(POLL_SECONDS)
 
     async def _drain(self, seconds: float) -> None:
@@ -134,10 +187,10 @@ class Ranks:
 
     def _everything(self) -> list[Process]:
         """Not simply all descendants: PID 1 also adopts what `kubectl exec` left running."""
-        tree, sessions = Tree(), {child.pid for child in self._children}
+        tree, sessions = Tree(), set(self.pids)
         return [
             process
             for top in tree.adopted()
-            if top.session in sessions or top.has_variable(f"{MARK}={self._mark}")
+            if top.session in sessions or f"{MARK}={self._mark}" in top.environment
             for process in tree.family(top.pid)
         ]

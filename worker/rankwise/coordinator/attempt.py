@@ -1,16 +1,24 @@
 """What the coordinator knows about the one attempt whose ranks may be alive."""
 
 import math
-from dataclasses import dataclass, field
+import signal
+from dataclasses import dataclass, field, replace
 
-from rankwise.protocol.messages import LEASE_SECONDS, NodeState, Store
-from rankwise.protocol.verdict import Verdict
+from rankwise.coordinator.vigil import Vigil
+from rankwise.diagnosis.blame import blame, distance_from_cause
+from rankwise.protocol.messages import LEASE_SECONDS, Inquest, NodeState, Store
+from rankwise.protocol.verdict import Cause, Echo, Verdict
 
 # For SIGKILL to take effect, and for the tick on which an agent notices its lease has run out.
 FENCE_MARGIN_SECONDS = 3.0
-# "Connection reset by peer" can arrive before the exit of the peer that caused it. Stopping that
-# peer at once would destroy the evidence.
+# Stopping the others at once would hide that they were about to fail in the same way. So they run
+# until each has failed or is waiting, which mostly takes milliseconds. Before the first step, ranks
+# can be seconds apart.
+SETTLE_SECONDS, SETTLE_AT_START_SECONDS = 0.5, 3.0
+# "Connection reset by peer" can arrive before the exit of the peer that caused it.
 ECHO_PATIENCE_SECONDS = 1.0
+SURVEY_AFTER_SECONDS, SURVEY_SECONDS = 0.25, 3.0
+_KILLED = 128 + signal.SIGKILL
 
 
 @dataclass
@@ -18,15 +26,20 @@ class Attempt:
     number: int
     started: float
     members: dict[int, str]  # each node's agent, by its instance
+    vigil: Vigil
     store: Store | None = None
     flaw: str | None = None
-    stop_at: float = math.inf
+    stall: Verdict | None = None
+    inquest: Inquest | None = None
     stopping: bool = False
     grace: float = 0.0
     done: set[int] = field(default_factory=set)
-    evidence: dict[int, Verdict] = field(default_factory=dict)
     live: set[int] = field(init=False)  # nodes that may still have ranks
     unreachable: dict[int, float] = field(default_factory=dict)  # when each was last in touch
+    _evidence: dict[int | None, Verdict] = field(default_factory=dict)  # by node, or our own
+    _lead: Verdict | None = None  # the closest to a cause so far
+    _failed_at: float = math.inf
+    _settled: set[int] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         self.live = set(self.members)
@@ -35,25 +48,73 @@ class Attempt:
         """Takes a member's own word about this attempt."""
         self.unreachable.pop(node, None)
         if state.failure:
-            known = self.evidence.get(node)
-            if known is None or not known.took_the_node or not state.failure.is_echo:
-                self.evidence[node] = state.failure
-            patience = ECHO_PATIENCE_SECONDS if state.failure.is_echo else 0
-            self.stop_at = min(self.stop_at, now + patience)
+            known = self._evidence.get(node)
+            if known is None or not known.took_the_node or not state.failure.echo:
+                self.accuse(node, state.failure, now)
         if state.done:
             self.done.add(node)
         elif state.leaving_in is not None:
             self.grace = max(self.grace, state.leaving_in)
         if not state.busy:
             self.live.discard(node)
+        if not state.busy or (state.settled and state.settled == self.inquest):
+            self._settled.add(node)
+        else:
+            self._settled.discard(node)
+
+    def accuse(self, node: int | None, verdict: Verdict, now: float) -> None:
+        if (known := self._evidence.get(node)) and known.echo and not verdict.echo:
+            del self._evidence[node]  # so that it counts as heard only now
+        self._evidence[node] = verdict
+        self._lead = min(self._lead or verdict, verdict, key=distance_from_cause)
+        self._failed_at = min(self._failed_at, now)
+
+    def inquire(self, now: float, has_stepped: bool) -> bool:
+        """Moves the inquest on, and says whether the time has come to stop the ranks."""
+        if not (lead := self._lead):
+            return False
+        age, is_explained = now - self._failed_at, not (lead.echo or lead.is_standstill)
+        if is_explained and (lead.cause == Cause.SETUP or lead.took_the_node):
+            return True
+        needs_survey = lead.is_standstill or (lead.echo and age >= SURVEY_AFTER_SECONDS)
+        inquest = Inquest.SURVEY if needs_survey else Inquest.SETTLE
+        if inquest != self.inquest:
+            self.inquest, self._settled = inquest, self._settled - self.live
+        is_settled = len(self._settled) == len(self.members)
+        if is_explained:
+            limit = SETTLE_SECONDS if has_stepped else SETTLE_AT_START_SECONDS
+            return is_settled or lead.exit_code == _KILLED or age >= limit
+        has_waited = lead.is_standstill or age >= ECHO_PATIENCE_SECONDS
+        return (is_settled and has_waited) or age >= SURVEY_SECONDS
+
+    def verdict(self) -> Verdict:
+        """A rank's own failure if there is one, and else what the survey has found."""
+        verdict = blame(self._evidence.values())
+        assert verdict, "an attempt stops only on evidence"
+        if verdict.took_the_node or not (verdict.echo or verdict.is_standstill):
+            return verdict
+        found = self.vigil.post_mortem()
+        if not found or found.cause == Cause.DEADLOCK:
+            return found or verdict
+        if verdict.is_standstill:
+            # The survey adds lines, but also takes in ranks that have only just paused.
+            is_same = (found.cause, found.rank) == (verdict.cause, verdict.rank)
+            return found if is_same else verdict
+        if self.vigil.has_gone(found.rank):
+            return replace(found, cause=Cause.DEADLOCK)
+        if verdict.echo == Echo.TIMED_OUT:
+            message = f"{found.message} until PyTorch's timeout"
+            return replace(
+                found, message=message, hint=found.hint if found.traceback else verdict.hint
+            )
+        return verdict
 
     def lose(self, node: int, verdict: Verdict, last_contact: float | None) -> None:
         """Gives up on a member. `last_contact` is None if its ranks are known to be gone."""
         if node not in self.live:
             return
         if node not in self.done:
-            self.evidence[node] = verdict
-            self.stop_at = -math.inf
+            self.accuse(node, verdict, now=-math.inf)
         if last_contact is None:
             self.live.discard(node)
         else:

@@ -5,13 +5,14 @@ import contextlib
 import socket
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from rankwise.console import log
 from rankwise.coordinator import roster
 from rankwise.coordinator.state import Coordinator
 from rankwise.protocol import channel as wire
 from rankwise.protocol.channel import Channel
-from rankwise.protocol.history import Policy
+from rankwise.protocol.history import History, Policy
 from rankwise.protocol.messages import (
     LEASE_SECONDS,
     Action,
@@ -22,12 +23,18 @@ from rankwise.protocol.messages import (
     NodeState,
     Observe,
     Order,
+    Phase,
+    Report,
     Welcome,
 )
+from rankwise.protocol.signs import Pulse, Sighting
+from rankwise.protocol.verdict import Verdict
 
 TICK_SECONDS = 0.25
 # How long a finished coordinator stays for those who have not heard the outcome.
 LINGER_SECONDS = 5.0
+# Each report costs the operator a write of status.
+PROGRESS_SECONDS = 10.0
 
 
 class Server:
@@ -37,6 +44,7 @@ class Server:
         token: str,
         incarnation: int,
         read_policy: Callable[[], Policy],
+        is_observed: bool = True,
     ) -> None:
         self._coordinator = coordinator
         self._token, self._welcome = token, Welcome(incarnation)
@@ -44,12 +52,12 @@ class Server:
         self._agents: dict[int, Channel] = {}
         self._heard: dict[Channel, float] = {}
         self._observers: set[Channel] = set()
-        self._outcome_observed = False
+        self._outcome_observed = not is_observed  # on plain machines nobody will ask
         self._logged: dict[int, tuple[str | None, Hardware]] = {}
         self._order = coordinator.order()
         self._report = coordinator.report()
         # Time stands still while this process is frozen: that is no evidence of others' silence.
-        self._now = 0.0
+        self._now = self._reported = 0.0
 
     async def serve(self, listener: socket.socket) -> None:
         server = await asyncio.start_server(
@@ -79,10 +87,9 @@ class Server:
         outcome = self._coordinator.outcome
         if not outcome:
             return False
-        # A termination message holds only the last verdict.
-        return bool(self._agents) or (
-            len(outcome.history.failures) > 1 and not self._outcome_observed
-        )
+        # A termination message holds only the last verdict, without its traceback.
+        has_more = outcome.history != outcome.history.brief()
+        return bool(self._agents) or (has_more and not self._outcome_observed)
 
     def _tick(self) -> None:
         for channel, heard in self._heard.items():
@@ -123,6 +130,8 @@ class Server:
                 if isinstance(message, Heartbeat):
                     coordinator.heartbeat(node, self._now)
                     channel.send(message)
+                elif isinstance(message, Pulse | Sighting):
+                    coordinator.observe(node, message, self._now)
                 elif isinstance(message, NodeState):
                     if message.failure:
                         coordinator.policy = self._read_policy()
@@ -149,8 +158,10 @@ class Server:
         order = self._coordinator.order()
         if order == self._order:
             return
-        _log_change(self._order, order)
-        if order.action == Action.RUN:
+        _log_change(self._order, order, self._coordinator.history)
+        if self._coordinator.outcome:
+            self._publish_report()  # before any termination message, which says less
+        if order.action == Action.RUN and not order.inquest:
             self._log_new_nodes()
         self._order, line = order, wire.encode(order)
         for node, channel in self._agents.items():
@@ -169,21 +180,35 @@ class Server:
             log("\n".join(filter(None, [*lines, warning])))
 
     def _publish_report(self) -> None:
-        report = self._coordinator.report()
-        if report != self._report:
-            self._report = report
+        old, report = self._report, self._coordinator.report()
+        is_due = (
+            not (old.progress or old.is_stalled) or self._now - self._reported >= PROGRESS_SECONDS
+        )
+        if old.is_stalled and report.is_stalled and not is_due:
+            return  # the odd rank's line may change on every look
+        if report != (old if is_due else replace(old, progress=report.progress)):
+            _log_stall(old, report, self._coordinator.stall)
+            self._report, self._reported = report, self._now
             for channel in self._observers:
                 self._send_report(channel)
 
     def _send_report(self, channel: Channel) -> None:
         channel.send(self._report)
-        self._outcome_observed = self._coordinator.outcome is not None
+        self._outcome_observed |= self._coordinator.outcome is not None
 
 
-def _log_change(old: Order, new: Order) -> None:
-    verdict = new.history.last_failure
-    if verdict and verdict != old.history.last_failure:
-        log(f"attempt {verdict.attempt} failed ({verdict.cause}): {verdict}")
+def _log_stall(old: Report, new: Report, stall: Verdict | None) -> None:
+    if stall and not old.is_stalled:
+        log("\n".join(filter(None, [new.message, stall.traceback])))
+    elif old.is_stalled and not new.is_stalled and new.phase == Phase.RUNNING:
+        log(f"attempt {new.history.attempt} is making progress again")
+
+
+def _log_change(old: Order, new: Order, history: History) -> None:
+    verdict = history.last_failure
+    if verdict and new.history.last_failure != old.history.last_failure:
+        summary = f"attempt {verdict.attempt} failed ({verdict.cause}): {verdict.with_hint}"
+        log("\n".join(filter(None, [summary, verdict.traceback])))
     if new.action == Action.RUN and new.history.attempt != old.history.attempt:
         log(f"starting attempt {new.history.attempt}")
     elif new.action in (Action.SUCCEED, Action.FAIL) and new.action != old.action:

@@ -4,6 +4,9 @@ import ipaddress
 from dataclasses import dataclass, replace
 
 from rankwise.coordinator.attempt import Attempt
+from rankwise.coordinator.progress import Meter
+from rankwise.coordinator.vigil import Vigil
+from rankwise.diagnosis.blame import pronounce
 from rankwise.protocol.history import PROGRESS_SECONDS, History, Policy
 from rankwise.protocol.messages import (
     LEASE_SECONDS,
@@ -16,7 +19,8 @@ from rankwise.protocol.messages import (
     Report,
     Store,
 )
-from rankwise.protocol.verdict import Cause, Verdict, blame
+from rankwise.protocol.signs import Progress, Pulse, Sighting
+from rankwise.protocol.verdict import Cause, Verdict
 from rankwise.text import count, name_nodes
 
 
@@ -44,10 +48,16 @@ class Coordinator:
         self._ready: set[int] = set()
         self._attempt: Attempt | None = None
         self._unfit: Verdict | None = None
+        self._meter = Meter()
+        self._progress: Progress | None = None  # as of the latest tick
 
     @property
     def has_live_attempt(self) -> bool:
         return self._attempt is not None
+
+    @property
+    def stall(self) -> Verdict | None:
+        return self._attempt.stall if self._attempt and not self._attempt.stopping else None
 
     def roster(self) -> dict[int, tuple[str | None, Hardware]]:
         """Each node's machine and hardware."""
@@ -70,6 +80,10 @@ class Coordinator:
         self._seats[join.node] = _Seat(join, join.state, now)
         if not self._attempt and not self.outcome:
             self.history = self.history.merge(join.history)
+        if self._attempt and not self._attempt.stopping:
+            self._attempt.vigil.forget(join.node)
+        if join.pulse:
+            self.observe(join.node, join.pulse, now)
         self.update(join.node, join.state, now)
         return None
 
@@ -86,6 +100,14 @@ class Coordinator:
         if state.unfit and not state.unfit.is_disruption:
             self._unfit = self._unfit or state.unfit
         self._advance(now)
+
+    def observe(self, node: int, sign: Pulse | Sighting, now: float) -> None:
+        if sign.attempt != self.history.attempt or not self.history.is_open:
+            return
+        if isinstance(sign, Pulse):
+            self._meter.hear(node, sign, now)
+        elif self._attempt and not self._attempt.stopping:
+            self._attempt.vigil.see(node, sign, now)
 
     def heartbeat(self, node: int, now: float) -> None:
         self._seats[node].heard = now
@@ -106,7 +128,11 @@ class Coordinator:
             attempt.expire_leases(now)
             if not attempt.stopping and now - attempt.started >= PROGRESS_SECONDS:
                 self.history = replace(self.history, disruptions=0)
+            if not (attempt.stopping or attempt.inquest):
+                self._keep_vigil(attempt, now)
         self._advance(now)
+        is_stepping = bool(self._attempt and not (self._attempt.stall or self._attempt.stopping))
+        self._progress = self._meter.progress(self.history, now, is_stepping)
 
     def order(self) -> Order:
         attempt, policy = self._attempt, self.policy
@@ -115,11 +141,19 @@ class Coordinator:
         )
         if self.outcome:
             action = Action.SUCCEED if self.outcome.phase == Phase.SUCCEEDED else Action.FAIL
-            return replace(order, action=action, message=self.outcome.message)
+            return replace(
+                order, action=action, message=self.outcome.message, progress=self.outcome.progress
+            )
         if attempt and attempt.stopping:
             return replace(order, grace=attempt.grace)
         if attempt:
-            return replace(order, action=Action.RUN, store=attempt.store, flaw=attempt.flaw)
+            return replace(
+                order,
+                action=Action.RUN,
+                store=attempt.store,
+                flaw=attempt.flaw,
+                inquest=attempt.inquest,
+            )
         return order
 
     def applies_to(self, order: Order, node: int) -> bool:
@@ -132,7 +166,9 @@ class Coordinator:
         attempt, history = self._attempt, self.history
         if attempt and not attempt.stopping:
             message = f"attempt {attempt.number} is running on {count(self._nodes, 'node')}"
-            return Report(Phase.RUNNING, message, history)
+            if attempt.stall:
+                message = f"attempt {attempt.number} has stalled: {attempt.stall.with_hint}"
+            return Report(Phase.RUNNING, message, history, self._progress, bool(attempt.stall))
         if attempt:
             message = f"stopping attempt {attempt.number} on {name_nodes(attempt.live)}"
             if silent := attempt.live & attempt.unreachable.keys():
@@ -142,7 +178,25 @@ class Coordinator:
             message = f"waiting for {name_nodes(late)}"
             doing = ((node, seat.state.preparing) for node, seat in sorted(self._seats.items()))
             message += next((f"; node {node}: {what}" for node, what in doing if what), "")
-        return Report(Phase.PENDING if history.attempt < 0 else Phase.RESTARTING, message, history)
+        phase = Phase.PENDING if history.attempt < 0 else Phase.RESTARTING
+        return Report(phase, message, history, self._progress)
+
+    def _keep_vigil(self, attempt: Attempt, now: float) -> None:
+        vigil, timeout = attempt.vigil, self.policy.hang_timeout_seconds
+        vigil.feel(self._meter.pulse, now)
+        # A node that is out of touch may have moved on, so that time does not count.
+        known = min((self._seats[node].heard for node in attempt.live - attempt.done), default=now)
+        stall = vigil.stall(known)
+        attempt.stall = stall and self._locate(stall, attempt)
+        if verdict := vigil.deadlock(known) or (timeout and vigil.stall(known, timeout)):
+            attempt.accuse(None, verdict, now)
+
+    def _locate(self, verdict: Verdict, attempt: Attempt) -> Verdict:
+        if verdict.rank is None or not verdict.is_standstill:
+            return verdict
+        node = attempt.vigil.node_of(verdict.rank)
+        node = verdict.rank // self.procs if node is None else node
+        return replace(verdict, node_index=node, node_name=self._seats[node].join.machine)
 
     def _is_member(self, node: int) -> bool:
         attempt = self._attempt
@@ -162,26 +216,34 @@ class Coordinator:
             self._attempt = self._inherit(now)
         if attempt := self._attempt:
             if not attempt.stopping and len(attempt.done) == self._nodes:
-                self._finish(Phase.SUCCEEDED, "every rank exited with code 0")
-            elif now >= attempt.stop_at:
+                self._finish(Phase.SUCCEEDED, "every rank exited with code 0", now)
+            elif attempt.stopping or attempt.inquire(now, self._meter.has_stepped):
                 attempt.stopping = True
                 attempt.grace = max(attempt.grace, self.policy.stop_grace_seconds)
                 if not attempt.live:
-                    self._settle(attempt)
+                    self._settle(attempt, now)
         if self._attempt or self.outcome or self.history.is_open:
             return
         if self._unfit:
             self.history = self.history.record(self._unfit)
-            self._finish(Phase.FAILED, f"the job cannot start: {self._unfit}")
+            self._finish(Phase.FAILED, f"the job cannot start: {self._unfit.with_hint}", now)
         elif len(self._ready) == self._nodes:
             self.history = replace(self.history, attempt=self.history.attempt + 1)
             self._attempt = self._new_attempt(now)
+            self._meter.begin(now)
 
     def _new_attempt(self, now: float) -> Attempt:
         members = {node: seat.join.instance for node, seat in self._seats.items()}
         flaws = ((node, seat.state.hardware.flaw) for node, seat in self._seats.items())
         flaw = next((f"node {node}'s {flaw}" for node, flaw in flaws if flaw), None)
-        return Attempt(self.history.attempt, now, members, self._store(), flaw)
+        return Attempt(
+            self.history.attempt,
+            now,
+            members,
+            Vigil(self._nodes * self.procs, now),
+            self._store(),
+            flaw,
+        )
 
     def _store(self) -> Store | None:
         """On plain machines, only the others know at which of its addresses node 0 is found."""
@@ -195,8 +257,7 @@ class Coordinator:
     def _inherit(self, now: float) -> Attempt:
         """The attempt that an earlier coordinator started and did not live to settle."""
         attempt = self._new_attempt(now)
-        attempt.stop_at = now
-        attempt.evidence[0] = self._seats[0].lost("the coordinator was replaced")
+        attempt.accuse(0, self._seats[0].lost("the coordinator was replaced"), now)
         for node, seat in self._seats.items():
             if known := seat.join.predecessor:
                 attempt.members[node] = ""
@@ -207,16 +268,16 @@ class Coordinator:
                 attempt.live.discard(node)
         return attempt
 
-    def _settle(self, attempt: Attempt) -> None:
-        verdict = blame(attempt.evidence.values())
-        assert verdict, "an attempt stops only on evidence"
+    def _settle(self, attempt: Attempt, now: float) -> None:
+        verdict = pronounce(self._locate(attempt.verdict(), attempt), self._nodes * self.procs)
         self._attempt = None
-        self.history = self.history.record(verdict)
+        self.history = self._meter.book(self.history.record(verdict), now)
         if objection := self.history.objection_to_retry(verdict, self.policy):
-            self._finish(Phase.FAILED, f"{objection}: {verdict}")
+            self._finish(Phase.FAILED, f"{objection}: {verdict.with_hint}", now)
         else:
             self.history = self.history.spend(verdict)
 
-    def _finish(self, phase: Phase, message: str) -> None:
+    def _finish(self, phase: Phase, message: str, now: float) -> None:
         self._attempt = None
-        self.outcome = Report(phase, message, self.history)
+        progress = self._meter.progress(self.history, now, is_stepping=True)
+        self.outcome = Report(phase, message, self.history, progress)

@@ -30,21 +30,31 @@ def read_limits(root: Path = Path("/")) -> Limits:
     )
 
 
+def oom_kills(root: Path = Path("/")) -> int:
+    """How many processes the kernel has killed for memory in our cgroup."""
+    for folder, is_v2 in _cgroups(root, "memory"):
+        text = _read(folder / ("memory.events" if is_v2 else "memory.oom_control"))
+        if kills := re.search(r"^oom_kill (\d+)", text, re.MULTILINE):
+            return int(kills[1])
+    return 0
+
+
 def _cpu_quotas(root: Path) -> Iterator[float]:
-    """Of our cgroup and each one above it. A container's own is at the top of its mount."""
+    for folder, is_v2 in _cgroups(root, "cpu"):
+        files = ["cpu.max"] if is_v2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        words = [word for file in files for word in _read(folder / file).split()]
+        if words and words[0].isdecimal():
+            yield int(words[0]) / int(words[1])
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[tuple[Path, bool]]:
+    """Ours and each one above it. A container's own is at the top of its mount."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
-        own = Path(path.lstrip("/"))
-        for group in (own, *own.parents):
-            if not controllers:
-                words = _read(root / "sys/fs/cgroup" / group / "cpu.max").split()
-            elif "cpu" in controllers.split(","):
-                folder = root / "sys/fs/cgroup/cpu" / group
-                words = [_read(folder / f"cpu.cfs_{part}_us") for part in ("quota", "period")]
-            else:
-                break
-            if words and words[0].isdecimal():
-                yield int(words[0]) / int(words[1])
+        own, is_v2 = Path(path.lstrip("/")), not controllers
+        if is_v2 or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / ("" if is_v2 else controller)
+            yield from ((mount / group, is_v2) for group in (own, *own.parents))
 
 
 def _locked_memory(root: Path) -> int | None:

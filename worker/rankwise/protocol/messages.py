@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from rankwise.protocol.codec import Word
 from rankwise.protocol.history import History
+from rankwise.protocol.signs import Progress, Pulse, Sighting
 from rankwise.protocol.verdict import Verdict
 
 HEARTBEAT_SECONDS = 1.0
@@ -32,6 +33,13 @@ class Action(Word):
     STOP = "Stop"  # also means "wait" to a node without ranks
     SUCCEED = "Succeed"
     FAIL = "Fail"
+
+
+class Inquest(Word):
+    """What agents are asked between an attempt's first failure and the order to stop."""
+
+    SETTLE = "Settle"  # say when no rank is about to fail by itself
+    SURVEY = "Survey"  # and where every rank is, since no failure so far explains the others
 
 
 @dataclass(frozen=True)
@@ -69,6 +77,7 @@ class NodeState:
     preparing: str | None = None  # what the node is doing, until it is ready
     unfit: Verdict | None = None  # why it never will be
     hardware: Hardware = Hardware()
+    settled: Inquest | None = None  # the inquest to which it has nothing to add
 
 
 @dataclass(frozen=True)
@@ -87,6 +96,7 @@ class Join:
     predecessor: Predecessor | None = None  # until this agent has run ranks itself
     dialled: str | None = None  # the IP at which it found the coordinator
     shape: tuple[int, ...] = ()  # nodes and ranks per node, as this agent was told
+    pulse: Pulse | None = None
 
 
 @dataclass(frozen=True)
@@ -108,6 +118,8 @@ class Order:
     store: Store | None = None
     message: str = ""
     flaw: str | None = None  # of any node's hardware, which all nodes then allow for
+    inquest: Inquest | None = None
+    progress: Progress | None = None  # with the outcome
 
 
 @dataclass(frozen=True)
@@ -120,6 +132,8 @@ class Report:
     phase: Phase
     message: str
     history: History
+    progress: Progress | None = None
+    is_stalled: bool = False
 
 
 @dataclass(frozen=True)
@@ -131,6 +145,9 @@ class Note:
     history: History = History()
     message: str = ""
     unfit: Verdict | None = None  # why this pod left for another to take its place
+    progress: Progress | None = None  # with the outcome
 
 
-Message = Welcome | Join | Dismissal | Heartbeat | NodeState | Order | Observe | Report
+Message = (
+    Welcome | Join | Dismissal | Heartbeat | NodeState | Pulse | Sighting | Order | Observe | Report
+)

@@ -1,31 +1,36 @@
-"""One failure, explained, and the choice of it among a failed attempt's evidence."""
+"""One failure, explained."""
 
-import re
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from rankwise.protocol.codec import Word
 
-# A verdict has to fit in a termination message beside the outcome.
+# A verdict, without its traceback, has to fit in a termination message beside the outcome.
 MESSAGE_BYTES = 300
 OUTPUT_BYTES = 400
-
-LOST_COORDINATOR = "lost contact with the coordinator"
-_ECHO = re.compile(
-    f"{LOST_COORDINATOR}|Connection (closed|reset) by (remote )?peer|gloo/transport.*Broken pipe"
-    "|remote process exited|DistNetworkError"
-)
+LOCATION_BYTES = 120
+TRACEBACK_BYTES = 8 * 1024
 
 
 class Cause(Word):
+    EXCEPTION = "Exception"
     EXIT_CODE = "ExitCode"
     SIGNAL = "Signal"
     HOST_OUT_OF_MEMORY = "HostOutOfMemory"
+    GPU_OUT_OF_MEMORY = "GpuOutOfMemory"
+    DEADLOCK = "Deadlock"
+    HANG = "Hang"
     SETUP = "Setup"
     DISRUPTED = "Disrupted"
     NODE_LOST = "NodeLost"
     GPU_FAULT = "GpuFault"
+
+
+class Echo(Word):
+    """How a failure that is only the result of another's came about."""
+
+    LOST_PEER = "LostPeer"
+    TIMED_OUT = "TimedOut"
 
 
 def timestamp() -> str:
@@ -42,7 +47,13 @@ class Verdict:
     node_name: str | None = None
     exit_code: int | None = None
     time: str = field(default_factory=timestamp)
+    location: str | None = None
+    hint: str | None = None
     last_output: str | None = None
+    traceback: str | None = None
+    # Only while it is one node's evidence.
+    echo: Echo | None = None
+    alike: tuple[int, ...] | None = None  # the ranks that failed in this way
 
     @property
     def is_disruption(self) -> bool:
@@ -54,23 +65,18 @@ class Verdict:
         return self.is_disruption or (self.cause == Cause.HOST_OUT_OF_MEMORY and self.rank is None)
 
     @property
-    def is_echo(self) -> bool:
-        """Whether this only says that somebody else went away."""
-        return bool(_ECHO.search(f"{self.message}\n{self.last_output}"))
+    def is_standstill(self) -> bool:
+        return self.cause in (Cause.DEADLOCK, Cause.HANG)
+
+    @property
+    def with_hint(self) -> str:
+        return f"{self}; hint: {self.hint}" if self.hint else str(self)
 
     def __str__(self) -> str:
         places = {"rank": self.rank, "node": self.node_index}
         who = " on ".join(f"{word} {index}" for word, index in places.items() if index is not None)
         if self.node_name:
             who += f" ({self.node_name})"
+        if self.location:
+            who = f"{who} at {self.location}".lstrip()
         return f"{who}: {self.message}" if who else self.message
-
-
-def blame(evidence: Iterable[Verdict]) -> Verdict | None:
-    """The verdict that best explains the others. Among equals, the earliest wins."""
-    return min(evidence, key=_distance_from_cause, default=None)
-
-
-def _distance_from_cause(verdict: Verdict) -> tuple[bool, bool, bool]:
-    # Losing a whole node makes healthy ranks fail, never the other way round.
-    return verdict.cause != Cause.SETUP, not verdict.took_the_node, verdict.is_echo

@@ -1,4 +1,5 @@
-"""Makes the job's own `rankwise` importable, refuses a nested launcher and arms `autoInit`.
+"""Makes the job's own `rankwise` importable, refuses a nested launcher, and starts the probe
+and `autoInit`.
 
 A rank can start interpreters of any version, so this file keeps to what Python 3.7 has.
 """
@@ -45,6 +46,11 @@ if sys.version_info >= (3, 10):  # noqa: UP036
         from rankwise.launchers.nesting import refuse_if_nested
 
         refuse_if_nested()
+    _PID = str(os.getpid())
+    if "RANKWISE_PROBE" in os.environ and os.environ.get("RANKWISE_PROBED", _PID) == _PID:
+        from rankwise.probe import main as probe
+
+        probe.start()
     if "RANKWISE_AUTO_INIT" in os.environ:
         from rankwise.library import autoinit
 

@@ -1,0 +1,307 @@
+"""Faulty scripts that know nothing of Rankwise, each with the verdict that it deserves.
+
+Each is one of two training loops with a fault written into it. `bad` is true on the rank that has
+the fault, and the line that the verdict must name ends in `# here`.
+"""
+
+import re
+import textwrap
+from dataclasses import dataclass
+
+from tests.support import jobs
+
+NODES, PROCS = 2, 2
+HEAD = """\
+import ctypes, datetime, os, re, signal, sys, threading, time
+rank = int(os.environ["RANK"])
+bad = rank == {culprit}
+{top}
+import torch, torch.distributed as dist
+{before}
+dist.init_process_group("gloo")
+"""
+PLAIN = """\
+{setup}
+for step in range(6):
+    due = bad and step == 3
+    total = torch.ones(4)
+{body}
+    dist.all_reduce(total)  # loop
+{after}
+dist.barrier()  # end
+dist.destroy_process_group()
+"""
+DDP = """\
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = torch.nn.Linear(4, 4), torch.nn.Linear(4, 1)
+    def forward(self, x):
+        return self.second(self.first(x))  # model
+class Data(torch.utils.data.Dataset):
+    size = 12
+    def __len__(self):
+        return self.size
+    def __getitem__(self, index):
+        return torch.ones(4)
+workers = 0
+{setup}
+model = torch.nn.parallel.DistributedDataParallel(Model())
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+for step, batch in enumerate(torch.utils.data.DataLoader(Data(), 2, num_workers=workers)):
+    due = bad and step == 3
+{body}
+    model(batch).sum().backward()  # loop
+    optimizer.step()
+{after}
+dist.destroy_process_group()  # end
+"""
+
+
+@dataclass(frozen=True)
+class Fault:
+    cause: str
+    says: str  # a pattern for the message
+    line: str | None = "here"  # the comment that marks it
+    blames: bool = True  # whether a rank is named
+    hint: str | None = None
+    loop: str = PLAIN
+    top: str = ""
+    before: str = ""
+    setup: str = ""
+    body: str = ""
+    after: str = ""
+    command: str = "python train.py"
+    launch: str = "PerRank"
+    patience: int | None = None  # hangTimeoutSeconds
+
+    def source(self, culprit):
+        parts = {
+            it: textwrap.dedent(getattr(self, it)) for it in ("top", "before", "setup", "after")
+        }
+        body = textwrap.indent(textwrap.dedent(self.body), "    ")
+        return (HEAD + self.loop).format(culprit=culprit, body=body, **parts)
+
+    def job(self, culprit):
+        return jobs.manifest(
+            nodes=NODES,
+            procsPerNode=PROCS,
+            launch=self.launch,
+            command=["sh", "-c", self.command.replace("CULPRIT", str(culprit))]
+            if ";" in self.command
+            else self.command.split(),
+            files={"train.py": self.source(culprit)},
+            failurePolicy={
+                "maxRestarts": 0,
+                "stopGraceSeconds": 1,
+                "hangTimeoutSeconds": self.patience,
+            },
+        )
+
+    def check(self, status, culprit):
+        [verdict] = status["failures"]
+        lines = enumerate(self.source(culprit).splitlines(), start=1)
+        marked = [f"train.py:{number}" for number, it in lines if it.endswith(f"# {self.line}")]
+        assert len(marked) == (self.line is not None)
+        where = (culprit, culprit // PROCS) if self.blames else (None, None)
+        found = [verdict.get(it) for it in ("cause", "rank", "nodeIndex", "location")]
+        assert found == [self.cause, *where, next(iter(marked), None)], verdict
+        assert re.search(self.says, verdict["message"]), verdict
+        assert self.hint in verdict.get("hint", "") if self.hint else "hint" not in verdict, verdict
+
+
+RAISE = "if due: raise ValueError('bad batch')  # here"
+SLEEP = "if due: time.sleep(600)  # here"
+SEGFAULT = "if due: ctypes.string_at(0)  # here"
+KILL = "if due: os.kill(os.getpid(), signal.SIGKILL)"
+SAME_CALLS = "the same calls"
+# Longer than ranks can be apart as they start on a loaded machine, or that would be the hang.
+PATIENCE = 10
+SHORT_TIMEOUT = "group = dist.new_group(timeout=datetime.timedelta(seconds=4))"
+TORCHRUN = {"launch": "PerNode", "command": "torchrun train.py"}
+
+FAULTS = {
+    "exception in the loop": Fault("Exception", "^ValueError: bad batch$", body=RAISE),
+    "exception in the model": Fault(
+        "Exception", "cannot be multiplied", "model", loop=DDP, body="if due: batch = batch[:, :3]"
+    ),
+    "exception in a DataLoader worker": Fault(
+        "Exception",
+        "^KeyError: 'label'$",
+        loop=DDP,
+        setup="""
+            def item(self, index):
+                return {}["label"] if bad and index == 7 else torch.ones(4)  # here
+            Data.__getitem__, workers = item, 1
+        """,
+    ),
+    "exception on import": Fault(
+        "Exception", "No module named 'apex'", hint="install", top="if bad: import apex  # here"
+    ),
+    "exception before init": Fault(
+        "Exception", "FileNotFound", hint="every node", before="if bad: open('shard.bin')  # here"
+    ),
+    "exception on every rank's import": Fault(
+        "Exception",
+        "^all 4 ranks failed alike: Module",
+        blames=False,
+        hint="install",
+        before="import apex  # here",
+    ),
+    "exception on every rank's step": Fault(
+        "Exception",
+        "^all 4 ranks failed alike: AssertionError",
+        blames=False,
+        body="assert step < 3, f'the loss is NaN on rank {rank}'  # here",
+    ),
+    "exception with a thread that lives on": Fault(
+        "Exception",
+        "bad batch",
+        body=RAISE,
+        setup="threading.Thread(target=time.sleep, args=(600,)).start()",
+    ),
+    "exception with its own hook": Fault(
+        "Exception", "bad batch", body=RAISE, setup="sys.excepthook = lambda *_: print('oops')"
+    ),
+    "exception after the group is destroyed": Fault(
+        "Exception",
+        "bad batch",
+        body="""
+            if due:
+                try:
+                    raise ValueError("bad batch")  # here
+                finally:
+                    dist.destroy_process_group()
+        """,
+    ),
+    "exception that looks like an echo": Fault(
+        "Exception",
+        "Connection reset by peer",
+        body="if due: raise ConnectionResetError(104, 'Connection reset by peer')  # here",
+    ),
+    "exception of a megabyte": Fault(
+        "Exception",
+        r"^ValueError: 0 1 2 .*\.\.\.$",
+        body="if due: raise ValueError('\\n'.join(map(str, range(170_000))))  # here",
+    ),
+    "exception that a shell hides": Fault(
+        "Exception", "bad batch", body=RAISE, command="python train.py || test $RANK = CULPRIT;"
+    ),
+    "exception under torchrun": Fault("Exception", "bad batch", body=RAISE, **TORCHRUN),
+    "unused parameters": Fault(
+        "Exception",
+        "^all 4 ranks failed alike: .*finished reduction",
+        "loop",
+        blames=False,
+        hint="find_unused_parameters",
+        loop=DDP,
+        setup="Model.forward = lambda self, x: self.second(x)",
+    ),
+    "a full disk": Fault(
+        "Exception",
+        "No space left",
+        hint="a disk is full",
+        body="if due: os.write(os.open('/dev/full', os.O_WRONLY), b'weights')  # here",
+    ),
+    "too much memory": Fault(
+        "HostOutOfMemory",
+        "allocate",
+        hint="memory limit",
+        body="if due: torch.empty(2**58)  # here",
+    ),
+    "sys.exit": Fault("ExitCode", "exited with code 3", body="if due: sys.exit(3)  # here"),
+    "sys.exit after a caught exception": Fault(
+        "ExitCode",
+        "code 2 after ZeroDivisionError",
+        body="""
+            try:
+                1 / (not due)  # here
+                dist.all_reduce(total)
+            except Exception:
+                sys.exit(2)
+        """,
+    ),
+    "sys.exit with code 0": Fault(
+        "Deadlock", "exited without entering", hint=SAME_CALLS, body="if due: exit()  # here"
+    ),
+    "os._exit": Fault("ExitCode", "exited with code 5", body="if due: os._exit(5)  # here"),
+    "os._exit with code 0": Fault(
+        "Deadlock", "exited without entering", hint=SAME_CALLS, body="if due: os._exit(0)  # here"
+    ),
+    "segfault": Fault("Signal", "SIGSEGV", body=SEGFAULT),
+    "segfault behind a shell": Fault(
+        "Signal", "SIGSEGV", body=SEGFAULT, command="python train.py; exit $?"
+    ),
+    "abort": Fault("Signal", "SIGABRT", body="if due: os.abort()  # here"),
+    "SIGKILL": Fault("Signal", "^killed by SIGKILL$", line=None, body=KILL),
+    "SIGKILL under torchrun": Fault("Signal", "killed", line=None, body=KILL, **TORCHRUN),
+    "a skipped collective": Fault(
+        "Deadlock",
+        "called barrier .* called all_reduce at train.py",
+        "end",
+        body="if due: continue",
+    ),
+    "an extra collective": Fault(
+        "Deadlock", "called barrier .* called all_reduce", body="if due: dist.barrier()  # here"
+    ),
+    "a different collective": Fault(
+        "Deadlock",
+        "called broadcast .* called all_reduce",
+        body="""
+            if due:
+                dist.broadcast(total, (rank + 1) % 4)  # here
+                continue
+        """,
+    ),
+    "uneven batches": Fault(
+        "Deadlock",
+        "without entering",
+        "end",
+        hint=SAME_CALLS,
+        loop=DDP,
+        setup="Data.size -= 2 * bad",
+    ),
+    "a sleep": Fault(
+        "Hang", "no progress, while ranks .* waited at", body=SLEEP, patience=PATIENCE
+    ),
+    "a loop that holds the GIL": Fault(
+        "Hang",
+        "GIL held",
+        patience=PATIENCE,
+        body="if due: re.match('(a+)+$', 'a' * 64 + 'b')  # here",
+    ),
+    "a hang inside a subgroup": Fault(
+        "Hang",
+        "no progress",
+        patience=PATIENCE,
+        setup="pair = [dist.new_group([0, 1]), dist.new_group([2, 3])][rank // 2]",
+        body=f"{SLEEP}\ndist.all_reduce(total, group=pair)",
+    ),
+    "a rank that never reaches init": Fault(
+        "Hang",
+        "did not reach init_process_group",
+        patience=PATIENCE,
+        before="if bad: time.sleep(600)  # here",
+    ),
+    "a stopped process": Fault(
+        "Hang",
+        "stopped by a signal",
+        line=None,
+        patience=PATIENCE,
+        body="if due: os.kill(os.getpid(), signal.SIGSTOP)",
+    ),
+    "a stale build lock": Fault(
+        "Hang",
+        "build lock",
+        hint="delete the file `lock`",
+        patience=PATIENCE,
+        setup="from torch.utils.file_baton import FileBaton",
+        body="if due: FileBaton('train.py').wait()  # here",
+    ),
+    "PyTorch's own timeout": Fault(
+        "Hang",
+        "until PyTorch's timeout",
+        setup=SHORT_TIMEOUT,
+        body=f"{SLEEP}\ndist.all_reduce(total, group=group)",
+    ),
+}

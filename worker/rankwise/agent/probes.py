@@ -1,0 +1,150 @@
+"""The agent's end of its probes' connections, and what each probe has said."""
+
+import asyncio
+import contextlib
+import hmac
+import math
+import secrets
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from rankwise.console import log
+from rankwise.diagnosis.deaths import FATAL
+from rankwise.protocol import codec
+from rankwise.protocol.samples import Hello, Sample
+from rankwise.protocol.signs import Pulse, Sighting, Stance
+
+_LINE_LIMIT = 1024 * 1024
+_DUMP_LIMIT = 64 * 1024
+
+
+@dataclass
+class Subject:
+    """A process with a probe. Behind a shell, a rank may have several in turn."""
+
+    hello: Hello
+    sample: Sample
+    heard: float
+    moved: float
+    pauses: list[float] = field(default_factory=list)  # the two longest
+    dump: str = ""  # what faulthandler has written since the last sample
+    ended: float = math.inf  # when it first showed that it was ending
+    is_connected: bool = True
+
+    @property
+    def is_trainer(self) -> bool:
+        return self.sample.has_joined or self.sample.pulse.step is not None
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.sample.ending and self.sample.ending.code) or FATAL in self.dump
+
+    @property
+    def has_vanished(self) -> bool:
+        return not (self.is_connected or self.sample.is_goodbye or self.has_failed)
+
+    def take(self, sample: Sample, now: float) -> None:
+        if sample.sighting.marks != self.sample.sighting.marks:
+            is_first_step = self.sample.pulse.step is None and sample.pulse.step is not None
+            self.pauses = [] if is_first_step else sorted([*self.pauses, now - self.moved])[-2:]
+            self.moved = now
+        if sample.ending or sample.is_goodbye:
+            self.ended = min(self.ended, now)
+        self.sample, self.heard = sample, now
+        self.dump = self.dump if FATAL in self.dump else ""
+
+
+@dataclass
+class _Connection:
+    unread: bytes = b""
+    subject: Subject | None = None
+    is_for_dumps: bool = False
+
+
+class Probes:
+    """For one attempt. On plain sockets, so that `catch_up` can read all that has been sent."""
+
+    def __init__(self, on_ending: Callable[[], None]) -> None:
+        self.subjects: list[Subject] = []
+        self._on_ending, self._secret = on_ending, secrets.token_hex(16)
+        self._connections: dict[socket.socket, _Connection] = {}
+        self._loop = asyncio.get_running_loop()
+        self._listener = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
+        self._listener.setblocking(False)
+        self._loop.add_reader(self._listener, self.catch_up)
+
+    @property
+    def address(self) -> str:
+        return f"{self._listener.getsockname()[1]}:{self._secret}"
+
+    def catch_up(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                peer = self._listener.accept()[0]
+                peer.setblocking(False)
+                self._connections[peer] = _Connection()
+                self._loop.add_reader(peer, self._read, peer)
+        for peer in list(self._connections):
+            self._read(peer)
+
+    def ask(self, request: bytes) -> None:
+        for peer, connection in self._connections.items():
+            if connection.subject and not connection.is_for_dumps:
+                with contextlib.suppress(OSError):
+                    peer.send(request)
+
+    def close(self) -> None:
+        for peer in [self._listener, *self._connections]:
+            self._loop.remove_reader(peer)
+            peer.close()
+        self._connections.clear()
+
+    def _read(self, peer: socket.socket) -> None:
+        connection = self._connections[peer]
+        try:
+            while data := peer.recv(65536):
+                self._take(connection, data)
+        except BlockingIOError:
+            return
+        except (OSError, ValueError):
+            pass
+        self._loop.remove_reader(peer)
+        peer.close()
+        del self._connections[peer]
+        if (subject := connection.subject) and not connection.is_for_dumps:
+            subject.is_connected, subject.ended = False, min(subject.ended, time.monotonic())
+            self._loop.call_soon(self._on_ending)
+
+    def _take(self, connection: _Connection, data: bytes) -> None:
+        *lines, connection.unread = (connection.unread + data).split(b"\n")
+        if len(connection.unread) > _LINE_LIMIT:
+            raise ValueError("this is no probe")
+        for line in lines:
+            if not (subject := connection.subject):
+                self._greet(connection, codec.loads(Hello, line))
+            elif connection.is_for_dumps:
+                text = line.decode(errors="replace")
+                subject.dump = f"{subject.dump}{text}\n"[:_DUMP_LIMIT]
+                if text:
+                    log(f"rank {subject.hello.rank}: {text}")
+            else:
+                subject.take(codec.loads(Sample, line), time.monotonic())
+                if subject.sample.ending:
+                    self._loop.call_soon(self._on_ending)
+
+    def _greet(self, connection: _Connection, hello: Hello) -> None:
+        if not hmac.compare_digest(hello.secret.encode(), self._secret.encode()):
+            raise ValueError("this is no probe of this attempt")
+        known = [it for it in self.subjects if it.hello.pid == hello.pid]
+        if not (hello.is_for_dumps and known):
+            now, blank = time.monotonic(), Sample(Pulse(), Sighting(hello.rank, Stance.BUSY))
+            known = [Subject(hello, blank, now, now)]
+            # A shell script can run any number of short programs.
+            self.subjects = [
+                it
+                for it in self.subjects
+                if it.hello.rank != hello.rank or it.is_connected or it.is_trainer
+            ] + known
+        connection.subject, connection.is_for_dumps = known[-1], hello.is_for_dumps

@@ -1,0 +1,215 @@
+"""Watches one node's ranks through one attempt, and tells the coordinator what it sees."""
+
+import asyncio
+import contextlib
+import copy
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from rankwise.agent import evidence, processes, sightings
+from rankwise.agent.environment import Place
+from rankwise.agent.lookout import LOOKOUT_SECONDS, Lookout
+from rankwise.agent.probes import Probes, Subject
+from rankwise.agent.ranks import Launch, Ranks
+from rankwise.agent.reaper import Reaper
+from rankwise.diagnosis import deaths, hints
+from rankwise.diagnosis.blame import blame
+from rankwise.machine.limits import oom_kills
+from rankwise.protocol import samples
+from rankwise.protocol.messages import Inquest
+from rankwise.protocol.signs import STILL_SECONDS, Pulse, Sighting, Stance, combine
+from rankwise.protocol.verdict import Cause, Verdict
+from rankwise.startup import PROBE
+
+LOOK_SECONDS = 0.5
+INQUEST_LOOK_SECONDS = 0.02
+PULSES_PER_SECOND = 500  # from all of a large job's nodes together
+# A rank spins while it waits for NCCL, so only its counts can show that it is waiting.
+GPU_WAIT_SECONDS = 0.1
+
+
+class Watch:
+    def __init__(
+        self,
+        attempt: int,
+        place: Place,
+        launches: Sequence[Launch],
+        reaper: Reaper,
+        send: Callable[[Pulse | Sighting], None],
+        on_change: Callable[[], None],
+    ) -> None:
+        self.settled: Inquest | None = None  # the inquest to which this node has nothing to add
+        self._attempt, self._place, self._send, self._on_change = attempt, place, send, on_change
+        self._started, self._oom_kills = time.monotonic(), oom_kills()
+        self._probes, self._lookout = Probes(self._ranks_changed), Lookout()
+        probed = [replace(it, env=it.env | {PROBE: self._probes.address}) for it in launches]
+        self.ranks = Ranks(probed, reaper, self._ranks_changed)
+        self._inquest: Inquest | None = None
+        self._frozen: list[Subject] | None = None  # as they were before they were told to stop
+        self._verdicts: dict[int | None, Verdict] = {}
+        self._mistake: Verdict | None = None
+        self._told: dict[int, Sighting] = {}
+        self._pulse, self._pulsed = Pulse(attempt), self._started
+        self._dumped: dict[int, float] = {}  # by pid, the silence that a dump was asked about
+        self._was_at_rest = self._is_closed = False
+        self._woken = asyncio.Event()
+        self._task = asyncio.create_task(self._run())
+
+    @property
+    def failure(self) -> Verdict | None:
+        mistakes = filter(None, [*self.ranks.mistakes, self._mistake])
+        return blame([*mistakes, *self._verdicts.values()])
+
+    def pulse(self) -> Pulse:
+        subjects = sorted(evidence.principals(self._subjects).items())
+        pulses = [
+            replace(it.sample.pulse, usual_pause=round(it.pauses[0]) if it.pauses[1:] else 0)
+            for _, it in subjects
+        ]
+        age = time.monotonic() - self._started
+        return replace(combine(pulses), attempt=self._attempt, lines=self.ranks.lines, age=age)
+
+    def start_afresh(self) -> None:
+        """For a new connection, on which the coordinator has forgotten all sightings."""
+        self._told.clear()
+
+    def inquire(self, inquest: Inquest | None) -> None:
+        if inquest != self._inquest:
+            self._inquest, self._was_at_rest = inquest, False
+            self._woken.set()
+
+    def stop(self, grace: float) -> None:
+        if self._frozen is None:
+            self._probes.catch_up()
+            self._frozen = [copy.copy(it) for it in self._probes.subjects]
+            self._judge()
+            self._tell_pulse()
+        self.ranks.stop(grace, spare=self._is_leaving)
+
+    @property
+    def _subjects(self) -> list[Subject]:
+        return self._probes.subjects if self._frozen is None else self._frozen
+
+    def _is_leaving(self, pid: int) -> bool:
+        """After its own exception, a script's exit handlers may be saving something."""
+        return any(
+            it.hello.pid == pid
+            and (ending := it.sample.ending)
+            and not (it.sample.is_goodbye or hints.echo_in(ending.chain))
+            for it in self._probes.subjects
+        )
+
+    def _ranks_changed(self) -> None:
+        if self._is_closed:
+            return
+        self._probes.catch_up()
+        if self.ranks.gone:
+            self._is_closed = True
+            self._task.cancel()
+            self._probes.close()
+        self._judge()
+        if self.ranks.gone and (failure := self.failure) and failure.rank is not None:
+            self.ranks.reveal(failure.rank)
+        if self.ranks.done or self._verdicts:
+            self._tell_pulse()
+        self._on_change()
+
+    async def _run(self) -> None:
+        while self._frozen is None:
+            before, now = (self.failure, self.settled), time.monotonic()
+            self._probes.catch_up()
+            self._judge()
+            self._check_ranks(now)
+            self._tell_sightings(now)
+            if now - self._pulsed >= max(1, self._place.nodes / PULSES_PER_SECOND):
+                self._tell_pulse()
+            if self._inquest:
+                is_at_rest = self._is_at_rest(now)
+                self.settled = self._inquest if is_at_rest and self._was_at_rest else None
+                self._was_at_rest = is_at_rest
+                is_survey = self._inquest == Inquest.SURVEY
+                self._probes.ask(samples.SURVEY if is_survey else samples.SAMPLE_NOW)
+            if before != (self.failure, self.settled):
+                self._on_change()
+            self._woken.clear()
+            with contextlib.suppress(asyncio.TimeoutError):
+                seconds = INQUEST_LOOK_SECONDS if self._inquest else LOOK_SECONDS
+                await asyncio.wait_for(self._woken.wait(), seconds)
+
+    def _judge(self) -> None:
+        has_failed = self._inquest is not None
+        out_of_memory = bool(has_failed or self.ranks.exit_codes) and oom_kills() > self._oom_kills
+        for death in evidence.deaths(self.ranks, self._subjects, has_failed, out_of_memory):
+            verdict = deaths.explain(death)
+            known = self._verdicts.get(death.rank, verdict)
+            self._verdicts[death.rank] = replace(verdict, time=known.time)
+
+    def _check_ranks(self, now: float) -> None:
+        expected, subjects = self._place.world_size, self._subjects
+        # A script of our own starting may change the variable for a program that it runs.
+        for hello in (it.hello for it in subjects if self.ranks.has_launcher):
+            if hello.world_size not in (None, expected) and not self._mistake:
+                self._mistake = Verdict(
+                    Cause.SETUP,
+                    f"the launcher gave its ranks a WORLD_SIZE of {hello.world_size}, but nodes x "
+                    f"procsPerNode is {expected}; make the spec and the launcher's flags agree, "
+                    "and remove any --standalone",
+                )
+        probed = {it.hello.rank for it in subjects if it.is_connected}
+        unprobed = {rank: pid for rank, pid in self.ranks.running.items() if rank not in probed}
+        if unprobed and not self._inquest and LOOK_SECONDS < now - self._started < LOOKOUT_SECONDS:
+            self._mistake = self._mistake or self._lookout.look(unprobed)
+
+    def _tell_pulse(self) -> None:
+        self._pulsed = time.monotonic()
+        if (pulse := self.pulse()) != self._pulse:
+            self._pulse = pulse
+            self._send(pulse)
+
+    def _tell_sightings(self, now: float) -> None:
+        is_survey = self._inquest == Inquest.SURVEY
+        live = evidence.principals(it for it in self._subjects if it.is_connected)
+        for rank, subject in (evidence.principals(self._subjects) | live).items():
+            silence = now - subject.heard if sightings.is_silent(subject, now) else 0
+            is_due = silence >= (sightings.SILENT_SECONDS if is_survey else sightings.DUMP_SECONDS)
+            is_new = self._dumped.get(subject.hello.pid) != subject.heard
+            if is_due and is_new and sightings.ask_for_dump(subject):
+                self._dumped[subject.hello.pid] = subject.heard
+            verdict = self._verdicts.get(rank)
+            sighting = sightings.sight(subject, bool(verdict and verdict.echo), now)
+            if not sighting or not (is_survey or sighting.still >= STILL_SECONDS):
+                sighting = Sighting(rank, Stance.MOVING)
+            if sighting != self._told.get(rank, Sighting(rank, Stance.MOVING)):
+                self._told[rank] = sighting
+                self._send(replace(sighting, attempt=self._attempt))
+
+    def _is_at_rest(self, now: float) -> bool:
+        """Whether each rank has failed or is waiting, so that none is about to fail by itself."""
+        if self.ranks.is_draining:
+            return False
+        live = [it for it in self._subjects if it.is_connected]
+        if self._inquest == Inquest.SURVEY and not all(_is_surveyed(it, now) for it in live):
+            return False
+        probed = {it.hello.rank for it in live} | self._verdicts.keys()
+        starting = [pid for rank, pid in self.ranks.running.items() if rank not in probed]
+        if self.ranks.has_launcher and len(probed) < self._place.procs_per_node:
+            starting = list(self.ranks.pids)
+        tree = processes.Tree() if starting else None
+        return not any(
+            processes.is_runnable(it.pid) for pid in starting if tree for it in tree.family(pid)
+        ) and not any(
+            processes.is_runnable(it.hello.pid, apart_from=it.sample.thread)
+            for it in live
+            if it.hello.rank not in self._verdicts
+            and not (it.sample.awaits_gpu and now - it.moved >= GPU_WAIT_SECONDS)
+        )
+
+
+def _is_surveyed(subject: Subject, now: float) -> bool:
+    if subject.sample.is_goodbye:
+        return False  # its last collectives follow, and then its exit
+    is_mute = sightings.is_silent(subject, now) and (
+        bool(subject.dump) or processes.is_stopped(subject.hello.pid)
+    )
+    return subject.sample.is_surveyed or is_mute

@@ -1,0 +1,52 @@
+"""A job's progress, from its nodes' pulses."""
+
+import math
+from dataclasses import replace
+
+from rankwise.protocol.history import History
+from rankwise.protocol.signs import Progress, Pulse, combine
+
+
+class Meter:
+    def __init__(self) -> None:
+        self._pulses: dict[int, Pulse] = {}  # of the latest attempt
+        self._since = math.inf  # the start of the time that the history does not have yet
+        self._is_booked = False
+        self.has_stepped = False  # in the latest attempt
+
+    @property
+    def pulse(self) -> Pulse:
+        return combine([pulse for _, pulse in sorted(self._pulses.items())])
+
+    def begin(self, now: float) -> None:
+        self._pulses, self._since, self._is_booked = {}, min(self._since, now), False
+        self.has_stepped = False
+
+    def hear(self, node: int, pulse: Pulse, now: float) -> None:
+        if not self._is_booked:
+            self._pulses[node] = pulse
+            self.has_stepped |= pulse.step is not None
+            self._since = min(self._since, now - pulse.age)  # from before this coordinator's time
+
+    def book(self, history: History, now: float) -> History:
+        """The history, with the time of the attempt that has just ended."""
+        history = self._so_far(history, now)
+        self._since, self._is_booked = now, True
+        return history
+
+    def progress(self, history: History, now: float, is_stepping: bool) -> Progress | None:
+        pulse, history = self.pulse, self._so_far(history, now)
+        has_stepped = pulse.step is not None or history.stepping_seconds > 0
+        if not has_stepped:
+            return Progress(metrics=pulse.metrics) if pulse.metrics else None
+        share = history.stepping_seconds / max(history.running_seconds, 1e-3)
+        rate = pulse.rate and (float(f"{pulse.rate:.3g}") if is_stepping else 0.0)
+        return Progress(pulse.step, rate, round(min(share, 1), 3), pulse.metrics)
+
+    def _so_far(self, history: History, now: float) -> History:
+        stepping = 0 if self._is_booked else self.pulse.stepping
+        return replace(
+            history,
+            running_seconds=round(history.running_seconds + max(now - self._since, 0), 2),
+            stepping_seconds=round(history.stepping_seconds + stepping, 2),
+        )

@@ -1,0 +1,67 @@
+"""Keeps the sightings of an attempt's ranks, and asks whether they amount to a standstill."""
+
+from dataclasses import dataclass
+
+from rankwise.diagnosis.deadlocks import prove_deadlock
+from rankwise.diagnosis.stalls import find_stall
+from rankwise.protocol.signs import STILL_SECONDS, Pulse, Sighting, Stance
+from rankwise.protocol.verdict import Verdict
+
+STALL_SECONDS = 20.0
+USUAL_PAUSES = 3
+# Enough for every rank that waits to have read its collectives.
+DEADLOCK_SECONDS = STILL_SECONDS + 1.5
+
+
+@dataclass(frozen=True)
+class _Entry:
+    node: int
+    sighting: Sighting
+    since: float
+
+
+class Vigil:
+    def __init__(self, world_size: int, now: float) -> None:
+        self._world_size = world_size
+        self._entries: dict[int, _Entry] = {}
+        self._pulse, self._wrote = Pulse(), now
+
+    def see(self, node: int, sighting: Sighting, now: float) -> None:
+        if sighting.stance == Stance.MOVING:
+            self._entries.pop(sighting.rank, None)
+        elif 0 <= sighting.rank < self._world_size:
+            self._entries[sighting.rank] = _Entry(node, sighting, now - sighting.still)
+
+    def forget(self, node: int) -> None:
+        self._entries = {rank: it for rank, it in self._entries.items() if it.node != node}
+
+    def feel(self, pulse: Pulse, now: float) -> None:
+        if pulse.lines != self._pulse.lines:
+            self._wrote = now
+        self._pulse = pulse
+
+    def node_of(self, rank: int) -> int | None:
+        return self._entries[rank].node if rank in self._entries else None
+
+    def deadlock(self, now: float) -> Verdict | None:
+        # A rank that has left its group may yet make another.
+        still = self._still(now - DEADLOCK_SECONDS)
+        return prove_deadlock({rank: it for rank, it in still.items() if it.stance != Stance.LEFT})
+
+    def stall(self, now: float, seconds: float | None = None) -> Verdict | None:
+        """One that has lasted `seconds`, or by default long enough to be worth a report."""
+        since = now - (seconds or max(STALL_SECONDS, USUAL_PAUSES * self._pulse.usual_pause))
+        is_idle = self._pulse.step is not None and self._wrote <= since
+        return find_stall(self._still(since), self._world_size, is_idle)
+
+    def post_mortem(self) -> Verdict | None:
+        """From a survey of all ranks, once the attempt has failed for want of one."""
+        everybody = {rank: it.sighting for rank, it in self._entries.items()}
+        return prove_deadlock(everybody) or find_stall(everybody, self._world_size, is_idle=True)
+
+    def has_gone(self, rank: int | None) -> bool:
+        entry = None if rank is None else self._entries.get(rank)
+        return entry is not None and entry.sighting.stance in (Stance.EXITED, Stance.LEFT)
+
+    def _still(self, since: float) -> dict[int, Sighting]:
+        return {rank: it.sighting for rank, it in self._entries.items() if it.since <= since}

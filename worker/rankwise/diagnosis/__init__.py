@@ -1,0 +1,1 @@
+"""From evidence to a verdict. Pure functions, shared by the probe, agent and coordinator."""

@@ -1,0 +1,141 @@
+"""Starts the probe in this interpreter, and runs its thread."""
+
+import _thread
+import contextlib
+import faulthandler
+import os
+import signal
+import sys
+import threading
+import time
+from dataclasses import replace
+from types import ModuleType
+
+from rankwise.library.imports import after_import
+from rankwise.library.topology import whole_number
+from rankwise.probe.exits import preceded
+from rankwise.probe.line import Line
+from rankwise.probe.recorder import C10D
+from rankwise.probe.sampler import Sampler
+from rankwise.probe.steps import STEPS
+from rankwise.protocol.samples import SAMPLE_SECONDS, SURVEY, Hello
+from rankwise.startup import PROBE, PROBED
+
+# Programs in Python whose child is the script.
+_WRAPPERS = ("conda", "mamba", "hatch", "pdm", "pipenv", "poetry", "tox")
+_LOCK_SECONDS = 0.5
+_WATCHDOG_SECONDS = 0.25  # NCCL's notices a finished collective within 0.1 s
+
+
+def start() -> None:
+    if not any(os.path.basename(word) in _WRAPPERS for word in sys.orig_argv[1:2]):
+        with contextlib.suppress(Exception):
+            Probe(*os.environ[PROBE].split(":")).start()
+
+
+class Probe:
+    """Without a RANK it lies dormant until the process joins a group, as under `mp.spawn`."""
+
+    def __init__(self, port: str, secret: str) -> None:
+        self._port, self._secret, self._folder = int(port), secret, os.getcwd()
+        self._sampler = Sampler(self._folder)
+        self._lock = threading.Lock()
+        self._rank: int | None = None
+        self._lines: list[Line] = []
+        self._handles_faults = self._is_over = False
+        self._thread = 0
+
+    def start(self) -> None:
+        if "RANK" in os.environ and "multiprocessing." not in " ".join(sys.orig_argv[:6]):
+            os.environ[PROBED] = str(os.getpid())  # so that its helpers get no probe
+            self._connect(int(os.environ["RANK"]), whole_number(os.environ, "WORLD_SIZE"))
+        sampler = self._sampler
+        sampler.exits.install(self._send, self._say_goodbye)
+        for module, hook in {
+            "torch.optim.optimizer": STEPS.hook_into,
+            "torch.cuda.graphs": sampler.recorder.guard_captures,
+            C10D: self._hook_into_c10d,
+        }.items():
+            after_import(module, preceded(lambda _: None, hook))
+        os.register_at_fork(after_in_child=preceded(lambda: None, self._after_fork))
+        self._start_thread()
+
+    def _connect(self, rank: int, world_size: int | None) -> None:
+        hello = Hello(self._secret, os.getpid(), rank, world_size, self._folder)
+        self._rank = rank
+        self._lines = [Line(self._port, it) for it in (hello, replace(hello, is_for_dumps=True))]
+        dumps = self._lines[1].fd
+        if not faulthandler.is_enabled():
+            faulthandler.enable(dumps)
+            self._handles_faults = True
+        # By default it is ignored, so it can do no harm once the handler has gone.
+        faulthandler.register(signal.SIGURG, dumps)
+
+    def _start_thread(self) -> None:
+        """Unknown to `threading`, and deaf to signals, so that the script does not meet it."""
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            _thread.start_new_thread(self._run, ())
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _run(self) -> None:
+        self._thread = threading.get_native_id()
+        with contextlib.suppress(Exception):
+            while not self._wake():
+                time.sleep(SAMPLE_SECONDS)
+            requests = b""
+            while not self._is_over:
+                self._send(survey=SURVEY in requests)
+                requests = self._lines[0].wait(SAMPLE_SECONDS)
+        if not self._is_over:  # silence would be taken for a held GIL
+            self._hang_up()
+
+    def _wake(self) -> bool:
+        with self._lock:
+            if self._rank is None and (world := self._sampler.recorder.world()) and world[1] > 1:
+                self._connect(*world)
+        return self._rank is not None
+
+    def _send(self, survey: bool = False, goodbye: bool = False) -> None:
+        if not self._lines or not self._lock.acquire(timeout=_LOCK_SECONDS):
+            return
+        try:
+            if self._rank is not None and (goodbye or not self._is_over):
+                self._is_over = goodbye
+                sample = self._sampler.sample(self._rank, survey, goodbye)
+                self._lines[0].send(replace(sample, thread=self._thread))
+        finally:
+            self._lock.release()
+
+    def _say_goodbye(self, is_hurried: bool) -> None:
+        self._send(goodbye=True)
+        if self._lines:
+            self._sampler.read_last_collectives(0 if is_hurried else _WATCHDOG_SECONDS)
+            self._send(goodbye=True)
+
+    def _hook_into_c10d(self, c10d: ModuleType) -> None:
+        def before_destroying(group: object = None) -> None:
+            if group is None or group is c10d.GroupMember.WORLD:
+                self._sampler.note_leaving()
+
+        destroy = preceded(c10d.destroy_process_group, before_destroying)
+        vars(c10d)["destroy_process_group"] = destroy
+        is_old = not hasattr(sys.modules["torch._C._distributed_c10d"], "_dump_fr_trace")
+        if is_old and (size := os.environ.get("TORCH_FR_BUFFER_SIZE")):
+            os.environ.setdefault("TORCH_NCCL_TRACE_BUFFER_SIZE", size)
+
+    def _after_fork(self) -> None:
+        self._lock = threading.Lock()
+        self._hang_up()
+        if self._rank is None:
+            self._start_thread()
+
+    def _hang_up(self) -> None:
+        lines, self._lines = self._lines, []
+        if lines:
+            faulthandler.unregister(signal.SIGURG)
+            if self._handles_faults:
+                faulthandler.disable()
+            for line in lines:
+                line.close()

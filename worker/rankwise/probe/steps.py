@@ -1,0 +1,112 @@
+"""Counts a script's steps, and keeps what it reports."""
+
+import collections
+import math
+import operator
+import sys
+import time
+import warnings
+from types import ModuleType
+from typing import Any
+
+from rankwise.protocol.signs import MAX_METRICS, METRIC_NAME_BYTES, Pulse
+from rankwise.text import one_line
+
+RATE_SECONDS = 10.0
+_MAX_OPTIMIZERS = 4096
+
+
+class _Count:
+    def __init__(self) -> None:
+        self.first: tuple[float, int] | None = None  # when, and which step
+        self.latest: tuple[float, int] | None = None
+        self._window: collections.deque[tuple[float, int]] = collections.deque()
+
+    def reach(self, step: int) -> None:
+        if not self.latest or step != self.latest[1]:
+            self.latest = time.monotonic(), step
+            self.first = self.first or self.latest
+
+    def pulse(self) -> Pulse | None:
+        first, latest, window = self.first, self.latest, self._window
+        if not first or not latest:
+            return None
+        if not window or window[-1] != latest:
+            window.extend([latest] if window else [first, latest])
+        while len(window) > 2 and latest[0] - window[1][0] >= RATE_SECONDS:
+            window.popleft()
+        seconds, steps = latest[0] - window[0][0], latest[1] - window[0][1]
+        rate = steps / seconds if seconds > 0 and steps > 0 else None
+        return Pulse(step=latest[1], rate=rate, stepping=latest[0] - first[0])
+
+
+class Steps:
+    def __init__(self) -> None:
+        self.beats = 0  # any sign of progress
+        self._counted, self._reported = _Count(), _Count()
+        self._round: set[int] = set()  # the optimizers that have had their turn in this step
+        self._metrics: dict[str, float] = {}
+
+    def hook_into(self, optimizer_module: ModuleType) -> None:
+        torch = sys.modules["torch"]
+
+        def after_step(optimizer: object, *_: object) -> None:
+            # Under torch.compile, a count would be guarded on and recompile every step.
+            if not torch.compiler.is_compiling():
+                self._count(optimizer)
+
+        optimizer_module.register_optimizer_step_post_hook(after_step)
+
+    def _count(self, optimizer: object) -> None:
+        """A step ends when an optimizer comes round again. One inside another's does not count."""
+        self.beats += 1
+        caller = sys._getframe(2)
+        frame = caller.f_back
+        while frame:
+            if frame.f_code is caller.f_code:
+                return
+            frame = frame.f_back
+        latest = self._counted.latest
+        if not latest or id(optimizer) in self._round or len(self._round) > _MAX_OPTIMIZERS:
+            self._round.clear()
+            self._counted.reach(latest[1] + 1 if latest else 1)
+        self._round.add(id(optimizer))
+
+    def report(self, step: int | None, metrics: dict[str, float]) -> None:
+        self.beats += 1
+        if step is not None:
+            self._reported.reach(step)
+        merged = self._metrics | metrics
+        if len(merged) > MAX_METRICS:
+            warnings.warn(f"status keeps only the first {MAX_METRICS} metrics", stacklevel=3)
+        self._metrics = dict(list(merged.items())[:MAX_METRICS])
+
+    def pulse(self) -> Pulse:
+        counted, reported = self._counted.pulse() or Pulse(), self._reported.pulse()
+        chosen = reported or counted
+        return Pulse(
+            step=chosen.step,
+            is_reported=reported is not None,
+            rate=chosen.rate,
+            stepping=max(chosen.stepping, counted.stepping),
+            metrics={name: it for name, it in self._metrics.items() if math.isfinite(it)},
+        )
+
+
+STEPS = Steps()
+
+
+def report(step: int | None = None, **metrics: Any) -> None:
+    """Shows a step and some numbers in the job's status. Outside a job it does nothing.
+
+    A metric is a number or a tensor with one element, which is read at once.
+    """
+    if step is not None and not 0 <= operator.index(step) < 2**63:
+        raise ValueError(f"step is {step}, but must be a whole number from 0")
+    numbers = {}
+    for name, value in metrics.items():
+        if not hasattr(value, "__float__"):
+            raise TypeError(f"the metric {name} is a {type(value).__name__}, but must be a number")
+        number = value.item() if hasattr(value, "item") else value
+        numbers[one_line(name, METRIC_NAME_BYTES)] = float(number)
+    STEPS.report(None if step is None else operator.index(step), numbers)

@@ -1,0 +1,43 @@
+"""What a probe tells its agent, as lines of JSON over loopback: a hello, then samples."""
+
+from dataclasses import dataclass
+
+from rankwise.protocol.signs import Pulse, Sighting
+
+SAMPLE_SECONDS = 0.5
+# The agent's requests, of one byte each.
+SAMPLE_NOW, SURVEY = b".", b"?"
+
+
+@dataclass(frozen=True)
+class Hello:
+    secret: str
+    pid: int
+    rank: int
+    world_size: int | None
+    folder: str  # where the script started
+    is_for_dumps: bool = False  # a second connection, on which faulthandler writes plain text
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How the script ended, if by an exception or a call to exit."""
+
+    code: int
+    is_uncaught: bool = False
+    location: str | None = None
+    error: str | None = None  # the exception's type and message, also if it was caught
+    chain: str = ""  # the same for it and for each exception that led to it
+    traceback: str | None = None
+
+
+@dataclass(frozen=True)
+class Sample:
+    pulse: Pulse
+    sighting: Sighting
+    thread: int = 0  # the probe's own
+    has_joined: bool = False  # a process group, at any time
+    awaits_gpu: bool = False  # an NCCL collective is outstanding
+    is_surveyed: bool = False
+    ending: Ending | None = None
+    is_goodbye: bool = False  # the script and its exit handlers are over
