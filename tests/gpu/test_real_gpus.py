@@ -60,3 +60,48 @@ def test_a_local_rank_past_the_gpus_never_reaches_cuda(local):
     source = "import os, rankwise; os.environ.pop('CUDA_VISIBLE_DEVICES', 0); rankwise.init()"
     run = local.spawn("python", "-c", source, RANK="99", WORLD_SIZE="100")
     assert "LOCAL_RANK is not set and RANK is 99" in run.finish(code=1).output
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause", "advice"),
+    [
+        ("torch.cuda.set_device(99)", "Exception", "LOCAL_RANK"),
+        ("torch.empty(2**45, device='cuda')", "GpuOutOfMemory", "smaller batch"),
+        ("torch.ones(1).cuda()[torch.tensor([9]).cuda()].item()", "Exception", "a kernel failed"),
+    ],
+)
+def test_cudas_own_errors_get_their_hints(local, fault, cause, advice):
+    job = jobs.script(f"import torch; {fault}", gpusPerNode=1, failurePolicy={"maxRestarts": 0})
+    [failure] = local.run(job, code=1).status["failures"]
+    assert (failure["cause"], advice in failure["hint"]) == (cause, True)
+
+
+def test_a_slow_nccl_collective_and_a_slow_capture_are_left_alone(local):
+    source = """
+        import rankwise, torch, torch.distributed as dist
+        total = torch.ones(1, device=rankwise.init().device)
+        dist.all_reduce(total)
+        torch.cuda._sleep(15 * 10**9)  # cycles, so the next one stays outstanding for seconds
+        dist.all_reduce(total)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            total += 1
+            time.sleep(6)
+        graph.replay()
+        assert total.item() == 2
+        dist.destroy_process_group()
+    """
+    assert local.run(jobs.script(source, gpusPerNode=1)).status["failures"] == []
+
+
+@pytest.mark.skipif(GPUS < 2, reason="needs two GPUs")
+def test_different_nccl_collectives_are_a_deadlock(local):
+    source = """
+        import rankwise, torch, torch.distributed as dist
+        total = torch.ones(2**24, device=rankwise.init().device)
+        dist.all_reduce(total)
+        dist.barrier() if RANK else dist.all_gather([total.clone(), total.clone()], total)
+        torch.cuda.synchronize()
+    """
+    job = jobs.script(source, gpusPerNode=2, failurePolicy={"maxRestarts": 0})
+    assert [it["cause"] for it in local.run(job, code=1).status["failures"]] == ["Deadlock"]

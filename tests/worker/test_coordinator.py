@@ -3,59 +3,22 @@
 import pytest
 
 from rankwise.coordinator.attempt import FENCE_MARGIN_SECONDS, SURVEY_SECONDS
-from rankwise.coordinator.state import Coordinator
 from rankwise.protocol.history import PROGRESS_SECONDS, History, Policy
 from rankwise.protocol.messages import (
     LEASE_SECONDS,
     Action,
     Inquest,
-    Join,
-    NodeState,
     Phase,
     Predecessor,
     Store,
 )
 from rankwise.protocol.verdict import Cause, Echo, Verdict
+from tests.support.coordinator import CRASH, Job, running
 
 FENCE = LEASE_SECONDS + Policy().stop_grace_seconds + FENCE_MARGIN_SECONDS
-CRASH = Verdict(Cause.EXIT_CODE, "bad batch", rank=1)
 ECHO = Verdict(Cause.EXIT_CODE, "Connection closed by peer", rank=0, echo=Echo.LOST_PEER)
 OOM = Verdict(Cause.HOST_OUT_OF_MEMORY, "killed for memory", node_index=1)
 EVICTED = Verdict(Cause.DISRUPTED, "evicted", node_index=1)
-
-
-class Job(Coordinator):
-    def __init__(self, history=History(), **policy):  # noqa: B008
-        super().__init__(2, Policy(**policy), history)
-        self.now = 0.0
-
-    def arrives(self, node, incarnation=0, predecessor=None, history=History(), **state):  # noqa: B008
-        state = NodeState(store=Store(1234), **state)
-        join = Join(node, incarnation, f"{node}-{incarnation}", state, history, None, predecessor)
-        return self.join(join, self.now)
-
-    def says(self, node, **state):
-        state.setdefault("attempt", self.history.attempt)
-        self.update(node, NodeState(store=Store(1234), **state), self.now)
-
-    def passes(self, seconds, beating=(0, 1)):
-        self.now += seconds
-        for node in beating:
-            self.heartbeat(node, self.now)
-        self.tick(self.now)
-
-    @property
-    def doing(self):
-        return self.order().action, self.history.attempt
-
-
-def running(**policy):
-    job = Job(**policy)
-    for node in (1, 0):
-        job.arrives(node)
-    for node in (0, 1):
-        job.says(node, busy=True)
-    return job
 
 
 def test_the_first_attempt_waits_for_every_node():

@@ -1,0 +1,51 @@
+"""Step time with the probe on, beside torchrun. The two take turns, in ABBA order."""
+
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+SCRIPT = """
+import time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+layers = [it for _ in range(4) for it in (torch.nn.Linear(256, 256), torch.nn.ReLU())]
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
+optimizer, batch = torch.optim.AdamW(model.parameters()), torch.randn(256, 256)
+for step in range(-50, 500):
+    if step == 0:
+        start = time.perf_counter()
+    optimizer.zero_grad()
+    model(batch).square().mean().backward()
+    optimizer.step()
+if dist.get_rank() == 0:
+    print(f"milliseconds {(time.perf_counter() - start) / 500 * 1000}")
+dist.destroy_process_group()
+"""
+LAUNCHERS = ("torchrun", "rankwise-worker")
+PAIRS = int(sys.argv[1]) if sys.argv[1:] else 16
+
+
+def step_time(launcher: str, script: Path) -> float:
+    command = [launcher, "--standalone", "--nproc-per-node=2", str(script)]
+    output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    return float(re.findall(r"milliseconds (\S+)", output)[0])
+
+
+def main() -> None:
+    times: dict[str, list[float]] = {launcher: [] for launcher in LAUNCHERS}
+    with tempfile.TemporaryDirectory() as folder:
+        (script := Path(folder, "train.py")).write_text(SCRIPT)
+        for pair in range(PAIRS):
+            for launcher in LAUNCHERS[:: -1 if pair % 2 else 1]:
+                times[launcher].append(step_time(launcher, script))
+    for launcher, runs in times.items():
+        print(f"{launcher}: {statistics.median(runs):.2f} ms ({min(runs):.2f} to {max(runs):.2f})")
+    ratios = [ours / theirs for theirs, ours in zip(*times.values(), strict=True)]
+    error = statistics.stdev(ratios) / len(ratios) ** 0.5
+    print(f"ratio: {statistics.mean(ratios):.3f}, standard error {error:.3f}")
+
+
+if __name__ == "__main__":
+    main()

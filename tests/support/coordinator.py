@@ -1,0 +1,47 @@
+"""A coordinator of two nodes, in virtual time."""
+
+
+from rankwise.coordinator.state import Coordinator
+from rankwise.protocol.history import History, Policy
+from rankwise.protocol.messages import (
+    Join,
+    NodeState,
+    Store,
+)
+from rankwise.protocol.verdict import Cause, Verdict
+
+CRASH = Verdict(Cause.EXIT_CODE, "bad batch", rank=1)
+
+
+class Job(Coordinator):
+    def __init__(self, history=History(), **policy):  # noqa: B008
+        super().__init__(2, Policy(**policy), history)
+        self.now = 0.0
+
+    def arrives(self, node, incarnation=0, predecessor=None, history=History(), **state):  # noqa: B008
+        state = NodeState(store=Store(1234), **state)
+        join = Join(node, incarnation, f"{node}-{incarnation}", state, history, None, predecessor)
+        return self.join(join, self.now)
+
+    def says(self, node, **state):
+        state.setdefault("attempt", self.history.attempt)
+        self.update(node, NodeState(store=Store(1234), **state), self.now)
+
+    def passes(self, seconds, beating=(0, 1)):
+        self.now += seconds
+        for node in beating:
+            self.heartbeat(node, self.now)
+        self.tick(self.now)
+
+    @property
+    def doing(self):
+        return self.order().action, self.history.attempt
+
+
+def running(**policy):
+    job = Job(**policy)
+    for node in (1, 0):
+        job.arrives(node)
+    for node in (0, 1):
+        job.says(node, busy=True)
+    return job

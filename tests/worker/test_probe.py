@@ -1,0 +1,147 @@
+"""The probe in scripts without PyTorch, under a real agent."""
+
+import os
+import signal
+import sys
+
+import pytest
+
+from tests.support.waiting import until
+
+HEAD = "import os, signal, subprocess, sys, threading, time\nRANK = int(os.environ['RANK'])\n"
+
+
+@pytest.fixture
+def start(local, tmp_path):
+    def start(source, *command, ranks=1):
+        (tmp_path / "train.py").write_text(HEAD + source.replace("\n        ", "\n").strip())
+        words = [sys.executable if it == "python" else it for it in command or ["train.py"]]
+        return local.spawn(sys.executable, "-m", "rankwise", f"--nproc-per-node={ranks}", *words)
+
+    return start
+
+
+def test_the_script_meets_no_thread_no_framework_and_no_stolen_signal(start):
+    source = """
+        import pickle
+        assert threading.active_count() == 1 and "torch" not in sys.modules
+        assert pickle.loads(pickle.dumps((sys.exit, os._exit))) == (sys.exit, os._exit)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        os.kill(os.getpid(), signal.SIGTERM)
+        assert signal.sigwait([signal.SIGTERM]) == signal.SIGTERM
+    """
+    start(source).finish()
+
+
+def test_errors_that_the_script_survives_fail_nothing(start):
+    source = """
+        import code
+        try:
+            1 / 0
+        except Exception:
+            sys.excepthook(*sys.exc_info())
+        code.InteractiveInterpreter().runsource("1 / 0")
+        try:
+            sys.exit(3)
+        except SystemExit:
+            pass
+        for target in (lambda: 1 / 0, lambda: sys.exit(4)):
+            threading.Thread(target=target).start()
+        subprocess.run([sys.executable, "-c", "1 / 0"])
+        if not os.fork():
+            1 / 0
+        os.wait()
+    """
+    start(source).finish()
+
+
+def test_a_helpers_crash_is_not_taken_for_the_ranks(start):
+    source = """
+        subprocess.run([sys.executable, "-c", "import os; os.abort()"])
+        if not os.fork():
+            os.abort()
+        os.wait()
+        raise SystemExit(9)
+    """
+    assert "(ExitCode): rank 0 on node 0: exited with code 9" in start(source).finish(1).output
+
+
+def test_a_script_that_closes_every_descriptor_keeps_its_files_clean(start, tmp_path):
+    source = """
+        os.closerange(3, 100)
+        files = [open(f"data-{index}", "w") for index in range(8)]
+        while len(os.listdir("/proc/self/task")) > 1:
+            time.sleep(0.01)
+    """
+    start(source).finish()
+    assert {path.read_text() for path in tmp_path.glob("data-*")} == {""}
+
+
+def test_a_wrapper_may_try_again_after_an_exception(start):
+    source = "assert os.path.exists('tried') or open('tried', 'w').close()"
+    start(source, "sh", "-c", 'until "$0" train.py; do sleep 1; done', "python").finish()
+
+
+def test_exit_handlers_may_finish_after_an_exception(start, tmp_path):
+    source = """
+        import atexit
+        def save():
+            while os.path.exists(f"/proc/{open('peer').read()}"):
+                time.sleep(0.01)
+            print("saved")
+        if RANK:
+            open("part", "w").write(str(os.getpid())), os.rename("part", "peer"), time.sleep(600)
+        while not os.path.exists("peer"):
+            time.sleep(0.01)
+        atexit.register(save)
+        raise ValueError("bad batch")
+    """
+    run = start(source, ranks=2).finish(1)
+    assert run.said("saved") == [0]
+    assert "rank 0 on node 0 at train.py:13: ValueError: bad batch" in run.output
+
+
+@pytest.mark.parametrize(
+    ("source", "verdict"),
+    [
+        ("def broken(:", "at train.py:3: SyntaxError"),
+        ("import json; json.loads('{')", "at train.py:3: json.decoder.JSONDecodeError"),
+        (
+            "import faulthandler; faulthandler.enable(); os.abort()",
+            "at train.py:3: killed by SIGABRT",
+        ),
+        (
+            "os.execv(sys.executable, [sys.executable, '-c', '1 / 0'])",
+            "at <string>:1: ZeroDivision",
+        ),
+    ],
+)
+def test_the_users_line_is_found(start, source, verdict):
+    assert verdict in start(source).finish(1).output
+
+
+def test_a_command_that_is_not_python_gets_a_verdict_and_a_hint(start):
+    output = start("", "sh", "-c", "echo 'tar: No space left on device'; exit 2").finish(1).output
+    assert "code 2; last output: tar: No space left on device; hint: a disk is full" in output
+
+
+def test_stacks_are_dumped_on_demand_with_the_gil_held(start):
+    source = """
+        import ctypes
+        print("pid", os.getpid()), ctypes.PyDLL(None).pause(), time.sleep(600)
+    """
+    run = start(source).wait_for(r"pid \d+")
+    os.kill(int(run.output.split("pid ")[1].split()[0]), signal.SIGURG)
+    until(lambda: 'train.py", line 4 in <module>' in run.output)
+    assert run.process.poll() is None
+
+
+def test_a_replaced_pythonpath_is_named(start):
+    run = start("time.sleep(600)", "env", "PYTHONPATH=.", "python", "train.py")
+    until(lambda: "rank 0 runs Python with PYTHONPATH replaced" in run.output)
+
+
+def test_a_nested_launcher_is_refused_even_without_the_probe(start, tmp_path):
+    (tmp_path / "torchrun").write_text("import time; time.sleep(600)")
+    run = start("", "env", "PYTHONPATH=.", "python", "torchrun", "train.py", ranks=2)
+    assert "set launch: PerNode" in run.finish(1).output

@@ -1,0 +1,190 @@
+"""Deadlocks and stalls, from made-up sightings and in virtual time."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from rankwise.coordinator.attempt import SURVEY_SECONDS
+from rankwise.coordinator.vigil import DEADLOCK_SECONDS, STALL_SECONDS
+from rankwise.diagnosis.deadlocks import prove_deadlock
+from rankwise.diagnosis.stalls import find_stall
+from rankwise.protocol import channel
+from rankwise.protocol.messages import Action
+from rankwise.protocol.signs import Collective, Group, Pulse, Sighting, Stance
+from tests.support.coordinator import CRASH, running
+
+
+def group(done, pending=None, key="world", size=3, is_comparable=True):
+    """`done` all-reduces, and then perhaps one collective that is pending."""
+    calls = [Collective(done, "all_reduce")] * (done > 0)
+    calls += [Collective(done + 1, pending or None, True)] * (pending is not None)
+    return Group(key, "nccl", size, is_comparable, tuple(calls))
+
+
+def seen(rank, *groups, stance=Stance.BUSY, keys=("world",)):
+    return Sighting(rank, stance, f"a.py:{rank}", memberships=tuple(keys), groups=groups)
+
+
+def by_rank(*sightings):
+    return {it.rank: it for it in sightings}
+
+
+WAITS = [seen(rank, group(5, "all_reduce")) for rank in (0, 1)]
+
+
+@pytest.mark.parametrize(
+    "odd", [seen(2, group(5, "broadcast")), seen(2, group(5), stance=Stance.EXITED)]
+)
+def test_a_proof_names_the_odd_rank(odd):
+    verdict = prove_deadlock(by_rank(*WAITS, odd))
+    assert (verdict.cause, verdict.rank, verdict.location) == ("Deadlock", 2, "a.py:2")
+
+
+def test_between_two_ranks_neither_is_blamed():
+    pair = [seen(0, group(5, "barrier", size=2)), seen(1, group(5, "all_reduce", size=2))]
+    verdict = prove_deadlock(by_rank(*pair))
+    assert verdict.rank is None
+    assert "barrier as collective 6 of its group at a.py:0, where rank 1 called" in verdict.message
+
+
+NO_PROOF = {
+    "a slow rank": [seen(2)],
+    "a send or a coalesced call": [seen(2, group(5, ""))],
+    "numbers that may be skewed": [seen(2, group(5, "broadcast", is_comparable=False))],
+    "an exit after entering": [seen(2, group(6), stance=Stance.EXITED)],
+    "an exit with nothing known": [seen(2, stance=Stance.EXITED)],
+    "another group's call": [seen(2, group(5, "broadcast", key="other"), keys=["world", "other"])],
+    "a member that moves": [seen(1, group(5, "broadcast"))],
+}
+
+
+@pytest.mark.parametrize("others", NO_PROOF.values(), ids=NO_PROOF)
+def test_anything_less_proves_nothing(others):
+    assert prove_deadlock(by_rank(*WAITS, *others)) is None
+
+
+def test_ranks_that_follow_one_program_are_never_proved_deadlocked():
+    chance = random.Random(4)
+    for _ in range(2000):
+        program = chance.choices(["all_reduce", "barrier", "broadcast", None], k=6)
+        ranks = []
+        for rank in range(3):
+            entered = chance.randint(0, 6)
+            done = chance.randint(0, entered)
+            calls = tuple(Collective(at + 1, program[at], at >= done) for at in range(entered))
+            stance = Stance.EXITED if done == 6 else Stance.BUSY
+            ranks.append(seen(rank, Group("world", "nccl", 3, True, calls), stance=stance))
+        assert prove_deadlock(by_rank(*ranks)) is None, ranks
+
+
+BOTH = ("world", "pair")
+CHAIN = [WAITS[0], seen(1, group(5), group(0, "barrier", "pair", 2), keys=BOTH)]
+
+
+def test_waits_are_followed_through_groups_to_the_rank_that_waits_for_nobody():
+    assert find_stall(by_rank(*CHAIN, seen(2, keys=BOTH)), 3, is_idle=False).rank == 2
+
+
+def test_to_wait_for_a_rank_that_moves_is_no_stall():
+    assert find_stall(by_rank(*CHAIN), 3, is_idle=True) is None
+
+
+def test_a_rank_without_a_probe_is_named_when_it_misses_the_rendezvous():
+    waiting = [seen(rank, stance=Stance.MEETING) for rank in (0, 2)]
+    assert find_stall(by_rank(*waiting), 3, is_idle=False).rank == 1
+
+
+def test_with_nobody_waiting_only_a_job_that_used_to_step_is_stalled():
+    quiet = by_rank(*map(seen, range(3)))
+    assert find_stall(quiet, 3, is_idle=False) is None
+    assert find_stall(quiet, 3, is_idle=True).message == "ranks 0, 1, 2 made no progress"
+
+
+def test_a_stall_of_10000_ranks_is_one_short_line():
+    ranks = [seen(rank, group(5, "all_reduce", size=10_000)) for rank in range(10_000)]
+    verdict = find_stall(by_rank(*ranks, seen(7777)), 10_000, is_idle=False)
+    assert verdict.rank == 7777
+    assert verdict.message == "made no progress, while ranks 0, 1, 2, 3, 4 and 9994 more waited"
+
+
+def stuck(other, **policy):
+    job = running(**policy)
+    job.observe(0, seen(0, group(5, "all_reduce", size=2)), job.now)
+    job.observe(1, other, job.now)
+    return job
+
+
+def test_a_stall_is_reported_never_acted_on_and_clears_by_itself():
+    job = stuck(seen(1))
+    job.passes(STALL_SECONDS - 1)
+    assert not job.report().is_stalled
+    job.passes(1)
+    assert "stalled: rank 1 on node 1 at a.py:1: made no progress" in job.report().message
+    job.passes(100_000)
+    assert (job.doing, job.report().is_stalled) == ((Action.RUN, 0), True)
+    job.observe(1, Sighting(1, Stance.MOVING), job.now)
+    job.passes(1)
+    assert not job.report().is_stalled
+
+
+def test_a_job_that_usually_pauses_is_given_longer():
+    job = stuck(seen(1))
+    job.observe(0, Pulse(step=9, usual_pause=60), job.now)
+    job.passes(179)
+    assert not job.report().is_stalled
+    job.passes(1)
+    assert job.report().is_stalled
+
+
+@pytest.mark.parametrize(
+    ("other", "policy", "seconds", "cause"),
+    [
+        (seen(1), {"hang_timeout_seconds": 7}, 7, "Hang"),
+        (seen(1, group(5, size=2), stance=Stance.EXITED), {}, DEADLOCK_SECONDS, "Deadlock"),
+    ],
+)
+def test_a_proof_or_the_users_timeout_fails_the_attempt(other, policy, seconds, cause):
+    job = stuck(other, **policy)
+    job.passes(seconds - 0.5)
+    assert job.order().inquest is None
+    job.passes(0.5)
+    job.passes(SURVEY_SECONDS)
+    assert job.doing == (Action.STOP, 0)
+    job.says(0), job.says(1)
+    verdict = job.history.last_failure
+    assert (verdict.cause, verdict.rank, verdict.node_index, job.history.restarts) == (
+        cause,
+        1,
+        1,
+        1,
+    )
+
+
+def test_time_without_word_from_a_node_does_not_count_towards_a_hang():
+    job = stuck(seen(1), hang_timeout_seconds=7)
+    job.passes(14, beating=[0])
+    job.arrives(1, attempt=0, busy=True)
+    job.passes(1)
+    assert (job.doing, job.order().inquest) == ((Action.RUN, 0), None)
+
+
+def test_goodput_is_the_stepping_share_of_all_attempts():
+    job = running()
+    job.observe(1, Pulse(step=100, rate=2.5, stepping=40), job.now)
+    job.passes(50)
+    job.says(1, failure=CRASH), job.says(0)
+    job.observe(0, Pulse(attempt=1, step=70, rate=2.0, stepping=35), job.now)
+    job.observe(1, Pulse(attempt=1, step=170, is_reported=True, rate=2.0), job.now)
+    job.passes(50)
+    progress = job.report().progress
+    assert (progress.step, progress.steps_per_second, progress.goodput) == (170, 2.0, 0.75)
+
+
+def test_a_report_with_many_long_tracebacks_fits_in_a_message():
+    job = running(max_restarts=99)
+    for _ in range(20):
+        job.says(1, failure=replace(CRASH, traceback="\n" * 8192)), job.says(0)
+    assert [bool(it.traceback) for it in job.history.failures] == [False] * 9 + [True]
+    assert len(channel.encode(job.report())) < channel.MESSAGE_LIMIT / 2
+    assert len(channel.encode(job.order())) < 1024
