@@ -37,7 +37,7 @@ bench: .venv/.demo ## Measure the figures in docs/performance.md
 	$(IN_VENV) python benchmarks/step_time.py
 
 soak: .venv/.test ## Run each faulty script ROUNDS times, with the machine loaded
-	$(IN_VENV) pytest tests/faults/test_verdicts.py --rounds $(ROUNDS) -n $$((2 * $$(getconf _NPROCESSORS_ONLN)))
+	$(IN_VENV) pytest tests/faults/test_verdicts.py --rounds $(ROUNDS) -n $$(($$(getconf _NPROCESSORS_ONLN) + 1))
 
 generate: .venv/.test ## Write the CRD and the field reference from the model
 	.venv/bin/python -m rankwise_operator.api.generate

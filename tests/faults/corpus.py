@@ -222,11 +222,14 @@ FAULTS = {
         """,
     ),
     "sys.exit with code 0": Fault(
-        "Deadlock", "exited without entering", hint=SAME_CALLS, body="if due: exit()  # here"
+        "Deadlock",
+        "exited",
+        hint=SAME_CALLS,
+        body="if due: dist.destroy_process_group(), exit()  # here",
     ),
     "os._exit": Fault("ExitCode", "exited with code 5", body="if due: os._exit(5)  # here"),
     "os._exit with code 0": Fault(
-        "Deadlock", "exited without entering", hint=SAME_CALLS, body="if due: os._exit(0)  # here"
+        "Deadlock", "exited", hint=SAME_CALLS, body="if due: os._exit(0)  # here"
     ),
     "segfault": Fault("Signal", "SIGSEGV", body=SEGFAULT),
     "segfault behind a shell": Fault(
@@ -255,7 +258,7 @@ FAULTS = {
     ),
     "uneven batches": Fault(
         "Deadlock",
-        "without entering",
+        "exited|group",
         "end",
         hint=SAME_CALLS,
         loop=DDP,

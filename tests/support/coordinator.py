@@ -1,6 +1,5 @@
 """A coordinator of two nodes, in virtual time."""
 
-
 from rankwise.coordinator.state import Coordinator
 from rankwise.protocol.history import History, Policy
 from rankwise.protocol.messages import (

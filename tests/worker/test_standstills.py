@@ -92,7 +92,10 @@ def test_to_wait_for_a_rank_that_moves_is_no_stall():
 
 def test_a_rank_without_a_probe_is_named_when_it_misses_the_rendezvous():
     waiting = [seen(rank, stance=Stance.MEETING) for rank in (0, 2)]
-    assert find_stall(by_rank(*waiting), 3, is_idle=False).rank == 1
+    assert find_stall(by_rank(*waiting), 3, is_idle=False) is None  # it may have just arrived
+    unseen = Sighting(1, Stance.UNSEEN)
+    assert find_stall(by_rank(*waiting, unseen), 3, is_idle=False).rank == 1
+    assert find_stall(by_rank(WAITS[0], unseen, seen(2)), 3, is_idle=True) is None
 
 
 def test_with_nobody_waiting_only_a_job_that_used_to_step_is_stalled():

@@ -7,6 +7,7 @@ from rankwise.agent import processes
 from rankwise.agent.probes import Subject
 from rankwise.agent.ranks import Ranks
 from rankwise.diagnosis.deaths import Death
+from rankwise.protocol.messages import Inquest
 
 # Behind a wrapper, which may try again, an exception counts only once the process hangs on.
 LINGER_SECONDS = 5.0
@@ -18,35 +19,39 @@ def principals(subjects: Iterable[Subject]) -> dict[int, Subject]:
 
 
 def deaths(
-    ranks: Ranks, subjects: Sequence[Subject], has_failed: bool, ran_out_of_memory: bool
+    ranks: Ranks, subjects: Sequence[Subject], inquest: Inquest | None, ran_out_of_memory: bool
 ) -> Iterator[Death]:
-    """In the order in which they came. `has_failed` says that the attempt has, in any case."""
-    codes = dict(ranks.exit_codes)
-    has_failed = has_failed or None in codes  # a launcher
-    ordered, found = sorted(principals(subjects).values(), key=lambda it: it.ended), False
+    """In the order in which they came."""
+    codes, found = dict(ranks.exit_codes), False
+    ordered = sorted(principals(subjects).values(), key=lambda it: (it.ended, it.has_vanished))
+    first_closed = min((it.closed for it in ordered if it.has_failed or it.has_vanished), default=0)
     for subject in ordered:
         rank, ending = subject.hello.rank, subject.sample.ending
         is_direct, code = subject.hello.pid in ranks.pids, codes.pop(rank, None)
-        if is_direct and code is not None and ending and not ending.is_uncaught:
-            ending = ending if ending.code == code else None  # that exit was caught
+        if is_direct and code and ending and not ending.is_uncaught and 0 < code != ending.code:
+            ending = None  # that exit was caught
         if not is_direct and subject.has_vanished and code is not None and code > 128:
             code = 128 - code  # a shell's way to say that a signal killed its command
-        # A launcher ends the other ranks itself, so only the first to vanish was killed.
-        was_killed = (
-            subject.has_vanished
-            and not (is_direct or found or processes.is_alive(subject.hello.pid))
-            and (subject.is_trainer or ranks.has_launcher)
-        )
-        if (
-            code is not None
-            or (has_failed and not is_direct and (subject.has_failed or was_killed))
-            or (ending and ending.is_uncaught and (is_direct or _lingers(subject)))
-        ):
+        if code is not None or (ending and ending.is_uncaught and (is_direct or _lingers(subject))):
+            counts = True
+        elif is_direct:
+            counts = inquest == Inquest.SURVEY and subject.has_failed  # its exit is slow to come
+        else:  # the wrapper may yet recover, so this is only evidence once the attempt has failed
+            counts = bool(inquest or None in codes) and (
+                subject.has_failed or _was_killed(subject, ranks, first_closed)
+            )
+        if counts:
             found, tail, folder = True, ranks.tail(rank), subject.hello.folder
             yield Death(rank, code, tail, ending, subject.dump, folder, ran_out_of_memory)
     for other, code in codes.items():
         if other is not None or not found:
             yield Death(other, code, ranks.tail(other), ran_out_of_memory=ran_out_of_memory)
+
+
+def _was_killed(subject: Subject, ranks: Ranks, first_closed: float) -> bool:
+    """Once one rank has gone, a launcher kills the others itself."""
+    is_suspect = subject.closed == first_closed if ranks.has_launcher else subject.is_trainer
+    return is_suspect and subject.has_vanished and not processes.is_alive(subject.hello.pid)
 
 
 def _lingers(subject: Subject) -> bool:

@@ -31,7 +31,12 @@ class Subject:
     pauses: list[float] = field(default_factory=list)  # the two longest
     dump: str = ""  # what faulthandler has written since the last sample
     ended: float = math.inf  # when it first showed that it was ending
-    is_connected: bool = True
+    closed: float = math.inf
+    asked: float = -math.inf  # for a dump
+
+    @property
+    def is_connected(self) -> bool:
+        return self.closed == math.inf
 
     @property
     def is_trainer(self) -> bool:
@@ -85,9 +90,10 @@ class Probes:
                 peer = self._listener.accept()[0]
                 peer.setblocking(False)
                 self._connections[peer] = _Connection()
-                self._loop.add_reader(peer, self._read, peer)
+                self._loop.add_reader(peer, self.catch_up)
+        now = time.monotonic()  # one for all, since the order of reading means nothing
         for peer in list(self._connections):
-            self._read(peer)
+            self._read(peer, now)
 
     def ask(self, request: bytes) -> None:
         for peer, connection in self._connections.items():
@@ -101,11 +107,11 @@ class Probes:
             peer.close()
         self._connections.clear()
 
-    def _read(self, peer: socket.socket) -> None:
+    def _read(self, peer: socket.socket, now: float) -> None:
         connection = self._connections[peer]
         try:
             while data := peer.recv(65536):
-                self._take(connection, data)
+                self._take(connection, data, now)
         except BlockingIOError:
             return
         except (OSError, ValueError):
@@ -114,32 +120,32 @@ class Probes:
         peer.close()
         del self._connections[peer]
         if (subject := connection.subject) and not connection.is_for_dumps:
-            subject.is_connected, subject.ended = False, min(subject.ended, time.monotonic())
+            subject.closed, subject.ended = now, min(subject.ended, now)
             self._loop.call_soon(self._on_ending)
 
-    def _take(self, connection: _Connection, data: bytes) -> None:
+    def _take(self, connection: _Connection, data: bytes, now: float) -> None:
         *lines, connection.unread = (connection.unread + data).split(b"\n")
         if len(connection.unread) > _LINE_LIMIT:
             raise ValueError("this is no probe")
         for line in lines:
             if not (subject := connection.subject):
-                self._greet(connection, codec.loads(Hello, line))
+                self._greet(connection, codec.loads(Hello, line), now)
             elif connection.is_for_dumps:
                 text = line.decode(errors="replace")
                 subject.dump = f"{subject.dump}{text}\n"[:_DUMP_LIMIT]
                 if text:
                     log(f"rank {subject.hello.rank}: {text}")
             else:
-                subject.take(codec.loads(Sample, line), time.monotonic())
+                subject.take(codec.loads(Sample, line), now)
                 if subject.sample.ending:
                     self._loop.call_soon(self._on_ending)
 
-    def _greet(self, connection: _Connection, hello: Hello) -> None:
+    def _greet(self, connection: _Connection, hello: Hello, now: float) -> None:
         if not hmac.compare_digest(hello.secret.encode(), self._secret.encode()):
             raise ValueError("this is no probe of this attempt")
         known = [it for it in self.subjects if it.hello.pid == hello.pid]
         if not (hello.is_for_dumps and known):
-            now, blank = time.monotonic(), Sample(Pulse(), Sighting(hello.rank, Stance.BUSY))
+            blank = Sample(Pulse(), Sighting(hello.rank, Stance.BUSY))
             known = [Subject(hello, blank, now, now)]
             # A shell script can run any number of short programs.
             self.subjects = [

@@ -49,11 +49,11 @@ def sight(subject: Subject, has_given_up: bool, now: float) -> Sighting | None:
     )
 
 
-def ask_for_dump(subject: Subject) -> bool:
-    """Returns whether it did. A probe that could run is starved, and not waiting for the GIL."""
-    if not processes.is_asleep(subject.sample.thread):
-        return False
-    tree = processes.Tree()  # a pid from another namespace would be somebody else's here
-    ours = (it for top in tree.adopted() for it in tree.family(top.pid))
-    processes.send(signal.SIGURG, [it for it in ours if it.pid == subject.hello.pid])
-    return True
+def dump_if_silent(subject: Subject, is_urgent: bool, now: float) -> None:
+    """Once for each silence. A probe that could run is starved, and not waiting for the GIL."""
+    is_due = is_silent(subject, now) and (is_urgent or now - subject.heard >= DUMP_SECONDS)
+    if is_due and subject.asked < subject.heard and processes.is_asleep(subject.sample.thread):
+        subject.asked, tree = now, processes.Tree()
+        # A pid from another namespace would be somebody else's here.
+        ours = (it for top in tree.adopted() for it in tree.family(top.pid))
+        processes.send(signal.SIGURG, [it for it in ours if it.pid == subject.hello.pid])

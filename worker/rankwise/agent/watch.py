@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from rankwise.agent import evidence, processes, sightings
+from rankwise.agent import evidence, rest, sightings
 from rankwise.agent.environment import Place
 from rankwise.agent.lookout import LOOKOUT_SECONDS, Lookout
 from rankwise.agent.probes import Probes, Subject
@@ -25,8 +25,6 @@ from rankwise.startup import PROBE
 LOOK_SECONDS = 0.5
 INQUEST_LOOK_SECONDS = 0.02
 PULSES_PER_SECOND = 500  # from all of a large job's nodes together
-# A rank spins while it waits for NCCL, so only its counts can show that it is waiting.
-GPU_WAIT_SECONDS = 0.1
 
 
 class Watch:
@@ -51,7 +49,6 @@ class Watch:
         self._mistake: Verdict | None = None
         self._told: dict[int, Sighting] = {}
         self._pulse, self._pulsed = Pulse(attempt), self._started
-        self._dumped: dict[int, float] = {}  # by pid, the silence that a dump was asked about
         self._was_at_rest = self._is_closed = False
         self._woken = asyncio.Event()
         self._task = asyncio.create_task(self._run())
@@ -138,16 +135,16 @@ class Watch:
                 await asyncio.wait_for(self._woken.wait(), seconds)
 
     def _judge(self) -> None:
-        has_failed = self._inquest is not None
-        out_of_memory = bool(has_failed or self.ranks.exit_codes) and oom_kills() > self._oom_kills
-        for death in evidence.deaths(self.ranks, self._subjects, has_failed, out_of_memory):
+        out_of_memory = (
+            bool(self._inquest or self.ranks.exit_codes) and oom_kills() > self._oom_kills
+        )
+        for death in evidence.deaths(self.ranks, self._subjects, self._inquest, out_of_memory):
             verdict = deaths.explain(death)
             known = self._verdicts.get(death.rank, verdict)
             self._verdicts[death.rank] = replace(verdict, time=known.time)
 
     def _check_ranks(self, now: float) -> None:
         expected, subjects = self._place.world_size, self._subjects
-        # A script of our own starting may change the variable for a program that it runs.
         for hello in (it.hello for it in subjects if self.ranks.has_launcher):
             if hello.world_size not in (None, expected) and not self._mistake:
                 self._mistake = Verdict(
@@ -170,14 +167,13 @@ class Watch:
     def _tell_sightings(self, now: float) -> None:
         is_survey = self._inquest == Inquest.SURVEY
         live = evidence.principals(it for it in self._subjects if it.is_connected)
-        for rank, subject in (evidence.principals(self._subjects) | live).items():
-            silence = now - subject.heard if sightings.is_silent(subject, now) else 0
-            is_due = silence >= (sightings.SILENT_SECONDS if is_survey else sightings.DUMP_SECONDS)
-            is_new = self._dumped.get(subject.hello.pid) != subject.heard
-            if is_due and is_new and sightings.ask_for_dump(subject):
-                self._dumped[subject.hello.pid] = subject.heard
-            verdict = self._verdicts.get(rank)
-            sighting = sightings.sight(subject, bool(verdict and verdict.echo), now)
+        subjects = evidence.principals(self._subjects) | live
+        for rank in subjects.keys() | self.ranks.running.keys():
+            sighting: Sighting | None = Sighting(rank, Stance.UNSEEN, still=now - self._started)
+            if subject := subjects.get(rank):
+                verdict = self._verdicts.get(rank)
+                sightings.dump_if_silent(subject, is_survey, now)
+                sighting = sightings.sight(subject, bool(verdict and verdict.echo), now)
             if not sighting or not (is_survey or sighting.still >= STILL_SECONDS):
                 sighting = Sighting(rank, Stance.MOVING)
             if sighting != self._told.get(rank, Sighting(rank, Stance.MOVING)):
@@ -185,31 +181,7 @@ class Watch:
                 self._send(replace(sighting, attempt=self._attempt))
 
     def _is_at_rest(self, now: float) -> bool:
-        """Whether each rank has failed or is waiting, so that none is about to fail by itself."""
-        if self.ranks.is_draining:
-            return False
         live = [it for it in self._subjects if it.is_connected]
-        if self._inquest == Inquest.SURVEY and not all(_is_surveyed(it, now) for it in live):
+        if self._inquest == Inquest.SURVEY and not all(rest.is_surveyed(it, now) for it in live):
             return False
-        probed = {it.hello.rank for it in live} | self._verdicts.keys()
-        starting = [pid for rank, pid in self.ranks.running.items() if rank not in probed]
-        if self.ranks.has_launcher and len(probed) < self._place.procs_per_node:
-            starting = list(self.ranks.pids)
-        tree = processes.Tree() if starting else None
-        return not any(
-            processes.is_runnable(it.pid) for pid in starting if tree for it in tree.family(pid)
-        ) and not any(
-            processes.is_runnable(it.hello.pid, apart_from=it.sample.thread)
-            for it in live
-            if it.hello.rank not in self._verdicts
-            and not (it.sample.awaits_gpu and now - it.moved >= GPU_WAIT_SECONDS)
-        )
-
-
-def _is_surveyed(subject: Subject, now: float) -> bool:
-    if subject.sample.is_goodbye:
-        return False  # its last collectives follow, and then its exit
-    is_mute = sightings.is_silent(subject, now) and (
-        bool(subject.dump) or processes.is_stopped(subject.hello.pid)
-    )
-    return subject.sample.is_surveyed or is_mute
+        return rest.is_at_rest(self.ranks, self._place.procs_per_node, live, self._verdicts, now)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from rankwise.diagnosis import hints
 from rankwise.protocol.signs import Collective, Group, Sighting, Stance
 from rankwise.protocol.verdict import Cause, Verdict
 from rankwise.text import enumerate_as
@@ -86,7 +87,7 @@ def _desertion(members: _Members, still: Mapping[int, Sighting]) -> Verdict | No
         f"{verb} without entering collective {awaited.sequence} of its group, the {awaited.kind}"
         f"{_at(awaited)} that {enumerate_as('rank', waiting)} had entered"
     )
-    hint = "every rank must make the same calls; if their inputs differ in number, use DDP's join()"
+    hint = hints.SAME_CALLS
     if len(gone) > 1:
         who = enumerate_as("rank", [it.rank for it in gone])
         return Verdict(Cause.DEADLOCK, f"{who} {message}", hint=hint)

@@ -98,7 +98,8 @@ def _from_outside(death: Death) -> tuple[Verdict, str]:
         cause,
         message,
         exit_code=code and (code if code > 0 else 128 - code),
-        location=frames.own_line(frames.from_dump(dump), death.folder),
+        location=frames.own_line(frames.from_dump(dump), death.folder)
+        or (death.ending.location if death.ending else None),
         last_output=_last_lines(tail),
         traceback=abridge(dump, TRACEBACK_BYTES) or None,
     )

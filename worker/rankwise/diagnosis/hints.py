@@ -15,6 +15,7 @@ class Hint:
 
 
 HOST_MEMORY = "raise the pod's memory limit, or use fewer DataLoader workers or a smaller batch"
+SAME_CALLS = "every rank must make the same calls; for uneven inputs, use DDP's join()"
 _UNREACHABLE = (
     "a peer could not be reached; check network policies and the *_SOCKET_IFNAME settings"
 )

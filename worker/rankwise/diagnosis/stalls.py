@@ -35,6 +35,8 @@ def find_stall(still: _Still, world_size: int, is_idle: bool) -> Verdict | None:
     `is_idle` says that the job used to take steps and now writes nothing either. Without that, a
     job that merely shows no signs is not stalled: somebody has to be held up.
     """
+    if not _with(still, Stance.MEETING):  # only that shows that such a rank is behind
+        still = {rank: it for rank, it in still.items() if it.stance != Stance.UNSEEN}
     waiters = {rank for rank, sighting in still.items() if _is_waiting(sighting)}
     free = still.keys() - waiters
     running = {rank for rank in free if still[rank].stance not in _GONE}
@@ -49,9 +51,8 @@ def find_stall(still: _Still, world_size: int, is_idle: bool) -> Verdict | None:
                 return None
             roots = running or free
         return _verdict(still, roots, held_up)
-    if meeting := _with(still, Stance.MEETING):
-        unseen = set(range(world_size)) - still.keys()
-        return _verdict(still, free or unseen, meeting)
+    if (meeting := _with(still, Stance.MEETING)) and (free or len(still) == world_size):
+        return _verdict(still, free, meeting)
     if len(still) < world_size or not (waiters or running):
         return None
     if free and (calling := _with(still, *_IN_A_CALL)):
@@ -122,12 +123,14 @@ def _verdict(still: _Still, roots: Collection[int], waiters: Collection[int]) ->
     waiting = f"{enumerate_as('rank', waiters)} waited{_place(still, waiters)}"
     if not roots:
         return Verdict(Cause.HANG, f"{waiting}, with no other rank to wait for")
-    first = still.get(min(roots), Sighting(min(roots), Stance.BUSY))
+    first = still[min(roots)]
     doing = _DOING.get(first.stance, "made no progress")
     if waiters and len(_with(still, Stance.MEETING)) == len(waiters):
-        doing = "did not reach init_process_group" if first.stance == Stance.BUSY else doing
+        doing = "did not reach init_process_group" if first.stance not in _DOING else doing
     suffix = f", while {waiting}" if waiters else ""
     hint = hints.look_up(first.stack or "").text if first.stance == Stance.LOCKED else None
+    if first.stance in _GONE and not _with(still, Stance.MEETING):
+        hint = hints.SAME_CALLS
     if len(roots) > 1:
         message = f"{enumerate_as('rank', roots)} {doing}{_place(still, roots)}{suffix}"
         return Verdict(Cause.HANG, message, hint=hint, traceback=first.stack)
@@ -142,5 +145,5 @@ def _verdict(still: _Still, roots: Collection[int], waiters: Collection[int]) ->
 
 
 def _place(still: _Still, ranks: Collection[int]) -> str:
-    places = {still[rank].location if rank in still else None for rank in ranks}
+    places = {still[rank].location for rank in ranks}
     return f" at {places.pop()}" if len(places) == 1 and None not in places else ""

@@ -23,7 +23,7 @@ from rankwise.startup import PROBE, PROBED
 
 # Programs in Python whose child is the script.
 _WRAPPERS = ("conda", "mamba", "hatch", "pdm", "pipenv", "poetry", "tox")
-_LOCK_SECONDS = 0.5
+_LOCK_SECONDS = 2.0
 _WATCHDOG_SECONDS = 0.25  # NCCL's notices a finished collective within 0.1 s
 
 
@@ -98,11 +98,11 @@ class Probe:
         return self._rank is not None
 
     def _send(self, survey: bool = False, goodbye: bool = False) -> None:
+        self._is_over |= goodbye  # the thread must keep out of PyTorch as the interpreter ends
         if not self._lines or not self._lock.acquire(timeout=_LOCK_SECONDS):
             return
         try:
             if self._rank is not None and (goodbye or not self._is_over):
-                self._is_over = goodbye
                 sample = self._sampler.sample(self._rank, survey, goodbye)
                 self._lines[0].send(replace(sample, thread=self._thread))
         finally:

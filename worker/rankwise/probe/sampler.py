@@ -46,7 +46,9 @@ class Sampler:
             stack = frames.walk(sys._current_frames().get(threading.main_thread().ident or 0))
         stance, location = _stance(stack), frames.own_line(stack, self._folder)
         # Where collectives are not recorded, only the stack can show that they go on.
-        marks = f"{beats} {is_joined} {counts or (is_joined and location)}"
+        marks = (
+            f"{beats} {stance == Stance.MEETING} {is_joined} {counts or (is_joined and location)}"
+        )
         if (marks := f"{hash(marks):x}") != self._marks:
             self._marks, self._moved, self._groups = marks, time.monotonic(), None
         outstanding = [name for name, it in counts.items() if any(a != b for a, b in it)]

@@ -35,6 +35,7 @@ class Progress:
 
 class Stance(Word):
     MOVING = "Moving"  # takes back an earlier sighting
+    UNSEEN = "Unseen"  # has no probe, so it may be doing anything
     BUSY = "Busy"  # in anything but the calls below
     HOLDS_GIL = "HoldsGil"
     STOPPED = "Stopped"  # by a signal
