@@ -1,0 +1,38 @@
+"""What torchrun and Rankwise say about the same faults: `python -m tests.faults.compare NAME...`"""
+
+import contextlib
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from rankwise.agent.ports import Reservation
+from tests.faults.corpus import FAULTS, NODES, PROCS
+from tests.support.local import LocalRuns
+
+CULPRIT = 3
+PATIENCE_SECONDS = 60
+
+
+def torchrun_says(local, fault):
+    """Each node's own account, since torchrun has none for the job."""
+    (local.folder / "train.py").write_text(fault.source(CULPRIT))
+    port = Reservation()
+    flags = [f"--nnodes={NODES}", f"--nproc-per-node={PROCS}", f"--master-port={port.port}"]
+    runs = [local.spawn("torchrun", *flags, f"--node-rank={it}", "train.py") for it in range(NODES)]
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        for run in runs:
+            run.process.wait(PATIENCE_SECONDS)
+    for node, run in enumerate(runs):
+        summary = run.output.partition("Root Cause")[2]
+        cause = re.findall(r"^  (?:rank|exitcode|traceback) *: .*", summary, re.M)
+        state = " ".join(" ".join(cause).split()) or f"exit code {run.process.poll()}"
+        yield f"node {node}, {len(run.output.splitlines())} lines: {state}"
+
+
+for name in sys.argv[1:] or FAULTS:
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(LocalRuns(Path(folder))) as it:
+        print(f"{name}\n  Rankwise: {it.run(FAULTS[name].job(CULPRIT), code=1).status['message']}")
+        for line in torchrun_says(it, FAULTS[name]):
+            print(f"  torchrun: {line}", flush=True)
