@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 SCRIPT = """
-import time, torch, torch.distributed as dist
+import os, time, torch, torch.distributed as dist
 dist.init_process_group("gloo")
 layers = [it for _ in range(4) for it in (torch.nn.Linear(256, 256), torch.nn.ReLU())]
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
@@ -21,10 +21,11 @@ for step in range(-50, 500):
     optimizer.step()
 if dist.get_rank() == 0:
     print(f"milliseconds {(time.perf_counter() - start) / 500 * 1000}")
-dist.destroy_process_group()
+dist.barrier()
+os._exit(0)  # Gloo's threads now and then abort an interpreter that is ending
 """
 LAUNCHERS = ("torchrun", "rankwise-worker")
-PAIRS = int(sys.argv[1]) if sys.argv[1:] else 16
+PAIRS = int(sys.argv[1]) if sys.argv[1:] else 14
 
 
 def step_time(launcher: str, script: Path) -> float:
