@@ -24,7 +24,7 @@ demo: .venv/.demo ## Run the quick start on this machine
 	$(IN_VENV) rankwise run --local -f examples/quickstart.yaml
 
 test: lint ## Lint and test; the cluster tests run if this machine can
-	$(IN_VENV) pytest $(PYTEST_FLAGS)
+	$(IN_VENV) pytest -n 2 --dist loadgroup $(PYTEST_FLAGS)
 
 lint: .venv/.test ## Run ruff, mypy and import-linter
 	.venv/bin/ruff check

@@ -5,7 +5,17 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
+import timeit
+from collections.abc import Callable
 from pathlib import Path
+
+import torch
+
+from rankwise.probe.sampler import Sampler
+from rankwise.probe.steps import STEPS
+from rankwise.protocol import codec
+from rankwise.protocol.samples import SAMPLE_SECONDS
 
 SCRIPT = """
 import os, time, torch, torch.distributed as dist
@@ -34,6 +44,20 @@ def step_time(launcher: str, script: Path) -> float:
     return float(re.findall(r"milliseconds (\S+)", output)[0])
 
 
+def own_cost(step_seconds: float) -> float:
+    """The probe's share of a step, from its CPU time: whole runs are too noisy to show 1%."""
+
+    def seconds(work: Callable[[], object]) -> float:
+        return min(timeit.repeat(work, timer=time.thread_time, number=200, repeat=20)) / 200
+
+    optimizer, sampler = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))]), Sampler("/")
+    bare = seconds(optimizer.step)
+    STEPS.hook_into(sys.modules["torch.optim.optimizer"])
+    hook, sample = seconds(optimizer.step) - bare, seconds(lambda: codec.dumps(sampler.sample(0)))
+    print(f"the step hook: {hook * 1e6:.1f} us; a sample: {sample * 1e6:.0f} us")
+    return hook / step_seconds + sample / SAMPLE_SECONDS
+
+
 def main() -> None:
     times: dict[str, list[float]] = {launcher: [] for launcher in LAUNCHERS}
     with tempfile.TemporaryDirectory() as folder:
@@ -46,6 +70,7 @@ def main() -> None:
     ratios = [ours / theirs for theirs, ours in zip(*times.values(), strict=True)]
     error = statistics.stdev(ratios) / len(ratios) ** 0.5
     print(f"ratio: {statistics.mean(ratios):.3f}, standard error {error:.3f}")
+    print(f"own cost: {own_cost(statistics.median(times['torchrun']) / 1000):.2%} of a step")
 
 
 if __name__ == "__main__":

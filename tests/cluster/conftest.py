@@ -12,6 +12,14 @@ HERE = Path(__file__).parent
 TEST_BED = HERE / "cluster.sh"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """There is one cluster, so one process runs all of its tests."""
+    for item in items:
+        if HERE in item.path.parents:
+            item.add_marker(pytest.mark.xdist_group("cluster"))
+
+
 @pytest.fixture(scope="session")
 def cluster(request, lacking):
     """A cluster with the chart installed. The test bed, unless --kube-context names another."""

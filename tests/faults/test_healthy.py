@@ -64,7 +64,9 @@ WAITING = {
         store = dist.distributed_c10d._get_default_store()
         dist.destroy_process_group()
         dist.init_process_group("gloo", store=dist.PrefixStore("2", store), rank=RANK, world_size=4)
+        others = dist.new_group([1, 2, 3])
         time.sleep(LONG * (RANK == 1))
+        RANK and dist.barrier(others)
         dist.all_reduce(one)
     """,
 }

@@ -47,6 +47,15 @@ def test_a_step_counts_once_however_optimizers_are_combined(steps, kinds):
     assert steps.pulse().step == 5
 
 
+def test_a_pytorch_without_torch_compiler_has_its_steps_counted_too(monkeypatch, request):
+    monkeypatch.delattr(torch.compiler, "is_compiling")
+    monkeypatch.setattr(torch._utils, "is_compiling", lambda: False, raising=False)
+    steps = request.getfixturevalue("steps")
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: False, raising=False)  # for SGD
+    sgd().step()
+    assert steps.pulse().step == 1
+
+
 def test_a_compiled_step_is_compiled_no_more_often_than_without_the_probe(steps):
     def compilations():
         torch.compiler.reset()

@@ -58,3 +58,9 @@ if __name__ == "__main__":
     spec = {"launch": "PerNode", "files": {"train.py": source}, "failurePolicy": {"maxRestarts": 0}}
     [failure] = local.run(jobs.manifest(procsPerNode=3, **spec), code=1).status["failures"]
     assert (failure["cause"], failure["rank"], failure["location"]) == ("Deadlock", 1, "train.py:5")
+
+
+def test_a_launcher_that_is_given_a_rank_of_its_own_is_not_taken_for_one(local):
+    command = ["sh", "-c", "RANK=$NODE_RANK WORLD_SIZE=$NNODES torchrun train.py"]
+    run = local.run(jobs.script("pass", procsPerNode=2, launch="PerNode", command=command))
+    assert run.status["failures"] == []

@@ -12,6 +12,7 @@ from rankwise.protocol.messages import (
     Predecessor,
     Store,
 )
+from rankwise.protocol.signs import Pulse
 from rankwise.protocol.verdict import Cause, Echo, Verdict
 from tests.support.coordinator import CRASH, Job, running
 
@@ -146,3 +147,17 @@ def test_progress_forgives_disruptions():
         job.says(0)
     assert job.outcome.message.startswith("too many disruptions")
     assert job.history.attempt == 2
+
+
+@pytest.mark.parametrize(
+    ("step", "lasted", "limit"), [(7, 5, 0.5), (None, 1, 2), (None, 60, 10), (None, 600, 0.5)]
+)
+def test_ranks_that_may_fail_alike_are_waited_for_only_so_long(step, lasted, limit):
+    job = running()
+    job.observe(0, Pulse(step=step), job.now)
+    job.passes(lasted)
+    job.says(1, busy=True, failure=CRASH)
+    job.passes(limit - 0.25)
+    assert job.doing == (Action.RUN, 0)
+    job.passes(0.25)
+    assert job.doing == (Action.STOP, 0)

@@ -1,11 +1,13 @@
 """The probe in scripts without PyTorch, under a real agent."""
 
+import gc
 import os
 import signal
 import sys
 
 import pytest
 
+from rankwise.probe.stack import main_stack
 from tests.support.waiting import until
 
 HEAD = "import os, signal, subprocess, sys, threading, time\nRANK = int(os.environ['RANK'])\n"
@@ -45,6 +47,7 @@ def test_errors_that_the_script_survives_fail_nothing(start):
             sys.exit(3)
         except SystemExit:
             pass
+        sys.last_value = ImportError("as a C extension leaves it, with no traceback")
         for target in (lambda: 1 / 0, lambda: sys.exit(4)):
             threading.Thread(target=target).start()
         subprocess.run([sys.executable, "-c", "1 / 0"])
@@ -53,6 +56,29 @@ def test_errors_that_the_script_survives_fail_nothing(start):
         os.wait()
     """
     start(source).finish()
+
+
+def test_an_exit_that_was_caught_is_not_blamed_for_a_peers_failure(start):
+    source = """
+        if RANK == 0:
+            try:
+                sys.exit(2)
+            except SystemExit:
+                open("part", "w").write(str(os.getppid())), os.rename("part", "shell")
+        else:
+            while not os.path.exists("shell") or os.path.exists(f"/proc/{open('shell').read()}"):
+                time.sleep(0.01)
+            sys.exit(7)
+    """
+    output = start(source, "sh", "-c", '"$0" train.py; exit $?', "python", ranks=2).finish(1).output
+    assert "rank 1 on node 0 at train.py:11: exited with code 7" in output
+
+
+def test_no_collection_starts_while_the_stacks_are_read(monkeypatch):
+    states, read = [], sys._current_frames
+    monkeypatch.setattr(sys, "_current_frames", lambda: states.append(gc.isenabled()) or read())
+    assert main_stack()[-1].function == "main_stack"
+    assert (states, gc.isenabled()) == ([sys.version_info >= (3, 12)], True)
 
 
 def test_a_helpers_crash_is_not_taken_for_the_ranks(start):

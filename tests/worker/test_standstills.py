@@ -55,6 +55,7 @@ NO_PROOF = {
     "an exit after entering": [seen(2, group(6), stance=Stance.EXITED)],
     "an exit with nothing known": [seen(2, stance=Stance.EXITED)],
     "another group's call": [seen(2, group(5, "broadcast", key="other"), keys=["world", "other"])],
+    "NCCL's barrier, while a member is slow": [seen(1, group(5, "barrier")), seen(2)],
     "a member that moves": [seen(1, group(5, "broadcast"))],
 }
 
@@ -102,6 +103,14 @@ def test_with_nobody_waiting_only_a_job_that_used_to_step_is_stalled():
     quiet = by_rank(*map(seen, range(3)))
     assert find_stall(quiet, 3, is_idle=False) is None
     assert find_stall(quiet, 3, is_idle=True).message == "ranks 0, 1, 2 made no progress"
+
+
+@pytest.mark.parametrize(
+    ("stance", "is_stall"), [(Stance.CALLING, True), (Stance.EXCHANGING, False)]
+)
+def test_ranks_that_all_wait_are_stalled_if_their_progress_would_show(stance, is_stall):
+    waiting = by_rank(*(seen(rank, stance=stance) for rank in range(3)))
+    assert bool(find_stall(waiting, 3, is_idle=False)) == is_stall
 
 
 def test_a_stall_of_10000_ranks_is_one_short_line():

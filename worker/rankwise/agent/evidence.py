@@ -32,8 +32,10 @@ def deaths(
             ending = None  # that exit was caught
         if not is_direct and subject.has_vanished and code is not None and code > 128:
             code = 128 - code  # a shell's way to say that a signal killed its command
-        if code is not None or (ending and ending.is_uncaught and (is_direct or _lingers(subject))):
+        if code is not None or (subject.has_raised and (is_direct or _lingers(subject))):
             counts = True
+        elif rank in ranks.finished and not subject.has_raised:
+            counts = False
         elif is_direct:
             counts = inquest == Inquest.SURVEY and subject.has_failed  # its exit is slow to come
         else:  # the wrapper may yet recover, so this is only evidence once the attempt has failed

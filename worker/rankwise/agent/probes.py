@@ -32,6 +32,7 @@ class Subject:
     dump: str = ""  # what faulthandler has written since the last sample
     ended: float = math.inf  # when it first showed that it was ending
     closed: float = math.inf
+    has_raised: bool = False  # seen as it happened, and not only inferred at the end
     asked: float = -math.inf  # for a dump
 
     @property
@@ -57,6 +58,7 @@ class Subject:
             self.moved = now
         if sample.ending or sample.is_goodbye:
             self.ended = min(self.ended, now)
+        self.has_raised |= bool(sample.ending and not sample.is_goodbye)
         self.sample, self.heard = sample, now
         self.dump = self.dump if FATAL in self.dump else ""
 

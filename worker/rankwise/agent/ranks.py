@@ -43,7 +43,7 @@ class Ranks:
         self.exit_codes: dict[int | None, int] = {}  # by rank, those other than 0 before any stop
         self._launches = launches
         self._on_change = on_change
-        self._unfinished = len(launches)
+        self.finished: set[int | None] = set()  # those that exited 0
         self._mark = secrets.token_hex(8)
         self._children: list[Child] = []
         self._watchers: list[asyncio.Task[None]] = []
@@ -67,7 +67,7 @@ class Ranks:
     @property
     def done(self) -> bool:
         """Whether every rank exited 0 without being told to stop."""
-        return self._unfinished == 0
+        return len(self.finished) == len(self._launches)
 
     @property
     def stopping(self) -> bool:
@@ -137,7 +137,7 @@ class Ranks:
         if launch.refusal_file and os.path.exists(launch.refusal_file):
             self.mistakes.append(mistakes.refused(launch.refusal_file))
         elif code == 0:
-            self._unfinished -= 1
+            self.finished.add(launch.rank)
         else:
             await child.output.drain(DRAIN_SECONDS)
             self.exit_codes[launch.rank] = code

@@ -12,9 +12,10 @@ from rankwise.protocol.verdict import Cause, Echo, Verdict
 # For SIGKILL to take effect, and for the tick on which an agent notices its lease has run out.
 FENCE_MARGIN_SECONDS = 3.0
 # Stopping the others at once would hide that they were about to fail in the same way. So they run
-# until each has failed or is waiting, which mostly takes milliseconds. Before the first step, ranks
-# can be seconds apart.
-SETTLE_SECONDS, SETTLE_AT_START_SECONDS = 0.5, 3.0
+# until each has failed or is waiting, which mostly takes milliseconds.
+SETTLE_SECONDS = 0.5
+# Ranks that are still starting can be about as far apart as the attempt is old.
+START_SECONDS, MIN_SKEW_SECONDS, MAX_SKEW_SECONDS = 120.0, 2.0, 10.0
 # "Connection reset by peer" can arrive before the exit of the peer that caused it.
 ECHO_PATIENCE_SECONDS = 1.0
 SURVEY_AFTER_SECONDS, SURVEY_SECONDS = 0.25, 3.0
@@ -82,7 +83,9 @@ class Attempt:
             self.inquest, self._settled = inquest, self._settled - self.live
         is_settled = len(self._settled) == len(self.members)
         if is_explained:
-            limit = SETTLE_SECONDS if has_stepped else SETTLE_AT_START_SECONDS
+            limit, lasted = SETTLE_SECONDS, self._failed_at - self.started
+            if not has_stepped and lasted < START_SECONDS:
+                limit = min(max(lasted, MIN_SKEW_SECONDS), MAX_SKEW_SECONDS)
             return is_settled or lead.exit_code == _KILLED or age >= limit
         has_waited = lead.is_standstill or age >= ECHO_PATIENCE_SECONDS
         return (is_settled and has_waited) or age >= SURVEY_SECONDS

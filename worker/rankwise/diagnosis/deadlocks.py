@@ -47,6 +47,11 @@ def _mismatch(members: _Members, still: Mapping[int, Sighting]) -> Verdict | Non
             by_kind[collective.kind].append(rank)
         if len(by_kind) < 2 or not any(it.is_pending for it in made.values()):
             continue
+        # NCCL's barrier is an all-reduce, so the two may meet once the last member has come.
+        group = next(iter(members.values()))
+        may_meet = group.backend == "nccl" and by_kind.keys() == {"barrier", "all_reduce"}
+        if may_meet and len(made) < group.size:
+            continue
         few, *others = sorted(by_kind.values(), key=len)
         odd, usual = made[few[0]], made[others[-1][0]]
         theirs = f"{enumerate_as('rank', others[-1])} called {usual.kind}{_at(usual)}"

@@ -60,6 +60,7 @@ def _from_script(death: Death) -> tuple[Verdict, str] | None:
     if not ending or not ending.code:
         return None
     cause, message = Cause.EXIT_CODE, f"exited with code {ending.code}"
+    says_little = not ending.error or "CalledProcessError" in ending.error
     if ending.is_uncaught:
         cause, message = Cause.EXCEPTION, ending.error or ""
     elif ending.error:
@@ -71,7 +72,7 @@ def _from_script(death: Death) -> tuple[Verdict, str] | None:
         message,
         exit_code=ending.code,
         location=ending.location,
-        last_output=None if ending.error else _last_lines(death.tail),
+        last_output=_last_lines(death.tail) if says_little else None,
         traceback=ending.traceback,
     )
     return verdict, ending.chain or "\n".join(death.tail[-3:])

@@ -55,7 +55,7 @@ def find_stall(still: _Still, world_size: int, is_idle: bool) -> Verdict | None:
         return _verdict(still, free, meeting)
     if len(still) < world_size or not (waiters or running):
         return None
-    if free and (calling := _with(still, *_IN_A_CALL)):
+    if (calling := _with(still, *_IN_A_CALL)) and (free or calling == waiters):
         return _verdict(still, running or free, calling)
     if locked := _with(still, Stance.LOCKED):
         return _verdict(still, locked, waiters)

@@ -13,6 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 from rankwise.diagnosis import frames
+from rankwise.probe.stack import main_stack
 from rankwise.protocol.samples import Ending
 from rankwise.protocol.verdict import TRACEBACK_BYTES
 from rankwise.text import abridge, clip
@@ -31,7 +32,9 @@ class Exits:
         """`on_goodbye` is told whether the process is in a hurry."""
 
         def exit_at_once(status: object = None) -> None:
-            self._note_exit(status)
+            # multiprocessing turns a child's sys.exit into this.
+            if not (self._asked and self._asked.error and self._asked.code == status):
+                self._note_exit(status)
             on_goodbye(True)
 
         def exit_script(status: object = None) -> None:
@@ -50,11 +53,8 @@ class Exits:
     def ending(self, is_goodbye: bool) -> Ending | None:
         """Asked on every sample, because a script may have replaced `sys.excepthook`."""
         error = getattr(sys, "last_value", None)
-        if not self._uncaught and isinstance(error, BaseException) and _script_is_over():
-            # A tool such as pytest also leaves an exception there, and then ends as it likes.
-            top = error.__traceback__ and error.__traceback__.tb_frame
-            if not top or (not top.f_back and top.f_code.co_name in _SCRIPT):
-                self._uncaught = replace(self._describe(error, code=1), is_uncaught=True)
+        if not self._uncaught and isinstance(error, BaseException) and _ended_the_script(error):
+            self._uncaught = replace(self._describe(error, code=1), is_uncaught=True)
         return self._uncaught or (self._asked if is_goodbye else None)
 
     def _note_exit(self, status: object) -> None:
@@ -94,9 +94,14 @@ def preceded(function: Callable[..., Any], hook: Callable[..., object]) -> Any:
 _SCRIPT = ("<module>", "_run_module_as_main")
 
 
-def _script_is_over() -> bool:
-    stack = frames.walk(sys._current_frames().get(threading.main_thread().ident or 0))
-    return not stack or stack[0].function not in _SCRIPT
+def _ended_the_script(error: BaseException) -> bool:
+    """pytest, a console or a C extension can also leave an exception behind, and then go on."""
+    if top := error.__traceback__ and error.__traceback__.tb_frame:
+        is_main = top.f_globals.get("__name__") in ("__main__", "runpy")
+        came_from_the_top = is_main and not top.f_back and top.f_code.co_name in _SCRIPT
+    else:
+        came_from_the_top = isinstance(error, SyntaxError)
+    return came_from_the_top and not any(it.function in _SCRIPT for it in main_stack()[:1])
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from types import ModuleType
 
@@ -46,13 +47,16 @@ class Probe:
         self._thread = 0
 
     def start(self) -> None:
-        if "RANK" in os.environ and "multiprocessing." not in " ".join(sys.orig_argv[:6]):
+        # With RANK alone this may be a launcher, to which Kubeflow's convention gives that.
+        if {"RANK", "LOCAL_RANK"} <= os.environ.keys() and "multiprocessing." not in " ".join(
+            sys.orig_argv[:6]
+        ):
             os.environ[PROBED] = str(os.getpid())  # so that its helpers get no probe
             self._connect(int(os.environ["RANK"]), whole_number(os.environ, "WORLD_SIZE"))
         sampler = self._sampler
         sampler.exits.install(self._send, self._say_goodbye)
         for module, hook in {
-            "torch.optim.optimizer": STEPS.hook_into,
+            "torch": lambda _: STEPS.hook_into(sys.modules["torch.optim.optimizer"]),
             "torch.cuda.graphs": sampler.recorder.guard_captures,
             C10D: self._hook_into_c10d,
         }.items():
@@ -118,9 +122,15 @@ class Probe:
         def before_destroying(group: object = None) -> None:
             if group is None or group is c10d.GroupMember.WORLD:
                 self._sampler.note_leaving()
+            else:
+                self._sampler.recorder.reused_names.add(c10d._world.pg_names[group])
 
-        destroy = preceded(c10d.destroy_process_group, before_destroying)
-        vars(c10d)["destroy_process_group"] = destroy
+        hooks: dict[str, Callable[..., None]] = {
+            "init_process_group": lambda *_, **__: self._sampler.recorder.begin_anew(),
+            "destroy_process_group": before_destroying,
+        }
+        for name, hook in hooks.items():
+            setattr(c10d, name, preceded(getattr(c10d, name), hook))
         is_old = not hasattr(sys.modules["torch._C._distributed_c10d"], "_dump_fr_trace")
         if is_old and (size := os.environ.get("TORCH_FR_BUFFER_SIZE")):
             os.environ.setdefault("TORCH_NCCL_TRACE_BUFFER_SIZE", size)
@@ -128,7 +138,7 @@ class Probe:
     def _after_fork(self) -> None:
         self._lock = threading.Lock()
         self._hang_up()
-        if self._rank is None:
+        if self._rank is None and not self._sampler.recorder.world():  # or it is a rank's helper
             self._start_thread()
 
     def _hang_up(self) -> None:

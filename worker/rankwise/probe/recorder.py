@@ -3,6 +3,7 @@
 import collections
 import functools
 import json
+import os
 import pickle
 import re
 import sys
@@ -19,7 +20,7 @@ C10D = "torch.distributed.distributed_c10d"
 MAX_GROUPS = 32
 _KEPT = 4  # collectives on each side of the first that is pending
 _DUMPS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
-# Calls that NCCL lets meet each other have one name. Sends and coalesced calls have none.
+# The forms of one collective have one name. Sends and coalesced calls have none.
 _KIND = re.compile(
     r"\w+:_?(?:all_reduce_(?=barrier))?"
     r"(all_reduce|all_gather|all_to_all|reduce_scatter|barrier|broadcast|reduce|gather|scatter)"
@@ -32,7 +33,9 @@ _Entry = dict[str, Any]
 class Recorder:
     def __init__(self, folder: str) -> None:
         self.memberships: dict[str, tuple[str, int]] = {}  # each group's key and size, by name
+        self.reused_names: set[str] = set()  # of destroyed groups, which a new one may take
         self._folder = folder
+        self._former: set[tuple[str, int]] = set()  # an earlier world's groups, by backend and id
         self._capture = threading.Lock()
         self._captures_begun = self._captures_ended = 0
 
@@ -41,6 +44,21 @@ class Recorder:
         c10d = sys.modules.get(C10D)
         group = getattr(getattr(c10d, "_world", None), "default_pg", None)
         return None if group is None else (group.rank(), group.size())
+
+    def begin_anew(self) -> None:
+        """A second world's groups have the first one's names, and count from 1 again."""
+        if not self.world():
+            self.memberships, self.reused_names = {}, set()
+            self._former = {(backend, int(it)) for backend in _DUMPS for it in _statuses(backend)}
+
+    def sees_everything(self, counts: dict[str, list[tuple[int, int]]]) -> bool:
+        """Whether a collective would show in these counts."""
+        if counts:
+            return all(enqueued >= 0 for groups in counts.values() for enqueued, _ in groups)
+        sizes = map(os.environ.get, ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"))
+        backend = sys.modules[C10D].get_backend() if self.world() else ""
+        is_recorded = re.search("gloo|nccl|undefined", backend)
+        return bool(is_recorded and _function("_dump_fr_trace") and "0" not in sizes)
 
     def note_memberships(self) -> None:
         """They are kept once the groups are destroyed, since peers may still be waiting."""
@@ -56,14 +74,13 @@ class Recorder:
 
     def counts(self) -> dict[str, list[tuple[int, int]]]:
         """Each group's latest enqueued and completed collective, by backend. It touches no GPU."""
-        found = {}
-        for backend in _DUMPS:
-            if dump := _function(f"{_DUMPS[backend]}_json"):
-                groups = json.loads(dump(False)).get("pg_status", {}).values()
-                found[backend] = [
-                    (int(it["last_enqueued_collective"]), int(it["last_completed_collective"]))
-                    for it in groups
-                ]
+        found = {
+            backend: [
+                (int(it["last_enqueued_collective"]), int(it["last_completed_collective"]))
+                for it in _statuses(backend).values()
+            ]
+            for backend in _DUMPS
+        }
         return {backend: groups for backend, groups in found.items() if groups}
 
     def groups(self, backend: str, with_lines: bool, has_failed: bool) -> list[Group]:
@@ -74,12 +91,13 @@ class Recorder:
             entries[-1]["retired"] = False
         by_name: dict[str, list[_Entry]] = collections.defaultdict(list)
         for entry in entries:
-            by_name[entry["process_group"][0]].append(entry)
+            if (backend, entry["pg_id"]) not in self._former:
+                by_name[entry["process_group"][0]].append(entry)
         is_whole = bool(entries) and entries[0]["record_id"] == 0
         return [
             self._group(backend, key, size, by_name[name])
             for name, (key, size) in self.memberships.items()
-            if by_name[name] or is_whole
+            if (by_name[name] or is_whole) and name not in self.reused_names
         ]
 
     def guard_captures(self, graphs: ModuleType) -> None:
@@ -116,8 +134,6 @@ class Recorder:
         return list(pickle.loads(data).get("entries", []))  # this process has just written it
 
     def _group(self, backend: str, key: str, size: int, entries: list[_Entry]) -> Group:
-        # A group that was made anew has the old one's name.
-        entries = [it for it in entries if it["pg_id"] == entries[-1]["pg_id"]]
         # Gloo matches calls by these very numbers. NCCL's are only a count, which sends, coalescing
         # and graphs can advance on some ranks alone.
         is_comparable = backend == "gloo" or not (
@@ -144,6 +160,11 @@ class Recorder:
 
 def _function(name: str) -> Callable[..., bytes] | None:
     return getattr(sys.modules.get("torch._C._distributed_c10d"), name, None)
+
+
+def _statuses(backend: str) -> dict[str, _Entry]:
+    dump = _function(f"{_DUMPS[backend]}_json")
+    return dict(json.loads(dump(False)).get("pg_status", {})) if dump else {}
 
 
 def _use_the_ranks_gpu() -> None:

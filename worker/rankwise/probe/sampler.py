@@ -1,8 +1,8 @@
 """Takes one look at this process."""
 
 import contextlib
+import itertools
 import sys
-import threading
 import time
 from collections.abc import Sequence
 
@@ -10,12 +10,14 @@ from rankwise.diagnosis import frames, hints
 from rankwise.diagnosis.frames import Frame
 from rankwise.probe.exits import Exits
 from rankwise.probe.recorder import Recorder
+from rankwise.probe.stack import main_stack
 from rankwise.probe.steps import STEPS
 from rankwise.protocol.samples import Sample
 from rankwise.protocol.signs import STILL_SECONDS, Group, Sighting, Stance
 from rankwise.text import abridge
 
-_STACK_BYTES = 4000
+# With these, a sighting fits in a message.
+_STACK_BYTES, _MAX_REPORTED = 4000, 16
 _EXCHANGES = ("send", "recv", "isend", "irecv", "batch_isend_irecv")
 
 
@@ -39,26 +41,27 @@ class Sampler:
         is_stepping, self._beats = beats != self._beats and not (survey or goodbye), beats
         is_joined, counts, stack = self.recorder.world() is not None, {}, []
         self._has_joined |= is_joined
+        is_recorded = False
         with contextlib.suppress(Exception):
             self.recorder.note_memberships()
-            counts = {} if is_stepping else self.recorder.counts()
-        if not is_stepping:
-            stack = frames.walk(sys._current_frames().get(threading.main_thread().ident or 0))
-        stance, location = _stance(stack), frames.own_line(stack, self._folder)
-        # Where collectives are not recorded, only the stack can show that they go on.
-        marks = (
-            f"{beats} {stance == Stance.MEETING} {is_joined} {counts or (is_joined and location)}"
-        )
-        if (marks := f"{hash(marks):x}") != self._marks:
+            if not is_stepping:
+                stack, counts = main_stack(), self.recorder.counts()
+                is_recorded = self.recorder.sees_everything(counts)
+        stance, location = _stance(stack, is_recorded), frames.own_line(stack, self._folder)
+        marks = f"{hash((beats, stance == Stance.MEETING, is_joined, str(counts))):x}"
+        if marks != self._marks:
             self._marks, self._moved, self._groups = marks, time.monotonic(), None
         outstanding = [name for name, it in counts.items() if any(a != b for a, b in it)]
         is_stuck = outstanding and time.monotonic() - self._moved >= STILL_SECONDS
-        has_left = self._has_joined and not is_joined
+        has_left = self._has_joined and not is_joined and stance != Stance.MEETING
+        # The events of a destroyed group's unfinished collectives may be gone.
+        is_unsafe = "nccl" in outstanding and (goodbye or not is_joined)
+        readable = [it for it in counts if it != "nccl" or not is_unsafe]
         if survey and not self._is_surveyed:
-            self._read_groups(list(counts), with_lines=True, has_failed=False)
+            self._read_groups(readable, with_lines=True, has_failed=False)
             self._is_surveyed = True
         elif is_stuck and self._groups is None:
-            self._read_groups(list(counts), with_lines=False, has_failed=False)
+            self._read_groups(readable, with_lines=False, has_failed=False)
         if has_left or goodbye:
             stance = Stance.EXITED if goodbye else Stance.LEFT
             location = (ending and ending.location) or self._left_at
@@ -102,10 +105,11 @@ class Sampler:
         self._groups = ()
         with contextlib.suppress(Exception):
             found = (self.recorder.groups(it, with_lines, has_failed) for it in backends)
-            self._groups = tuple(group for groups in found for group in groups)
+            groups = sorted(itertools.chain(*found), key=lambda it: not it.pending)
+            self._groups = tuple(groups[:_MAX_REPORTED])
 
 
-def _stance(stack: Sequence[Frame]) -> Stance:
+def _stance(stack: Sequence[Frame], is_recorded: bool) -> Stance:
     if any(it.function == "init_process_group" and "/torch/" in it.file for it in stack):
         return Stance.MEETING
     file, _, function = stack[-1] if stack else Frame("", 0, "")
@@ -114,5 +118,5 @@ def _stance(stack: Sequence[Frame]) -> Stance:
     if file.endswith("/torch/utils/file_baton.py"):
         return Stance.LOCKED
     if file.endswith(("/torch/distributed/distributed_c10d.py", "/torch/distributed/utils.py")):
-        return Stance.EXCHANGING if function in _EXCHANGES else Stance.CALLING
+        return Stance.CALLING if is_recorded and function not in _EXCHANGES else Stance.EXCHANGING
     return Stance.EXCHANGING if "/torch/distributed/pipelining/" in file else Stance.BUSY

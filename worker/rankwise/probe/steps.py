@@ -48,11 +48,14 @@ class Steps:
         self._metrics: dict[str, float] = {}
 
     def hook_into(self, optimizer_module: ModuleType) -> None:
-        torch = sys.modules["torch"]
+        home = sys.modules.get("torch.compiler")
+        is_compiling = (
+            getattr(home, "is_compiling", None) or sys.modules["torch._utils"].is_compiling
+        )
 
         def after_step(optimizer: object, *_: object) -> None:
             # Under torch.compile, a count would be guarded on and recompile every step.
-            if not torch.compiler.is_compiling():
+            if not is_compiling():
                 self._count(optimizer)
 
         optimizer_module.register_optimizer_step_post_hook(after_step)

@@ -42,7 +42,7 @@ class Stance(Word):
     LOCKED = "Locked"  # waits for an extension's build lock
     MEETING = "Meeting"  # in init_process_group
     CALLING = "Calling"  # in another call that needs its peers
-    EXCHANGING = "Exchanging"  # in a send or a receive, whose progress Gloo does not record
+    EXCHANGING = "Exchanging"  # in a call whose progress is not recorded, such as Gloo's send
     GAVE_UP = "GaveUp"  # failed because a peer went away or never came
     LEFT = "Left"  # has destroyed its process group
     EXITED = "Exited"
