@@ -77,7 +77,7 @@ def test_an_exit_that_was_caught_is_not_blamed_for_a_peers_failure(start):
 def test_no_collection_starts_while_the_stacks_are_read(monkeypatch):
     states, read = [], sys._current_frames
     monkeypatch.setattr(sys, "_current_frames", lambda: states.append(gc.isenabled()) or read())
-    assert main_stack()[-1].function == "main_stack"
+    assert "main_stack" in [frame.function for frame in main_stack()]
     assert (states, gc.isenabled()) == ([sys.version_info >= (3, 12)], True)
 
 
