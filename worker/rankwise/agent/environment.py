@@ -12,7 +12,7 @@ from rankwise.agent.workspace import Workspace
 from rankwise.library.ownership import Ownership
 from rankwise.machine.network import socket_settings
 from rankwise.protocol.config import AutoInit, JobConfig, Variable
-from rankwise.startup import ATTEMPT, AUTO_INIT, FILES, GPUS, PROBE, PROBED, REFUSAL_FILE
+from rankwise.startup import ATTEMPT, AUTO_INIT, FILES, GPUS, PROBE, PROBED, RECORD, REFUSAL_FILE
 
 # Nobody else's value for these can be right, so ours always wins.
 IDENTITY = frozenset(
@@ -70,7 +70,8 @@ def node_environment(
     place: Place, inherited: Mapping[str, str], workspace: Workspace
 ) -> dict[str, str]:
     """What `prepare` starts with."""
-    ours = IDENTITY | set(Variable) | {ATTEMPT, AUTO_INIT, FILES, GPUS, PROBE, PROBED, REFUSAL_FILE}
+    for_ranks = {ATTEMPT, AUTO_INIT, FILES, GPUS, PROBE, PROBED, RECORD, REFUSAL_FILE}
+    ours = IDENTITY | set(Variable) | for_ranks
     users = {name: value for name, value in inherited.items() if name not in ours}
     return users | node_identity(place) | ({FILES: workspace.files} if workspace.files else {})
 

@@ -1,6 +1,7 @@
 """The processes that one attempt starts on one node."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from rankwise.agent import environment
@@ -15,23 +16,49 @@ from rankwise.launchers import torchrun
 from rankwise.machine import nccl, network
 from rankwise.protocol.config import LaunchMode
 from rankwise.protocol.messages import Order
-from rankwise.startup import REFUSAL_FILE
+from rankwise.startup import PER_ATTEMPT, RECORD, REFUSAL_FILE
 
 
 def launches(
     settings: Settings, workspace: Workspace, inspection: Inspection, order: Order, host: str
-) -> Iterator[Launch]:
+) -> list[Launch]:
     """`host` is node 0's address."""
     assert order.store, "an order to run names the store"
-    job, place, store = settings.job, settings.place, order.store
+    store = order.store
     rendezvous = Rendezvous(
         order.history.attempt, order.max_restarts, host, store.port, store.xla_port
     )
-    address = settings.address or network.address_towards(host)
+    if order.flaw and (avoidance := nccl.without_peer_to_peer(inspection.env)):
+        log(f"node {settings.place.node}: {nccl.explain(avoidance, order.flaw)}")
+    return list(_plan(settings, workspace, inspection, order, rendezvous))
+
+
+def foresee(
+    settings: Settings, workspace: Workspace, inspection: Inspection, order: Order, host: str
+) -> list[Launch]:
+    """The launches of the attempt after `order`, without what only its own order can tell."""
+    order = replace(order, resumes=order.history.has_stepped)
+    rendezvous = Rendezvous(0, 0, host, 0, 1)
+    return list(_plan(settings, workspace, inspection, order, rendezvous, withheld=PER_ATTEMPT))
+
+
+def _plan(
+    settings: Settings,
+    workspace: Workspace,
+    inspection: Inspection,
+    order: Order,
+    rendezvous: Rendezvous,
+    withheld: Collection[str] = (),
+) -> Iterator[Launch]:
+    job, place = settings.job, settings.place
+    if order.resumes:
+        job = replace(job, command=job.command + job.resume_args)
+    address = settings.address or network.address_towards(rendezvous.host)
     shared = environment.tuning(place, inspection, address) | dict(inspection.env)
-    if order.flaw and (avoidance := nccl.without_peer_to_peer(shared)):
-        log(f"node {place.node}: {nccl.explain(avoidance, order.flaw)}")
-        shared |= avoidance
+    if order.flaw:
+        shared |= nccl.without_peer_to_peer(shared)
+    if order.warm_restart:
+        shared[RECORD] = str(os.getpid())
     if job.launch == LaunchMode.PER_NODE:
         env = environment.for_launcher(job, place, rendezvous, shared, address)
         command = tuple(expand(word, env) for word in job.command)
@@ -47,10 +74,11 @@ def launches(
             shared["ROLE_NAME"] = flags["role"]
     for local_rank in range(place.procs_per_node):
         env = environment.for_rank(job, place, local_rank, rendezvous, shared, workspace.scratch)
+        env = {name: value for name, value in env.items() if name not in withheld}
         rank, command = place.rank(local_rank), tuple(expand(word, env) for word in words)
         is_shown = not shown or local_rank in shown
         yield Launch(
-            f"rank {rank}", command, env, workspace.folder, rank, is_shown, env[REFUSAL_FILE]
+            f"rank {rank}", command, env, workspace.folder, rank, is_shown, env.get(REFUSAL_FILE)
         )
 
 

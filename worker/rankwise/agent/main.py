@@ -6,6 +6,7 @@ import resource
 import socket
 import sys
 import tempfile
+import time
 from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any, TypeVar
@@ -65,6 +66,8 @@ async def run_node(settings: Settings, notes: NoteFile) -> bool:
         settings.read_policy(),
         settings.handover.history,
         settings.place.procs_per_node,
+        epoch=time.time(),
+        replaces_pods=settings.ready_port is not None,
     )
     server = Server(
         coordinator,
@@ -107,7 +110,11 @@ async def _run_agent(settings: Settings, coordinator: tuple[str, int], notes: No
         loop.add_reader(lifeline, launcher_died)
     link = agent.link
     return await _beside(
-        agent.run(), link.stay_connected(), link.follow_newest(), agent.keep_lease()
+        agent.run(),
+        link.stay_connected(),
+        link.follow_newest(),
+        agent.keep_lease(),
+        agent.standbys.keep(),
     )
 
 

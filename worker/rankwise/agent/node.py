@@ -1,22 +1,26 @@
 """The agent's loop: it follows orders, and tells the coordinator how its ranks are doing."""
 
 import asyncio
+import contextlib
 import secrets
 import time
 from dataclasses import replace
 
 from rankwise.agent import workspace
-from rankwise.agent.launches import launches
+from rankwise.agent.launches import foresee, launches
 from rankwise.agent.link import Link
 from rankwise.agent.note import NoteFile
 from rankwise.agent.ports import Readiness, StorePorts
 from rankwise.agent.preparation import Preparation
+from rankwise.agent.ranks import STUCK_SECONDS, Launch
 from rankwise.agent.reaper import Reaper
 from rankwise.agent.settings import Settings
+from rankwise.agent.standbys import Outlook, Standbys
 from rankwise.agent.watch import Watch
 from rankwise.console import log
 from rankwise.errors import SetupError
-from rankwise.protocol.config import LaunchMode
+from rankwise.protocol.config import Handover, LaunchMode
+from rankwise.protocol.history import SUSPECT_FAILURES
 from rankwise.protocol.messages import (
     Action,
     Dismissal,
@@ -44,20 +48,30 @@ class Agent:
         self._readiness = Readiness(settings.ready_port)
         self._changed = asyncio.Event()
         self._note = Note(history=settings.handover.history.brief())
-        self._grace: float = settings.read_policy().stop_grace_seconds
+        policy = settings.read_policy()
+        self._order = Order(
+            Action.STOP,
+            self._note.history,
+            policy.stop_grace_seconds,
+            policy.max_restarts,
+            warm_restart=policy.warm_restart,
+        )  # the latest, and until there is one, what it would be
+        self._foreseen: tuple[object, list[Launch]] = None, []
         self._attempt = -1
         self._watch: Watch | None = None
         self._interruption: Verdict | None = None  # why we ended this attempt without an order
         self._leaving = False
         self._dismissed = False
+        self._may_run_out_of_memory = _ran_out_of_memory(settings.handover)
         self._ports = StorePorts(settings.address) if settings.place.node == 0 else None
         self._preparation = Preparation(
             settings, self._workspace, self._reaper, self._prepared_further
         )
+        self.standbys = Standbys(settings.place.node, self._reaper, self._outlook, self._publish)
 
     async def run(self) -> bool:
         """Returns whether the job succeeded, once this node has nothing left to do."""
-        while self._is_busy or not (self._note.outcome or self._leaving or self._dismissed):
+        while not self._is_over or (self._is_busy and not self._is_stuck):
             self._changed.clear()
             await self._changed.wait()
         await self._preparation.close()
@@ -74,8 +88,10 @@ class Agent:
             elif time.monotonic() - in_touch > self._settings.patience and not self._dismissed:
                 self._obey(Dismissal(f"no coordinator for {self._settings.patience:g} s"))
             if not self.link.has_lease and self._settings.place.node != 0:
-                lost = "lost contact with the coordinator"
-                self._interrupt(Verdict(Cause.NODE_LOST, lost, echo=Echo.LOST_PEER), self._grace)
+                lost, grace = "lost contact with the coordinator", self._order.grace
+                self._interrupt(Verdict(Cause.NODE_LOST, lost, echo=Echo.LOST_PEER), grace)
+                if self._watch:  # the coordinator waits no longer, even for a pod that is saving
+                    self._watch.ranks.hasten(grace)
             await asyncio.sleep(LEASE_CHECK_SECONDS)
 
     def leave(self) -> None:
@@ -94,6 +110,14 @@ class Agent:
     def _is_busy(self) -> bool:
         return self._watch is not None and not self._watch.ranks.gone
 
+    @property
+    def _is_stuck(self) -> bool:
+        return self._watch is not None and self._watch.ranks.is_stuck
+
+    @property
+    def _is_over(self) -> bool:
+        return bool(self._note.outcome or self._leaving or self._dismissed)
+
     def _interrupt(self, verdict: Verdict, grace: float) -> None:
         watch = self._watch
         if watch and not watch.ranks.stopping and (self._leaving or not watch.ranks.done):
@@ -108,7 +132,7 @@ class Agent:
             log(f"leaving the job: {order.reason}")
             self._dismissed = True
         else:
-            self._grace = order.grace
+            self._order = order
             self._note = replace(
                 self._note,
                 outcome=self._note.outcome or _OUTCOMES.get(order.action),
@@ -116,20 +140,24 @@ class Agent:
                 message=order.message,
                 progress=order.progress,
             )
+            if failure := order.history.last_failure:
+                self._may_run_out_of_memory |= failure.cause == Cause.HOST_OUT_OF_MEMORY
+                if order.ousted == self._instance:
+                    self._make_way(_reason_to_move(failure))
             if order.history.attempt > self._attempt and not self._is_busy:
                 self._begin(order)
             self._notes.write(self._note)
         if self._watch and isinstance(order, Order) and order.action == Action.RUN:
             self._watch.inquire(order.inquest)
         elif self._watch:
-            self._watch.stop(self._grace)
+            self._watch.stop(self._order.grace)
         self._publish()
 
     def _begin(self, order: Order) -> None:
         self._attempt, self._watch, self._interruption = order.history.attempt, None, None
         if order.action != Action.RUN:
             return
-        if self._leaving:
+        if self._is_over:
             self._interruption = Verdict(Cause.DISRUPTED, "was told to stop")
             return
         if self._ports:
@@ -140,35 +168,76 @@ class Agent:
         assert inspection, "only a node that is ready is told to run"
         host = (store and store.host) or self.link.host
         try:
-            planned = list(launches(self._settings, self._workspace, inspection, order, host))
+            planned = launches(self._settings, self._workspace, inspection, order, host)
         except (SetupError, OSError) as error:
             self._interruption = Verdict(Cause.SETUP, one_line(str(error), MESSAGE_BYTES))
         else:
-            place, send = self._settings.place, self.link.send
-            self._watch = Watch(self._attempt, place, planned, self._reaper, send, self._publish)
+            self._watch = Watch(
+                self._attempt,
+                self._settings.place,
+                planned,
+                self._reaper,
+                self.link.send,
+                self._ranks_changed,
+                lambda probed: self.standbys.release(probed, is_restart=self._attempt > 0),
+            )
+
+    def _outlook(self) -> Outlook:
+        order, inspection = self._order, self._preparation.inspection
+        watch = self._watch if self._is_busy else None
+        if self._is_over or self._preparation.doing or not inspection:
+            return Outlook()
+        if not order.warm_restart:
+            return Outlook(objection="warmRestart is false")
+        if watch and self._may_run_out_of_memory:
+            return Outlook(objection="the job has run out of memory before")
+        if self._foreseen[0] != (key := order.history.has_stepped):
+            self._foreseen = key, []
+            with contextlib.suppress(SetupError, OSError):  # the attempt itself will say so
+                planned = foresee(
+                    self._settings, self._workspace, inspection, order, self.link.host
+                )
+                self._foreseen = key, planned
+        return Outlook(self._foreseen[1], watch=watch)
 
     def _state(self) -> NodeState:
         settings, watch, preparation = self._settings, self._watch, self._preparation
         failure = self._interruption or (watch.failure if watch else None)
+        grace = settings.job.pod_grace_seconds if self._leaving else 0
         return NodeState(
             attempt=self._attempt,
             busy=self._is_busy,
             done=watch is not None and watch.ranks.done,
             failure=failure and settings.locate(failure),
-            leaving_in=settings.job.pod_grace_seconds if self._leaving else None,
+            leaving_in=grace if self._is_over else None,
             store=self._ports.offer if self._ports else None,
             preparing=preparation.doing,
-            unfit=preparation.unfit,
+            unfit=self._note.unfit or preparation.unfit,
             hardware=preparation.inspection.hardware() if preparation.inspection else Hardware(),
             settled=watch.settled if watch else None,
+            exit_codes=watch.exit_codes if watch else (),
+            is_warm=self.standbys.started_warm,
         )
 
     def _prepared_further(self) -> None:
         unfit = self._preparation.unfit
-        if unfit and unfit.is_disruption:  # another pod may do better
-            self._note, self._dismissed = replace(self._note, unfit=unfit), True
-            self._notes.write(self._note)
+        if unfit and unfit.is_disruption:
+            self._make_way(unfit)
         self._publish()
+
+    def _ranks_changed(self) -> None:
+        if self._is_stuck:
+            message = f"has a process that outlived SIGKILL by {STUCK_SECONDS:.0f} s"
+            self._make_way(Verdict(Cause.NODE_LOST, message))
+        self._publish()
+
+    def _make_way(self, reason: Verdict) -> None:
+        """For another pod, which may do better on another machine."""
+        if not self._note.unfit:
+            log(f"node {self._settings.place.node} leaves its machine: {reason.message}")
+            self._note = replace(self._note, unfit=self._settings.locate(reason))
+            self._notes.write(self._note)
+        self._dismissed = True
 
     def _publish(self) -> None:
         self.link.send(self._state())
@@ -190,3 +259,13 @@ class Agent:
             predecessor=None if self._note.ran else settings.handover.predecessor,
             pulse=self._watch.pulse() if self._watch else None,
         )
+
+
+def _ran_out_of_memory(handover: Handover) -> bool:
+    return any(it.cause == Cause.HOST_OUT_OF_MEMORY for it in handover.history.failures)
+
+
+def _reason_to_move(failure: Verdict) -> Verdict:
+    if failure.cause == Cause.GPU_FAULT:
+        return Verdict(Cause.GPU_FAULT, "had a GPU fault")
+    return Verdict(Cause.NODE_LOST, f"was to blame for {SUSPECT_FAILURES} failures in a row")

@@ -72,12 +72,15 @@ class Lines:
 class Output:
     """One process's two streams. Each has a thread, so a slow reader slows only that process."""
 
-    def __init__(self, label: str, is_shown: bool = True) -> None:
+    def __init__(self, label: str, is_shown: bool = True, is_held: bool = False) -> None:
+        """Output that is held is shown only after `release`."""
         self.tail: collections.deque[str] = collections.deque(maxlen=TAIL_LINES)
         self.lines = 0
         self._prefix, self._is_shown = f"[{label}] ", is_shown
         self._loop = asyncio.get_running_loop()
         self._ended: list[asyncio.Future[None]] = []
+        self._is_held, self._lock = is_held, threading.Lock()
+        self._unshown: collections.deque[tuple[int, str]] = collections.deque(maxlen=TAIL_LINES)
 
     @contextlib.contextmanager
     def pipe(self, stream: int) -> Iterator[int]:
@@ -94,6 +97,11 @@ class Output:
     async def drain(self, seconds: float) -> None:
         """Bounded, because a leftover child can hold the pipes open."""
         await asyncio.wait(self._ended, timeout=seconds)
+
+    def release(self) -> None:
+        self._is_held = False
+        if self._unshown:
+            threading.Thread(target=self._show, daemon=True).start()
 
     def reveal(self) -> None:
         """Shows the end of output that was filtered out, because it explains a failure."""
@@ -118,4 +126,10 @@ class Output:
             self.lines += len(lines)
             self.tail.extend([line for line in lines if line.strip()])
             if self._is_shown:
-                console.write(stream, "".join(f"{self._prefix}{line}\n" for line in lines))
+                self._unshown.append((stream, "".join(f"{self._prefix}{it}\n" for it in lines)))
+                self._show()
+
+    def _show(self) -> None:
+        with self._lock:
+            while self._unshown and not self._is_held:
+                console.write(*self._unshown.popleft())

@@ -17,6 +17,7 @@ from rankwise.agent.settings import Settings
 from rankwise.agent.workspace import Workspace
 from rankwise.console import log
 from rankwise.diagnosis.deaths import Death, explain
+from rankwise.protocol.history import History
 from rankwise.protocol.verdict import MESSAGE_BYTES, Cause, Verdict
 from rankwise.text import one_line
 
@@ -77,7 +78,8 @@ class Preparation:
         exported, retries = self._settings.home / "exported.json", 0
         while failure := await self._run_shell(script, env, str(exported)):
             failure = replace(failure, message=f"prepare {failure.message}", echo=None)
-            if failure.cause == Cause.SETUP or retries >= self._settings.read_policy().max_restarts:
+            spent = History(restarts=retries, disruptions=retries)
+            if spent.objection_to_retry(failure, self._settings.read_policy()):
                 self._give_up(failure)
                 return env
             delay, retries = min(2**retries, MAX_RETRY_SECONDS), retries + 1

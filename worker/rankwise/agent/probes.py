@@ -13,11 +13,13 @@ from dataclasses import dataclass, field
 from rankwise.console import log
 from rankwise.diagnosis.deaths import FATAL
 from rankwise.protocol import codec
+from rankwise.protocol.recipes import Recipe
 from rankwise.protocol.samples import Hello, Sample
 from rankwise.protocol.signs import Pulse, Sighting, Stance
 
 _LINE_LIMIT = 1024 * 1024
 _DUMP_LIMIT = 64 * 1024
+_STEADY_MOVES = 3
 
 
 @dataclass
@@ -34,6 +36,8 @@ class Subject:
     closed: float = math.inf
     has_raised: bool = False  # seen as it happened, and not only inferred at the end
     asked: float = -math.inf  # for a dump
+    moves: int = 0  # samples that showed progress, counted afresh from its first step
+    recipe: Recipe | None = None
 
     @property
     def is_connected(self) -> bool:
@@ -51,11 +55,18 @@ class Subject:
     def has_vanished(self) -> bool:
         return not (self.is_connected or self.sample.is_goodbye or self.has_failed)
 
+    @property
+    def is_steady(self) -> bool:
+        """By then it has imported, and allocated, most of what it is going to."""
+        needed = _STEADY_MOVES * (1 if self.sample.pulse.step is not None else 3)
+        return self.is_trainer and self.moves >= needed
+
     def take(self, sample: Sample, now: float) -> None:
         if sample.sighting.marks != self.sample.sighting.marks:
             is_first_step = self.sample.pulse.step is None and sample.pulse.step is not None
             self.pauses = [] if is_first_step else sorted([*self.pauses, now - self.moved])[-2:]
-            self.moved = now
+            self.moved, self.moves = now, 1 if is_first_step else self.moves + 1
+        self.recipe = sample.recipe or self.recipe
         if sample.ending or sample.is_goodbye:
             self.ended = min(self.ended, now)
         self.has_raised |= bool(sample.ending and not sample.is_goodbye)
@@ -73,9 +84,10 @@ class _Connection:
 class Probes:
     """For one attempt. On plain sockets, so that `catch_up` can read all that has been sent."""
 
-    def __init__(self, on_ending: Callable[[], None]) -> None:
+    def __init__(self, on_news: Callable[[], None]) -> None:
+        """News is a first step, or an end."""
         self.subjects: list[Subject] = []
-        self._on_ending, self._secret = on_ending, secrets.token_hex(16)
+        self._on_news, self._secret = on_news, secrets.token_hex(16)
         self._connections: dict[socket.socket, _Connection] = {}
         self._loop = asyncio.get_running_loop()
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
@@ -123,7 +135,7 @@ class Probes:
         del self._connections[peer]
         if (subject := connection.subject) and not connection.is_for_dumps:
             subject.closed, subject.ended = now, min(subject.ended, now)
-            self._loop.call_soon(self._on_ending)
+            self._loop.call_soon(self._on_news)
 
     def _take(self, connection: _Connection, data: bytes, now: float) -> None:
         *lines, connection.unread = (connection.unread + data).split(b"\n")
@@ -138,9 +150,12 @@ class Probes:
                 if text:
                     log(f"rank {subject.hello.rank}: {text}")
             else:
+                former = subject.sample.pulse.step
                 subject.take(codec.loads(Sample, line), now)
-                if subject.sample.ending:
-                    self._loop.call_soon(self._on_ending)
+                if subject.sample.ending or (
+                    former is None and subject.sample.pulse.step is not None
+                ):
+                    self._loop.call_soon(self._on_news)
 
     def _greet(self, connection: _Connection, hello: Hello, now: float) -> None:
         if not hmac.compare_digest(hello.secret.encode(), self._secret.encode()):

@@ -3,25 +3,24 @@
 import asyncio
 import math
 import os
-import secrets
 import signal
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from rankwise.agent import mistakes, processes
 from rankwise.agent.output import Output
 from rankwise.agent.processes import Process, Tree
-from rankwise.agent.reaper import Child, Reaper
+from rankwise.agent.reaper import MARK, Child, Reaper
 from rankwise.protocol.verdict import Verdict
 
-# Inherited by everything that a rank starts, so that even a daemon can be traced back to it.
-MARK = "RANKWISE_FAMILY"
 POLL_SECONDS = 0.01
 # Long enough to read what a process wrote as it exited, without holding up a restart.
 DRAIN_SECONDS = 0.1
 # Once nothing can write any more, only a slow log reader can make draining last.
 FINAL_DRAIN_SECONDS = 10.0
+# A process that outlives SIGKILL by this long is stuck in the kernel, most often in a driver.
+STUCK_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
@@ -37,29 +36,35 @@ class Launch:
 
 class Ranks:
     def __init__(
-        self, launches: Sequence[Launch], reaper: Reaper, on_change: Callable[[], None]
+        self,
+        launches: Sequence[Launch],
+        reaper: Reaper,
+        on_change: Callable[[], None],
+        started: Mapping[int | None, Child] | None = None,
     ) -> None:
+        """`started` has the ranks that are running already, having been standbys."""
         self.mistakes: list[Verdict] = []
         self.exit_codes: dict[int | None, int] = {}  # by rank, those other than 0 before any stop
         self._launches = launches
         self._on_change = on_change
         self.finished: set[int | None] = set()  # those that exited 0
-        self._mark = secrets.token_hex(8)
         self._children: list[Child] = []
+        self._strays: list[Child] = []  # that come after one that could not be started
         self._watchers: list[asyncio.Task[None]] = []
         self._stopping: asyncio.Task[None] | None = None
         self._stop_began = self._kill_at = math.inf
         self._spare: Callable[[int], bool] = lambda _: False
-        self.gone = False
+        self.gone = self.is_stuck = False
         for launch in launches:
-            env = {**launch.env, MARK: self._mark}
             try:
-                output = Output(launch.label, launch.is_shown)
-                child = reaper.spawn(launch.command, env, launch.folder, output)
+                child = (started or {}).get(launch.rank) or reaper.spawn(
+                    launch.command, launch.env, launch.folder, Output(launch.label, launch.is_shown)
+                )
             except (OSError, ValueError) as error:
                 self.mistakes.append(
                     mistakes.failed_to_start(launch.command[0], launch.folder, error)
                 )
+                self._strays = list((started or {}).values())
                 break
             self._children.append(child)
             self._watchers.append(asyncio.create_task(self._watch(launch, child)))
@@ -127,6 +132,10 @@ class Ranks:
             self._stopping = asyncio.create_task(self._stop())
         self._kill_at = max(self._kill_at, self._stop_began + grace)
 
+    def hasten(self, grace: float) -> None:
+        """Leaves ranks that are being stopped no more than this."""
+        self._kill_at = min(self._kill_at, time.monotonic() + grace)
+
     def _running(self) -> list[Child]:
         return [child for child in self._children if not child.exit.done()]
 
@@ -147,9 +156,13 @@ class Ranks:
         tree = Tree()
         await asyncio.gather(*(self._terminate(child, tree) for child in self._running()))
         await self._drain(DRAIN_SECONDS)
+        killed = time.monotonic()
         while leftovers := self._everything():
             processes.send(signal.SIGKILL, leftovers)
-            await asyncio.sleep(POLL_SECONDS)
+            if (lasted := time.monotonic() - killed) >= STUCK_SECONDS:
+                self.is_stuck = True
+                self._on_change()
+            await asyncio.sleep(max(POLL_SECONDS, lasted / 100))
         await asyncio.gather(*self._watchers, self._drain(FINAL_DRAIN_SECONDS))
         self.gone = True
         self._on_change()
@@ -187,10 +200,14 @@ class Ranks:
 
     def _everything(self) -> list[Process]:
         """Not simply all descendants: PID 1 also adopts what `kubectl exec` left running."""
-        tree, sessions = Tree(), set(self.pids)
+        tree, children = Tree(), self._children + self._strays
+        sessions, marks = (
+            {it.pid for it in children},
+            {f"{MARK}={it.marking[MARK]}" for it in children},
+        )
         return [
             process
             for top in tree.adopted()
-            if top.session in sessions or f"{MARK}={self._mark}" in top.environment
+            if top.session in sessions or not marks.isdisjoint(top.environment)
             for process in tree.family(top.pid)
         ]

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import secrets
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -12,10 +13,14 @@ from rankwise import console
 from rankwise.agent import processes
 from rankwise.agent.output import Output
 
+# Inherited by everything that a child starts, so that even a daemon can be traced back to it.
+MARK = "RANKWISE_FAMILY"
+
 
 @dataclass(frozen=True)
 class Child:
     pid: int
+    marking: dict[str, str]  # in its environment
     output: Output
     exit: "asyncio.Future[int]"  # the exit code, or minus the signal
 
@@ -30,19 +35,26 @@ class Reaper:
         self._loop.add_signal_handler(signal.SIGCHLD, self._reap)
 
     def spawn(
-        self, command: Sequence[str], env: Mapping[str, str], folder: str | None, output: Output
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        folder: str | None,
+        output: Output,
+        descriptors: Sequence[int] = (),
     ) -> Child:
+        marking = {MARK: secrets.token_hex(8)}
         with output.pipe(console.STDOUT) as stdout, output.pipe(console.STDERR) as stderr:
             process = subprocess.Popen(
                 command,
-                env=env,
+                env={**env, **marking},
+                pass_fds=descriptors,
                 cwd=folder,
                 stdin=subprocess.DEVNULL,
                 stdout=stdout,
                 stderr=stderr,
                 start_new_session=True,
             )
-        child = Child(process.pid, output, self._loop.create_future())
+        child = Child(process.pid, marking, output, self._loop.create_future())
         self._running[process.pid] = process, child
         return child
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import copy
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from rankwise.agent import evidence, rest, sightings
@@ -12,12 +12,13 @@ from rankwise.agent.environment import Place
 from rankwise.agent.lookout import LOOKOUT_SECONDS, Lookout
 from rankwise.agent.probes import Probes, Subject
 from rankwise.agent.ranks import Launch, Ranks
-from rankwise.agent.reaper import Reaper
+from rankwise.agent.reaper import Child, Reaper
 from rankwise.diagnosis import deaths, hints
 from rankwise.diagnosis.blame import blame
 from rankwise.machine.limits import oom_kills
 from rankwise.protocol import samples
 from rankwise.protocol.messages import Inquest
+from rankwise.protocol.recipes import Recipe
 from rankwise.protocol.signs import STILL_SECONDS, Pulse, Sighting, Stance, combine
 from rankwise.protocol.verdict import Cause, Verdict
 from rankwise.startup import PROBE
@@ -36,13 +37,14 @@ class Watch:
         reaper: Reaper,
         send: Callable[[Pulse | Sighting], None],
         on_change: Callable[[], None],
+        release: Callable[[Sequence[Launch]], Mapping[int | None, Child]],
     ) -> None:
         self.settled: Inquest | None = None  # the inquest to which this node has nothing to add
         self._attempt, self._place, self._send, self._on_change = attempt, place, send, on_change
         self._started, self._oom_kills = time.monotonic(), oom_kills()
         self._probes, self._lookout = Probes(self._ranks_changed), Lookout()
         probed = [replace(it, env=it.env | {PROBE: self._probes.address}) for it in launches]
-        self.ranks = Ranks(probed, reaper, self._ranks_changed)
+        self.ranks = Ranks(probed, reaper, self._ranks_changed, release(probed))
         self._inquest: Inquest | None = None
         self._frozen: list[Subject] | None = None  # as they were before they were told to stop
         self._verdicts: dict[int | None, Verdict] = {}
@@ -66,6 +68,22 @@ class Watch:
         ]
         age = time.monotonic() - self._started
         return replace(combine(pulses), attempt=self._attempt, lines=self.ranks.lines, age=age)
+
+    @property
+    def exit_codes(self) -> tuple[int, ...]:
+        """A wrapper's own count too, since it may turn its script's into another."""
+        own = {rank: it.exit_code for rank, it in self._verdicts.items() if not it.echo}
+        codes = [it for rank, it in self.ranks.exit_codes.items() if own and rank in (None, *own)]
+        return tuple(sorted(it for it in {*codes, *own.values()} if it and it > 0))
+
+    def recipes(self) -> dict[int | None, Recipe]:
+        """What each rank has imported, once all of them are stepping steadily."""
+        direct = [
+            it for it in self._subjects if it.is_connected and it.hello.pid in self.ranks.pids
+        ]
+        if all(it.is_steady for it in direct) and not all(it.recipe for it in direct):
+            self._probes.ask(samples.RECIPE)
+        return {it.hello.rank: it.recipe for it in direct if it.recipe}
 
     def start_afresh(self) -> None:
         """For a new connection, on which the coordinator has forgotten all sightings."""
@@ -108,7 +126,7 @@ class Watch:
         self._judge()
         if self.ranks.gone and (failure := self.failure) and failure.rank is not None:
             self.ranks.reveal(failure.rank)
-        if self.ranks.done or self._verdicts:
+        if self.ranks.done or self._verdicts or self._pulse.step is None:
             self._tell_pulse()
         self._on_change()
 

@@ -30,11 +30,17 @@ class Attempt:
     vigil: Vigil
     store: Store | None = None
     flaw: str | None = None
+    resumes: bool = False
+    is_inherited: bool = False  # from an earlier coordinator
     stall: Verdict | None = None
     inquest: Inquest | None = None
     stopping: bool = False
     grace: float = 0.0
     done: set[int] = field(default_factory=set)
+    begun: set[int] = field(default_factory=set)  # nodes that have answered the order to run
+    cold: set[int] = field(default_factory=set)
+    exit_codes: set[int] = field(default_factory=set)
+    troubled_at: float = math.inf  # the first sign of a failure, or a lost node's last word
     live: set[int] = field(init=False)  # nodes that may still have ranks
     unreachable: dict[int, float] = field(default_factory=dict)  # when each was last in touch
     _evidence: dict[int | None, Verdict] = field(default_factory=dict)  # by node, or our own
@@ -48,6 +54,10 @@ class Attempt:
     def hear(self, node: int, state: NodeState, now: float) -> None:
         """Takes a member's own word about this attempt."""
         self.unreachable.pop(node, None)
+        self.begun.add(node)
+        if not state.is_warm:
+            self.cold.add(node)
+        self.exit_codes.update(state.exit_codes)
         if state.failure:
             known = self._evidence.get(node)
             if known is None or not known.took_the_node or not state.failure.echo:
@@ -69,6 +79,8 @@ class Attempt:
         self._evidence[node] = verdict
         self._lead = min(self._lead or verdict, verdict, key=distance_from_cause)
         self._failed_at = min(self._failed_at, now)
+        if now > -math.inf:
+            self.troubled_at = min(self.troubled_at, now)
 
     def inquire(self, now: float, has_stepped: bool) -> bool:
         """Moves the inquest on, and says whether the time has come to stop the ranks."""
@@ -129,6 +141,8 @@ class Attempt:
         Only they know why, and nothing can restart without one of them anyway.
         """
         self.lose(node, verdict, last_contact if node in self.done else math.inf)
+        if node not in self.done:
+            self.troubled_at = min(self.troubled_at, last_contact)
 
     def expire_leases(self, now: float) -> None:
         fence = LEASE_SECONDS + self.grace + FENCE_MARGIN_SECONDS

@@ -12,7 +12,11 @@ class Meter:
         self._pulses: dict[int, Pulse] = {}  # of the latest attempt
         self._since = math.inf  # the start of the time that the history does not have yet
         self._is_booked = False
-        self.has_stepped = False  # in the latest attempt
+        self.first_step: float | None = None  # when, in the latest attempt
+
+    @property
+    def has_stepped(self) -> bool:
+        return self.first_step is not None
 
     @property
     def pulse(self) -> Pulse:
@@ -20,12 +24,13 @@ class Meter:
 
     def begin(self, now: float) -> None:
         self._pulses, self._since, self._is_booked = {}, min(self._since, now), False
-        self.has_stepped = False
+        self.first_step = None
 
     def hear(self, node: int, pulse: Pulse, now: float) -> None:
         if not self._is_booked:
             self._pulses[node] = pulse
-            self.has_stepped |= pulse.step is not None
+            if pulse.step is not None and not self.has_stepped:
+                self.first_step = now
             self._since = min(self._since, now - pulse.age)  # from before this coordinator's time
 
     def book(self, history: History, now: float) -> History:

@@ -56,8 +56,12 @@ class Server:
         self._logged: dict[int, tuple[str | None, Hardware]] = {}
         self._order = coordinator.order()
         self._report = coordinator.report()
-        # Time stands still while this process is frozen: that is no evidence of others' silence.
-        self._now = self._reported = 0.0
+        self._ticked, self._ticked_at, self._reported = 0.0, time.monotonic(), 0.0
+
+    @property
+    def _now(self) -> float:
+        """Time stands still while this process is frozen: that is no sign of others' silence."""
+        return self._ticked + min(time.monotonic() - self._ticked_at, 4 * TICK_SECONDS)
 
     async def serve(self, listener: socket.socket) -> None:
         server = await asyncio.start_server(
@@ -65,9 +69,8 @@ class Server:
         )
         try:
             while True:
-                before = time.monotonic()
                 await asyncio.sleep(TICK_SECONDS)
-                self._now += min(time.monotonic() - before, 4 * TICK_SECONDS)
+                self._ticked, self._ticked_at = self._now, time.monotonic()
                 self._tick()
         finally:
             server.close()
@@ -76,7 +79,7 @@ class Server:
 
     async def wind_down(self) -> None:
         """Returns once nobody needs this coordinator, after node 0's own agent has ended."""
-        while self._coordinator.has_live_attempt and self._agents:
+        while self._coordinator.has_ranks_on(self._agents):
             await asyncio.sleep(0.02)
         self._publish_report()
         deadline = time.monotonic() + LINGER_SECONDS
@@ -131,7 +134,10 @@ class Server:
                     coordinator.heartbeat(node, self._now)
                     channel.send(message)
                 elif isinstance(message, Pulse | Sighting):
+                    had_stepped = coordinator.history.has_stepped
                     coordinator.observe(node, message, self._now)
+                    if coordinator.history.has_stepped != had_stepped:
+                        self._publish_order()  # and so into every termination message
                 elif isinstance(message, NodeState):
                     if message.failure:
                         coordinator.policy = self._read_policy()
@@ -161,7 +167,7 @@ class Server:
         _log_change(self._order, order, self._coordinator.history)
         if self._coordinator.outcome:
             self._publish_report()  # before any termination message, which says less
-        if order.action == Action.RUN and not order.inquest:
+        if order.action == Action.RUN and order.history.attempt != self._order.history.attempt:
             self._log_new_nodes()
         self._order, line = order, wire.encode(order)
         for node, channel in self._agents.items():
@@ -206,9 +212,12 @@ def _log_stall(old: Report, new: Report, stall: Verdict | None) -> None:
 
 def _log_change(old: Order, new: Order, history: History) -> None:
     verdict = history.last_failure
-    if verdict and new.history.last_failure != old.history.last_failure:
+    known = old.history.last_failure
+    if verdict and (not known or (known.attempt, known.cause) != (verdict.attempt, verdict.cause)):
         summary = f"attempt {verdict.attempt} failed ({verdict.cause}): {verdict.with_hint}"
         log("\n".join(filter(None, [summary, verdict.traceback])))
+        if new.action == Action.STOP and history.backoff:
+            log(f"failures are coming quickly, so backing off for {history.backoff} s")
     if new.action == Action.RUN and new.history.attempt != old.history.attempt:
         log(f"starting attempt {new.history.attempt}")
     elif new.action in (Action.SUCCEED, Action.FAIL) and new.action != old.action:

@@ -1,13 +1,16 @@
 """The coordinator's decisions. No I/O: events and the time go in, the order and report come out."""
 
-import ipaddress
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable
+from dataclasses import replace
 
+from rankwise.coordinator import seats
 from rankwise.coordinator.attempt import Attempt
 from rankwise.coordinator.progress import Meter
+from rankwise.coordinator.recovery import Recovery
+from rankwise.coordinator.seats import Seat
 from rankwise.coordinator.vigil import Vigil
 from rankwise.diagnosis.blame import pronounce
-from rankwise.protocol.history import PROGRESS_SECONDS, History, Policy
+from rankwise.protocol.history import PROGRESS_SECONDS, STEADY_SECONDS, History, Policy
 from rankwise.protocol.messages import (
     LEASE_SECONDS,
     Action,
@@ -17,43 +20,43 @@ from rankwise.protocol.messages import (
     Order,
     Phase,
     Report,
-    Store,
+    Silence,
 )
 from rankwise.protocol.signs import Progress, Pulse, Sighting
 from rankwise.protocol.verdict import Cause, Verdict
 from rankwise.text import count, name_nodes
 
 
-@dataclass
-class _Seat:
-    """The agent that currently speaks for a node."""
-
-    join: Join
-    state: NodeState
-    heard: float
-
-    def lost(self, message: str) -> Verdict:
-        join = self.join
-        return Verdict(Cause.NODE_LOST, message, node_index=join.node, node_name=join.machine)
-
-
 class Coordinator:
-    def __init__(self, nodes: int, policy: Policy, history: History, procs: int = 1) -> None:
+    def __init__(
+        self,
+        nodes: int,
+        policy: Policy,
+        history: History,
+        procs: int = 1,
+        epoch: float = 0.0,
+        replaces_pods: bool = False,
+    ) -> None:
+        """Its clock starts at 0, and `epoch` is the date then."""
         self.policy = policy
         self.history = history
         self.outcome: Report | None = None
         self._nodes, self.procs = nodes, procs
-        self._seats: dict[int, _Seat] = {}
+        self._seats: dict[int, Seat] = {}
         self._retired: set[str] = set()
         self._ready: set[int] = set()
         self._attempt: Attempt | None = None
         self._unfit: Verdict | None = None
         self._meter = Meter()
-        self._progress: Progress | None = None  # as of the latest tick
+        self._recovery = Recovery(epoch)
+        self._replaces_pods = replaces_pods
+        self._ousted: str | None = None
+        # As of the latest tick.
+        self._progress: Progress | None = None
+        self._silences: tuple[Silence, ...] = ()
 
-    @property
-    def has_live_attempt(self) -> bool:
-        return self._attempt is not None
+    def has_ranks_on(self, nodes: Collection[int]) -> bool:
+        return self._attempt is not None and not self._attempt.live.isdisjoint(nodes)
 
     @property
     def stall(self) -> Verdict | None:
@@ -61,8 +64,8 @@ class Coordinator:
 
     def roster(self) -> dict[int, tuple[str | None, Hardware]]:
         """Each node's machine and hardware."""
-        seats = sorted(self._seats.items())
-        return {node: (seat.join.machine, seat.state.hardware) for node, seat in seats}
+        taken = sorted(self._seats.items())
+        return {node: (seat.join.machine, seat.state.hardware) for node, seat in taken}
 
     def join(self, join: Join, now: float) -> str | None:
         """Seats an agent, or gives the reason why not."""
@@ -77,7 +80,7 @@ class Coordinator:
                 return f"a newer agent has taken over node {join.node}"
             self._retired.add(seat.join.instance)
             self._replace(seat, join)
-        self._seats[join.node] = _Seat(join, join.state, now)
+        self._seats[join.node] = Seat(join, join.state, now)
         if not self._attempt and not self.outcome:
             self.history = self.history.merge(join.history)
         if self._attempt and not self._attempt.stopping:
@@ -90,7 +93,8 @@ class Coordinator:
     def update(self, node: int, state: NodeState, now: float) -> None:
         seat = self._seats[node]
         seat.state, seat.heard = state, now
-        if state.busy or state.preparing or state.leaving_in is not None:
+        is_leaving = state.leaving_in is not None or seat.join.instance == self._ousted
+        if state.busy or state.preparing or is_leaving:
             self._ready.discard(node)
         else:
             self._ready.add(node)
@@ -106,6 +110,8 @@ class Coordinator:
             return
         if isinstance(sign, Pulse):
             self._meter.hear(node, sign, now)
+            if sign.step is not None and not self.history.has_stepped:
+                self.history = replace(self.history, has_stepped=True)
         elif self._attempt and not self._attempt.stopping:
             self._attempt.vigil.see(node, sign, now)
 
@@ -124,20 +130,27 @@ class Coordinator:
             for node in attempt.live - attempt.unreachable.keys():
                 seat = self._seats[node]
                 if now - seat.heard >= LEASE_SECONDS:
-                    attempt.miss(node, seat.lost(f"silent for {LEASE_SECONDS:.0f} s"), seat.heard)
+                    silent = seat.lost(f"silent for {LEASE_SECONDS:.0f} s")
+                    attempt.miss(node, seat.state.unfit or silent, seat.heard)
             attempt.expire_leases(now)
-            if not attempt.stopping and now - attempt.started >= PROGRESS_SECONDS:
-                self.history = replace(self.history, disruptions=0)
+            if not attempt.stopping:
+                self._credit(attempt, now)
             if not (attempt.stopping or attempt.inquest):
                 self._keep_vigil(attempt, now)
         self._advance(now)
         is_stepping = bool(self._attempt and not (self._attempt.stall or self._attempt.stopping))
         self._progress = self._meter.progress(self.history, now, is_stepping)
+        self._silences = seats.silences(self._seats, self._nodes, now)
 
     def order(self) -> Order:
         attempt, policy = self._attempt, self.policy
         order = Order(
-            Action.STOP, self.history.brief(), policy.stop_grace_seconds, policy.max_restarts
+            Action.STOP,
+            self.history.brief(),
+            policy.stop_grace_seconds,
+            policy.max_restarts,
+            warm_restart=policy.warm_restart,
+            ousted=self._ousted,
         )
         if self.outcome:
             action = Action.SUCCEED if self.outcome.phase == Phase.SUCCEEDED else Action.FAIL
@@ -153,6 +166,7 @@ class Coordinator:
                 store=attempt.store,
                 flaw=attempt.flaw,
                 inquest=attempt.inquest,
+                resumes=attempt.resumes,
             )
         return order
 
@@ -173,13 +187,28 @@ class Coordinator:
             message = f"stopping attempt {attempt.number} on {name_nodes(attempt.live)}"
             if silent := attempt.live & attempt.unreachable.keys():
                 message += f"; no word from {name_nodes(silent)}"
+        elif len(self._ready) == self._nodes:
+            streak = count(history.streak, "failure")
+            message = f"backing off for {history.backoff} s after {streak} in quick succession"
         else:
             late = set(range(self._nodes)) - self._ready
             message = f"waiting for {name_nodes(late)}"
             doing = ((node, seat.state.preparing) for node, seat in sorted(self._seats.items()))
             message += next((f"; node {node}: {what}" for node, what in doing if what), "")
         phase = Phase.PENDING if history.attempt < 0 else Phase.RESTARTING
-        return Report(phase, message, history, self._progress)
+        return Report(phase, message, history, self._progress, silences=self._silences)
+
+    def _credit(self, attempt: Attempt, now: float) -> None:
+        if now - attempt.started >= PROGRESS_SECONDS:
+            # Its steps may be of a kind that no probe sees.
+            self.history = replace(self.history, disruptions=0, streak=0, has_stepped=True)
+        elif self.history.streak and self._meter.pulse.stepping >= STEADY_SECONDS:
+            self.history = replace(self.history, streak=0)
+        self._note_recovery(attempt)
+
+    def _note_recovery(self, attempt: Attempt) -> None:
+        if not attempt.is_inherited:
+            self.history = self._recovery.note(self.history, attempt, self._meter.first_step)
 
     def _keep_vigil(self, attempt: Attempt, now: float) -> None:
         vigil, timeout = attempt.vigil, self.policy.hang_timeout_seconds
@@ -202,12 +231,15 @@ class Coordinator:
         attempt = self._attempt
         return attempt is not None and attempt.members[node] == self._seats[node].join.instance
 
-    def _replace(self, seat: _Seat, successor: Join) -> None:
+    def _replace(self, seat: Seat, successor: Join) -> None:
         if not self._attempt or not self._is_member(successor.node):
             return
         known = successor.predecessor
         verdict = known.verdict if known else seat.lost("another agent took its place")
-        self._attempt.lose(successor.node, verdict, None if known and known.gone else seat.heard)
+        last_contact = None if known and known.gone else seat.heard
+        self._attempt.lose(successor.node, seat.state.unfit or verdict, last_contact)
+        if successor.node not in self._attempt.done:
+            self._attempt.troubled_at = min(self._attempt.troubled_at, seat.heard)
 
     def _advance(self, now: float) -> None:
         if self.outcome:
@@ -216,6 +248,7 @@ class Coordinator:
             self._attempt = self._inherit(now)
         if attempt := self._attempt:
             if not attempt.stopping and len(attempt.done) == self._nodes:
+                self._note_recovery(attempt)
                 self._finish(Phase.SUCCEEDED, "every rank exited with code 0", now)
             elif attempt.stopping or attempt.inquire(now, self._meter.has_stepped):
                 attempt.stopping = True
@@ -224,39 +257,32 @@ class Coordinator:
                     self._settle(attempt, now)
         if self._attempt or self.outcome or self.history.is_open:
             return
+        self._reconsider(now)
+        if self.outcome:
+            return
         if self._unfit:
             self.history = self.history.record(self._unfit)
             self._finish(Phase.FAILED, f"the job cannot start: {self._unfit.with_hint}", now)
-        elif len(self._ready) == self._nodes:
+        elif len(self._ready) == self._nodes and now >= self._recovery.restart_at(self.history):
             self.history = replace(self.history, attempt=self.history.attempt + 1)
             self._attempt = self._new_attempt(now)
             self._meter.begin(now)
 
     def _new_attempt(self, now: float) -> Attempt:
-        members = {node: seat.join.instance for node, seat in self._seats.items()}
-        flaws = ((node, seat.state.hardware.flaw) for node, seat in self._seats.items())
-        flaw = next((f"node {node}'s {flaw}" for node, flaw in flaws if flaw), None)
         return Attempt(
             self.history.attempt,
             now,
-            members,
+            {node: seat.join.instance for node, seat in self._seats.items()},
             Vigil(self._nodes * self.procs, now),
-            self._store(),
-            flaw,
+            seats.store(self._seats),
+            seats.flaw(self._seats),
+            resumes=self.history.has_stepped,
         )
-
-    def _store(self) -> Store | None:
-        """On plain machines, only the others know at which of its addresses node 0 is found."""
-        store = self._seats[0].state.store
-        if not store or store.host:
-            return store
-        dialled = (seat.join.dialled for seat in self._seats.values())
-        outside = (host for host in dialled if host and not ipaddress.ip_address(host).is_loopback)
-        return replace(store, host=next(outside, None))
 
     def _inherit(self, now: float) -> Attempt:
         """The attempt that an earlier coordinator started and did not live to settle."""
         attempt = self._new_attempt(now)
+        attempt.is_inherited = True
         attempt.accuse(0, self._seats[0].lost("the coordinator was replaced"), now)
         for node, seat in self._seats.items():
             if known := seat.join.predecessor:
@@ -270,12 +296,37 @@ class Coordinator:
 
     def _settle(self, attempt: Attempt, now: float) -> None:
         verdict = pronounce(self._locate(attempt.verdict(), attempt), self._nodes * self.procs)
+        self._note_recovery(attempt)
         self._attempt = None
-        self.history = self._meter.book(self.history.record(verdict), now)
-        if objection := self.history.objection_to_retry(verdict, self.policy):
+        self._recovery.failed_at = None if attempt.is_inherited else min(attempt.troubled_at, now)
+        self.history = self._meter.book(self.history, now)
+        self._charge(verdict, attempt.exit_codes, now)
+        if self._replaces_pods and verdict.node_index is not None and not self.outcome:
+            has_choice = len({seat.join.machine for seat in self._seats.values()}) > 1
+            if verdict.cause == Cause.GPU_FAULT or (has_choice and self.history.suspect):
+                self._oust(verdict.node_index, attempt)
+
+    def _charge(self, verdict: Verdict, exit_codes: Iterable[int], now: float) -> None:
+        self.history = self.history.record(verdict)
+        if objection := self.history.objection_to_retry(verdict, self.policy, exit_codes):
             self._finish(Phase.FAILED, f"{objection}: {verdict.with_hint}", now)
         else:
             self.history = self.history.spend(verdict)
+
+    def _oust(self, node: int, attempt: Attempt) -> None:
+        if attempt.members.get(node) == (instance := self._seats[node].join.instance):
+            self._ousted = instance
+            self._ready.discard(node)
+
+    def _reconsider(self, now: float) -> None:
+        """An agent cannot tell why it is told to stop. Its successor knows if the job caused it."""
+        last = self.history.last_failure
+        if not last or last.cause != Cause.DISRUPTED or len(self._seats) < self._nodes:
+            return
+        known = self._seats[last.node_index or 0].join.predecessor
+        if known and not known.verdict.is_disruption and last.attempt == known.attempt:
+            self.history = self.history.retract()
+            self._charge(replace(known.verdict, time=last.time), (), now)
 
     def _finish(self, phase: Phase, message: str, now: float) -> None:
         self._attempt = None

@@ -7,8 +7,8 @@ a shell wrapper's other Python programs, unless they import the framework too.
 import os
 import sys
 from collections.abc import Callable
+from types import ModuleType
 
-from rankwise.library.imports import after_import
 from rankwise.library.pytorch import init
 from rankwise.library.xla import init_jax
 from rankwise.startup import AUTO_INIT
@@ -19,7 +19,7 @@ _FRAMEWORKS: dict[str, tuple[str, Callable[[], object]]] = {
 }
 
 
-def arm() -> None:
+def arm(after_import: Callable[[str, Callable[[ModuleType], object]], None]) -> None:
     # A PerNode launcher has no rank, and a rank's helpers have only inherited theirs.
     if "RANK" in os.environ and "--multiprocessing-fork" not in sys.orig_argv:
         (framework, set_up), pid = _FRAMEWORKS[os.environ[AUTO_INIT]], os.getpid()

@@ -32,24 +32,24 @@ def read_limits(root: Path = Path("/")) -> Limits:
 
 def oom_kills(root: Path = Path("/")) -> int:
     """How many processes the kernel has killed for memory in our cgroup."""
-    for folder, is_v2 in _cgroups(root, "memory"):
-        text = _read(folder / ("memory.events" if is_v2 else "memory.oom_control"))
+    for folder, is_v2 in cgroups(root, "memory"):
+        text = read(folder / ("memory.events" if is_v2 else "memory.oom_control"))
         if kills := re.search(r"^oom_kill (\d+)", text, re.MULTILINE):
             return int(kills[1])
     return 0
 
 
 def _cpu_quotas(root: Path) -> Iterator[float]:
-    for folder, is_v2 in _cgroups(root, "cpu"):
+    for folder, is_v2 in cgroups(root, "cpu"):
         files = ["cpu.max"] if is_v2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-        words = [word for file in files for word in _read(folder / file).split()]
+        words = [word for file in files for word in read(folder / file).split()]
         if words and words[0].isdecimal():
             yield int(words[0]) / int(words[1])
 
 
-def _cgroups(root: Path, controller: str) -> Iterator[tuple[Path, bool]]:
+def cgroups(root: Path, controller: str) -> Iterator[tuple[Path, bool]]:
     """Ours and each one above it. A container's own is at the top of its mount."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         own, is_v2 = Path(path.lstrip("/")), not controllers
         if is_v2 or controller in controllers.split(","):
@@ -59,12 +59,12 @@ def _cgroups(root: Path, controller: str) -> Iterator[tuple[Path, bool]]:
 
 def _locked_memory(root: Path) -> int | None:
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-    capabilities = re.search(r"CapEff:\s*(\w+)", _read(root / "proc/self/status"))
+    capabilities = re.search(r"CapEff:\s*(\w+)", read(root / "proc/self/status"))
     is_exempt = capabilities and int(capabilities[1], 16) >> _CAP_IPC_LOCK & 1
     return None if is_exempt or limit == resource.RLIM_INFINITY else limit
 
 
-def _read(path: Path) -> str:
+def read(path: Path) -> str:
     with contextlib.suppress(OSError):
         return path.read_text(errors="replace").strip()
     return ""

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from types import ModuleType
+from typing import Any
 
 from rankwise.library.imports import after_import
 from rankwise.library.topology import whole_number
@@ -19,48 +20,48 @@ from rankwise.probe.line import Line
 from rankwise.probe.recorder import C10D
 from rankwise.probe.sampler import Sampler
 from rankwise.probe.steps import STEPS
-from rankwise.protocol.samples import SAMPLE_SECONDS, SURVEY, Hello
-from rankwise.startup import PROBE, PROBED
+from rankwise.probe.store import await_store
+from rankwise.protocol.recipes import Recipe
+from rankwise.protocol.samples import RECIPE, SAMPLE_SECONDS, SURVEY, Hello
+from rankwise.startup import PROBED
 
-# Programs in Python whose child is the script.
-_WRAPPERS = ("conda", "mamba", "hatch", "pdm", "pipenv", "poetry", "tox")
 _LOCK_SECONDS = 2.0
 _WATCHDOG_SECONDS = 0.25  # NCCL's notices a finished collective within 0.1 s
-
-
-def start() -> None:
-    if not any(os.path.basename(word) in _WRAPPERS for word in sys.orig_argv[1:2]):
-        with contextlib.suppress(Exception):
-            Probe(*os.environ[PROBE].split(":")).start()
 
 
 class Probe:
     """Without a RANK it lies dormant until the process joins a group, as under `mp.spawn`."""
 
-    def __init__(self, port: str, secret: str) -> None:
-        self._port, self._secret, self._folder = int(port), secret, os.getcwd()
-        self._sampler = Sampler(self._folder)
+    def __init__(self) -> None:
+        """Installs the hooks, which must precede the imports, and so a standby's wait too."""
+        self.before_meeting: Callable[[], None] = lambda: None
+        self.recipe: Callable[[], Recipe] | None = None
+        self._port, self._secret, self._folder = 0, "", os.getcwd()
+        self._sampler = sampler = Sampler(self._folder)
         self._lock = threading.Lock()
         self._rank: int | None = None
         self._lines: list[Line] = []
         self._handles_faults = self._is_over = False
         self._thread = 0
+        sampler.exits.install(self._send, self._say_goodbye)
+        for module, hook in {
+            "torch": lambda _: STEPS.hook_into(sys.modules["torch.optim.optimizer"]),
+            "torch.cuda.graphs": sampler.recorder.guard_captures,
+            "torch.distributed.rendezvous": _hook_into_rendezvous,
+            C10D: self._hook_into_c10d,
+        }.items():
+            after_import(module, preceded(lambda _: None, hook))
 
-    def start(self) -> None:
+    def start(self, port: str, secret: str) -> None:
+        self._port, self._secret = int(port), secret
         # With RANK alone this may be a launcher, to which Kubeflow's convention gives that.
         if {"RANK", "LOCAL_RANK"} <= os.environ.keys() and "multiprocessing." not in " ".join(
             sys.orig_argv[:6]
         ):
             os.environ[PROBED] = str(os.getpid())  # so that its helpers get no probe
             self._connect(int(os.environ["RANK"]), whole_number(os.environ, "WORLD_SIZE"))
-        sampler = self._sampler
-        sampler.exits.install(self._send, self._say_goodbye)
-        for module, hook in {
-            "torch": lambda _: STEPS.hook_into(sys.modules["torch.optim.optimizer"]),
-            "torch.cuda.graphs": sampler.recorder.guard_captures,
-            C10D: self._hook_into_c10d,
-        }.items():
-            after_import(module, preceded(lambda _: None, hook))
+        # At once, since a checkpoint and a crash may follow before the next sample.
+        STEPS.on_first = preceded(lambda: None, self._send)
         os.register_at_fork(after_in_child=preceded(lambda: None, self._after_fork))
         self._start_thread()
 
@@ -90,7 +91,7 @@ class Probe:
                 time.sleep(SAMPLE_SECONDS)
             requests = b""
             while not self._is_over:
-                self._send(survey=SURVEY in requests)
+                self._send(survey=SURVEY in requests, with_recipe=RECIPE in requests)
                 requests = self._lines[0].wait(SAMPLE_SECONDS)
         if not self._is_over:  # silence would be taken for a held GIL
             self._hang_up()
@@ -101,14 +102,15 @@ class Probe:
                 self._connect(*world)
         return self._rank is not None
 
-    def _send(self, survey: bool = False, goodbye: bool = False) -> None:
+    def _send(self, survey: bool = False, goodbye: bool = False, with_recipe: bool = False) -> None:
         self._is_over |= goodbye  # the thread must keep out of PyTorch as the interpreter ends
         if not self._lines or not self._lock.acquire(timeout=_LOCK_SECONDS):
             return
         try:
             if self._rank is not None and (goodbye or not self._is_over):
                 sample = self._sampler.sample(self._rank, survey, goodbye)
-                self._lines[0].send(replace(sample, thread=self._thread))
+                recipe = self.recipe() if with_recipe and self.recipe else None
+                self._lines[0].send(replace(sample, thread=self._thread, recipe=recipe))
         finally:
             self._lock.release()
 
@@ -125,8 +127,12 @@ class Probe:
             else:
                 self._sampler.recorder.reused_names.add(c10d._world.pg_names[group])
 
+        def before_meeting(*_: object, **__: object) -> None:
+            self.before_meeting()
+            self._sampler.recorder.begin_anew()
+
         hooks: dict[str, Callable[..., None]] = {
-            "init_process_group": lambda *_, **__: self._sampler.recorder.begin_anew(),
+            "init_process_group": before_meeting,
             "destroy_process_group": before_destroying,
         }
         for name, hook in hooks.items():
@@ -149,3 +155,7 @@ class Probe:
                 faulthandler.disable()
             for line in lines:
                 line.close()
+
+
+def _hook_into_rendezvous(module: Any) -> None:
+    module._create_c10d_store = preceded(module._create_c10d_store, await_store)

@@ -6,6 +6,7 @@ import operator
 import sys
 import time
 import warnings
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -43,6 +44,7 @@ class _Count:
 class Steps:
     def __init__(self) -> None:
         self.beats = 0  # any sign of progress
+        self.on_first: Callable[[], None] | None = None
         self._counted, self._reported = _Count(), _Count()
         self._round: set[int] = set()  # the optimizers that have had their turn in this step
         self._metrics: dict[str, float] = {}
@@ -74,15 +76,22 @@ class Steps:
             self._round.clear()
             self._counted.reach(latest[1] + 1 if latest else 1)
         self._round.add(id(optimizer))
+        self._announce()
 
     def report(self, step: int | None, metrics: dict[str, float]) -> None:
         self.beats += 1
         if step is not None:
             self._reported.reach(step)
+            self._announce()
         merged = self._metrics | metrics
         if len(merged) > MAX_METRICS:
             warnings.warn(f"status keeps only the first {MAX_METRICS} metrics", stacklevel=3)
         self._metrics = dict(list(merged.items())[:MAX_METRICS])
+
+    def _announce(self) -> None:
+        if act := self.on_first:
+            self.on_first = None
+            act()
 
     def pulse(self) -> Pulse:
         counted, reported = self._counted.pulse() or Pulse(), self._reported.pulse()

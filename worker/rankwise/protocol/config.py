@@ -53,6 +53,7 @@ class JobConfig:
     working_dir: str | None = None
     pod_grace_seconds: int = 30
     files: dict[str, str] = field(default_factory=dict)
+    resume_args: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

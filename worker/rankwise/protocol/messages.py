@@ -48,6 +48,7 @@ class Predecessor:
 
     verdict: Verdict
     gone: bool  # its processes are known to have ended
+    attempt: int | None = None  # the latest that it knew of
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,8 @@ class NodeState:
     unfit: Verdict | None = None  # why it never will be
     hardware: Hardware = Hardware()
     settled: Inquest | None = None  # the inquest to which it has nothing to add
+    exit_codes: tuple[int, ...] = ()  # of the ranks that failed by themselves
+    is_warm: bool = False  # all of its ranks started from standbys
 
 
 @dataclass(frozen=True)
@@ -120,6 +123,17 @@ class Order:
     flaw: str | None = None  # of any node's hardware, which all nodes then allow for
     inquest: Inquest | None = None
     progress: Progress | None = None  # with the outcome
+    resumes: bool = False  # the command gets `resumeArgs`
+    warm_restart: bool = True
+    ousted: str | None = None  # the agent, by its instance, that is to leave its machine
+
+
+@dataclass(frozen=True)
+class Silence:
+    """Nodes from which the coordinator has heard nothing for a whole lease."""
+
+    nodes: tuple[int, ...]
+    incarnation: int | None = None  # of the pods that it last heard, if any
 
 
 @dataclass(frozen=True)
@@ -134,6 +148,7 @@ class Report:
     history: History
     progress: Progress | None = None
     is_stalled: bool = False
+    silences: tuple[Silence, ...] = ()
 
 
 @dataclass(frozen=True)

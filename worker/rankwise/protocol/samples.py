@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
+from rankwise.protocol.recipes import Recipe
 from rankwise.protocol.signs import Pulse, Sighting
 
 SAMPLE_SECONDS = 0.5
 # The agent's requests, of one byte each.
-SAMPLE_NOW, SURVEY = b".", b"?"
+SAMPLE_NOW, SURVEY, RECIPE = b".", b"?", b"i"
 
 
 @dataclass(frozen=True)
@@ -41,3 +42,4 @@ class Sample:
     is_surveyed: bool = False
     ending: Ending | None = None
     is_goodbye: bool = False  # the script and its exit handlers are over
+    recipe: Recipe | None = None  # on request

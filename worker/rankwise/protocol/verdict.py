@@ -1,5 +1,6 @@
 """One failure, explained."""
 
+import calendar
 import time
 from dataclasses import dataclass, field
 
@@ -33,8 +34,18 @@ class Echo(Word):
     TIMED_OUT = "TimedOut"
 
 
+_STAMP = "%Y-%m-%dT%H:%M:%SZ"
+
+
 def timestamp() -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+    return time.strftime(_STAMP, time.gmtime())
+
+
+def seconds_since_epoch(stamp: str) -> int | None:
+    try:
+        return calendar.timegm(time.strptime(stamp, _STAMP))
+    except ValueError:
+        return None
 
 
 @dataclass(frozen=True)
@@ -51,6 +62,8 @@ class Verdict:
     hint: str | None = None
     last_output: str | None = None
     traceback: str | None = None
+    recovery_seconds: float | None = None
+    warm: bool | None = None
     # Only while it is one node's evidence.
     echo: Echo | None = None
     alike: tuple[int, ...] | None = None  # the ranks that failed in this way

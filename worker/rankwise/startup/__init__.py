@@ -15,3 +15,15 @@ GPUS = "RANKWISE_GPUS"  # how many the node sees, if that is known
 PROBE = "RANKWISE_PROBE"  # the agent's port, and a secret
 PROBED = "RANKWISE_PROBED"  # the pid of the process that is the rank, set by its probe
 REFUSAL_FILE = "RANKWISE_REFUSAL_FILE"  # where a nested launcher says why it did not start
+RECORD = "RANKWISE_RECORD"  # the agent's pid, if its own children are to record their imports
+STANDBY = "RANKWISE_STANDBY"  # the descriptor on which a standby hears from its agent
+# In place of that descriptor, and the exit code with which an interpreter says that it understood.
+REHEARSAL, REHEARSED = "rehearsal", 86
+
+# A standby does not have these yet.
+PER_ATTEMPT = frozenset(
+    {
+        *("MASTER_ADDR", "MASTER_PORT", "XLA_COORDINATOR_PORT", ATTEMPT, PROBE, REFUSAL_FILE),
+        *("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS", "TORCHELASTIC_ERROR_FILE"),
+    }
+)

@@ -1,5 +1,4 @@
-"""Makes the job's own `rankwise` importable, refuses a nested launcher, and starts the probe
-and `autoInit`.
+"""Makes the job's own `rankwise` importable, calls its `entry`, and refuses a nested launcher.
 
 A rank can start interpreters of any version, so this file keeps to what Python 3.7 has.
 """
@@ -12,6 +11,7 @@ import sys
 from importlib.machinery import ModuleSpec, PathFinder
 
 _HERE = os.path.dirname(__file__)
+_LAUNCHERS = ("torchrun", "torch.distributed", "accelerate", "deepspeed", "rankwise-worker")
 
 
 class _RankwiseFinder:
@@ -36,22 +36,30 @@ def _run_the_images_own() -> None:
         sys.modules.setdefault(__name__, ours)
 
 
-sys.meta_path.insert(0, _RankwiseFinder)
-_run_the_images_own()
-if sys.version_info >= (3, 10):  # noqa: UP036
-    # A rough test first, to spare most interpreters the import.
-    _START = " ".join(sys.orig_argv[1:8])
-    _HINTS = ("torchrun", "torch.distributed", "accelerate", "deepspeed", "rankwise-worker")
-    if "RANKWISE_REFUSAL_FILE" in os.environ and any(hint in _START for hint in _HINTS):
+def _begin(standby: str | None) -> None:
+    _run_the_images_own()
+    if sys.version_info < (3, 10):  # noqa: UP036
+        if standby:
+            os._exit(1)
+        return
+    # Rough tests first, to spare a rank's helpers the imports.
+    pid, start = str(os.getpid()), " ".join(sys.orig_argv[1:8])
+    is_probed = "RANKWISE_PROBE" in os.environ and os.environ.get("RANKWISE_PROBED", pid) == pid
+    if standby or is_probed or "RANKWISE_AUTO_INIT" in os.environ:
+        from rankwise import entry
+
+        entry.begin(standby, is_probed)
+    if "RANKWISE_REFUSAL_FILE" in os.environ and any(it in start for it in _LAUNCHERS):
         from rankwise.launchers.nesting import refuse_if_nested
 
         refuse_if_nested()
-    _PID = str(os.getpid())
-    if "RANKWISE_PROBE" in os.environ and os.environ.get("RANKWISE_PROBED", _PID) == _PID:
-        from rankwise.probe import main as probe
 
-        probe.start()
-    if "RANKWISE_AUTO_INIT" in os.environ:
-        from rankwise.library import autoinit
 
-        autoinit.arm()
+sys.meta_path.insert(0, _RankwiseFinder)
+_STANDBY = os.environ.pop("RANKWISE_STANDBY", None)
+try:
+    _begin(_STANDBY)
+except BaseException:
+    if _STANDBY:  # Python would go on to the script, before its attempt has begun
+        os._exit(1)
+    raise

@@ -1,0 +1,160 @@
+"""Imports a script's libraries ahead of time, and waits to become its rank."""
+
+import contextlib
+import importlib
+import os
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NoReturn
+
+from rankwise.protocol.recipes import Cue, Import, Notice
+from rankwise.warm import preamble, surroundings
+from rankwise.warm.gate import Gate, Loaded
+from rankwise.warm.tripwires import Tripwires
+from rankwise.warm.wire import Wire
+
+# Without privileges a lowered priority cannot be raised again, so a standby paces itself instead.
+# Time in which it did not get to run shows that others want the CPU or the disk. It then rests for
+# a multiple of that time, though only for so many times its own work, or it would never finish.
+_SLICE_SECONDS, _REST_PER_WAIT, _MAX_REST_PER_WORK = 0.01, 3, 4
+
+
+class Standby:
+    def __init__(self, fd: int) -> None:
+        self._wire, self._original = Wire(fd), dict(os.environ)
+        self._tripwires = Tripwires(self._trip, self._rest)
+        self._loaded: list[Loaded] = []
+        self._files: dict[str, object] = {}
+        self._is_paced = False
+        self._env: dict[str, str] | None = None  # the rank's, once it is released
+        self._news: dict[str, str | None] = {}  # what that has over the standby's
+        self._current: str | None = None
+        self._slice = time.monotonic(), time.thread_time()
+
+    def wait(self) -> Gate:
+        """Returns only when the script is to run, with the rank's environment in place."""
+        try:
+            self._load_all(self._wire.receive(None) or Cue())
+        except BaseException as error:
+            self._give_up(f"fails with {error!r}")
+        self._current = None
+        if self._env is None:
+            self._wire.send(Notice())
+        env = self._await_release()
+        if stale := next((it for it, mark in self._files.items() if _mark(it) != mark), None):
+            self._give_up(f"{stale} has changed")
+        surroundings.set_variables(self._news)  # again, in case an import's were undone over them
+        importlib.invalidate_caches()
+        return Gate(self._loaded, self._wire, env)
+
+    def _load_all(self, cue: Cue) -> None:
+        self._is_paced, imports = cue.is_paced, list(cue.recipe.imports if cue.recipe else ())
+        if not cue.recipe and (script := preamble.script()):
+            self._files[script[0]] = _mark(script[0])
+            imports = preamble.first_imports(*script)
+        for entry in imports:
+            self._listen(0)
+            if self._env is not None or entry.name in cue.barred:
+                return
+            package = entry.name.partition(".")[0]
+            if not entry.had_gpu or package in sys.modules or package in sys.stdlib_module_names:
+                self._current = entry.name
+                with _as_recorded(entry, cue.recipe.program if cue.recipe else sys.argv[0]):
+                    self._load(entry, is_first=not cue.recipe)
+
+    def _load(self, entry: Import, is_first: bool) -> None:
+        """`is_first` says that no code of the script's comes before this import."""
+        settings, generators = surroundings.settings(), surroundings.generators()
+        known = set(sys.modules)
+        with self._tripwires.around_import():
+            __import__(entry.name, fromlist=entry.members)
+        reads, has_gpu = frozenset(self._tripwires.reads), surroundings.has_gpu_context()
+        altered = surroundings.changed(settings, surroundings.settings())
+        drawn = set(surroundings.changed(generators, surroundings.generators())) & set(entry.used)
+        altered += [f"the state of {it}'s generator" for it in drawn]
+        altered += [name for name, value in entry.changes.items() if os.environ.get(name) != value]
+        if altered and not is_first:
+            self._give_up(f"changes {altered[0]}")
+        if entry.is_late and (unchecked := reads & entry.changes.keys()):
+            self._give_up(f"reads {min(unchecked)}, which the script sets")
+        if has_gpu or surroundings.has_children():
+            self._trip("starts CUDA" if has_gpu else "leaves a process running")
+        modules = frozenset(sys.modules.keys() - known)
+        files = filter(None, (surroundings.file_of(sys.modules.get(it)) for it in modules))
+        self._files |= {file: _mark(file) for file in files}
+        self._loaded.append(Loaded(replace(entry, had_gpu=has_gpu), reads, modules))
+
+    def _rest(self) -> None:
+        elapsed = time.monotonic() - self._slice[0]
+        if elapsed >= _SLICE_SECONDS:
+            worked = time.thread_time() - self._slice[1]
+            rest = min(_REST_PER_WAIT * max(elapsed - worked, 0), _MAX_REST_PER_WORK * worked)
+            self._listen(rest if self._is_paced else 0)
+            self._slice = time.monotonic(), time.thread_time()
+
+    def _listen(self, seconds: float | None) -> None:
+        while self._env is None and (cue := self._wire.receive(seconds)):
+            self._is_paced, seconds = cue.is_paced, 0
+            if cue.env is not None:
+                self._release(cue.env)
+
+    def _release(self, env: dict[str, str]) -> None:
+        """It may come in the middle of an import, which then ends as it would in a rank."""
+        self._env, self._is_paced = env, False
+        self._tripwires.disarm()
+        self._news = {name: it for name, it in env.items() if self._original.get(name) != it}
+        reads = self._tripwires.reads.union(*(it.reads for it in self._loaded))
+        if stale := reads & self._news.keys():
+            self._current = None
+            self._give_up(f"{min(stale)} has changed")
+        surroundings.set_variables(self._news)
+
+    def _await_release(self) -> dict[str, str]:
+        while self._env is None:
+            self._listen(None)
+        return self._env
+
+    def _trip(self, deed: str) -> None:
+        if self._env is None:
+            self._give_up(deed)
+
+    def _give_up(self, reason: str) -> NoReturn:
+        """The agent now starts another standby, unless its order to run is already on its way."""
+        name = self._current
+        self._wire.send(Notice(f"importing {name} {reason}" if name else reason, name))
+        env = self._env
+        while env is None:
+            env = (self._wire.receive(None) or Cue()).env
+        self._wire.start_cold(env)
+
+
+@contextlib.contextmanager
+def _as_recorded(entry: Import, program: str) -> Iterator[None]:
+    """The script's doings are undone afterwards, since it will do them itself. A library's stay."""
+    variables = {name: os.environ.get(name) for name in entry.changes}
+    path, folder, placeholder = sys.path[:], os.getcwd(), sys.argv[0]
+    surroundings.set_variables(entry.changes)
+    sys.path[:], sys.argv[0] = _joined(entry.path, path), program
+    os.chdir(entry.folder)
+    yield
+    if os.getcwd() == entry.folder:
+        os.chdir(folder)
+    sys.path[:], sys.argv[0] = (
+        _joined(path, [it for it in sys.path if it not in entry.path]),
+        placeholder,
+    )
+    surroundings.set_variables(variables)
+
+
+def _joined(first: Sequence[str], second: Sequence[str]) -> list[str]:
+    return [*first, *(it for it in second if it not in first)]
+
+
+def _mark(file: str) -> tuple[int, int] | None:
+    try:
+        found = os.stat(file)
+    except OSError:
+        return None
+    return found.st_mtime_ns, found.st_size
