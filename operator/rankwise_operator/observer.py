@@ -7,7 +7,8 @@ from collections.abc import Callable
 from rankwise.protocol import channel as wire
 from rankwise.protocol.messages import Heartbeat, Observe, Report
 
-QUIET_SECONDS = 20.0
+# Twice this is less than the time that agents take to look unready once node 0 has gone silent.
+QUIET_SECONDS = 8.0
 MAX_REDIAL_SECONDS = 5.0
 
 
@@ -17,7 +18,7 @@ class Observer:
     def __init__(self, host: str, port: int, token: str, on_change: Callable[[], None]) -> None:
         self.address = host, port
         self.report: Report | None = None  # the last one heard
-        self.is_connected = False
+        self.is_connected = self.has_tried = False
         self._token, self._on_change = token, on_change
         self._task = asyncio.create_task(self._follow())
 
@@ -31,8 +32,8 @@ class Observer:
                 channel, _ = await wire.dial(*self.address, self._token)
                 with contextlib.closing(channel):
                     await self._listen(channel)
-            if self.is_connected:
-                self.is_connected, delay = False, 0.1
+            if self.is_connected or not self.has_tried:
+                self.is_connected, self.has_tried, delay = False, True, 0.1
                 self._on_change()
             await asyncio.sleep(delay)
             delay = min(delay * 1.5, MAX_REDIAL_SECONDS)
@@ -52,5 +53,5 @@ class Observer:
                 continue
             asked = False
             if isinstance(message, Report):
-                self.report, self.is_connected = message, True
+                self.report, self.is_connected, self.has_tried = message, True, True
                 self._on_change()

@@ -96,6 +96,12 @@ spec:
                 x-kubernetes-validations:
                 - message: the first item of command is the program, and cannot be empty
                   rule: size(self) == 0 || self[0] != ''
+              resumeArgs:
+                description: Added to the end of `command` once an earlier attempt has taken steps, such
+                  as `--resume`.
+                type: array
+                items:
+                  type: string
               launch:
                 description: With `PerNode`, the command runs once on each node and starts that node's
                   ranks itself, as `accelerate launch` does.
@@ -401,6 +407,20 @@ spec:
                     default: 5
                     maximum: 2147483647
                     minimum: 0
+                  failOnExitCodes:
+                    description: A rank that fails with one of these ends the job, with no restart. An
+                      uncaught exception gives 1, and a signal 128 plus its number.
+                    type: array
+                    items:
+                      type: integer
+                      maximum: 255
+                      minimum: 1
+                    maxItems: 255
+                  warmRestart:
+                    description: Keeps a standby for each rank, which has imported the script's libraries
+                      already.
+                    type: boolean
+                    default: true
                   hangTimeoutSeconds:
                     type: integer
                     description: Fails an attempt, as `Hang`, once it has been stalled this long. Make
@@ -444,6 +464,9 @@ spec:
               message: image cannot be changed; delete the job and apply it again
             - rule: 'has(self.command) ? has(oldSelf.command) && self.command == oldSelf.command : !has(oldSelf.command)'
               message: command cannot be changed; delete the job and apply it again
+            - rule: 'has(self.resumeArgs) ? has(oldSelf.resumeArgs) && self.resumeArgs == oldSelf.resumeArgs
+                : !has(oldSelf.resumeArgs)'
+              message: resumeArgs cannot be changed; delete the job and apply it again
             - rule: 'has(self.launch) ? has(oldSelf.launch) && self.launch == oldSelf.launch : !has(oldSelf.launch)'
               message: launch cannot be changed; delete the job and apply it again
             - rule: 'has(self.autoInit) ? has(oldSelf.autoInit) && self.autoInit == oldSelf.autoInit :
@@ -590,6 +613,13 @@ spec:
                     time:
                       description: When it happened.
                       type: string
+                    recoverySeconds:
+                      type: number
+                      description: From the failure to the next attempt's first step, or to its start
+                        until it takes one.
+                    warm:
+                      type: boolean
+                      description: Whether every rank of the next attempt started from a standby.
                   required:
                   - attempt
                   - cause

@@ -63,6 +63,13 @@ class FailurePolicy(Model):
     )
     stop_grace_seconds: int = Field(default=Policy.stop_grace_seconds, ge=0, le=MAX_INT)
     """After one rank fails, how long the others get between SIGTERM and SIGKILL."""
+    fail_on_exit_codes: list[Annotated[int, Field(ge=1, le=255)]] = Field(
+        default=[], max_length=255
+    )
+    """A rank that fails with one of these ends the job, with no restart. An uncaught exception
+    gives 1, and a signal 128 plus its number."""
+    warm_restart: bool = Policy.warm_restart
+    """Keeps a standby for each rank, which has imported the script's libraries already."""
     hang_timeout_seconds: int | None = Field(default=None, ge=1, le=MAX_INT)
     """Fails an attempt, as `Hang`, once it has been stalled this long. Make it longer than the
     longest evaluation, checkpoint or start. By default a stall is only reported."""
@@ -73,6 +80,8 @@ class FailurePolicy(Model):
             self.max_disruptions,
             self.stop_grace_seconds,
             self.hang_timeout_seconds,
+            tuple(self.fail_on_exit_codes),
+            self.warm_restart,
         )
 
 
@@ -91,6 +100,8 @@ class Spec(Model):
     )
     """What each rank runs, without a shell. `$(NAME)` expands from the rank's environment, as in
     `$(RANK)`, and `$$(NAME)` prevents that. A leading torchrun is unwrapped."""
+    resume_args: list[str] = []
+    """Added to the end of `command` once an earlier attempt has taken steps, such as `--resume`."""
     launch: Literal["PerRank", "PerNode"] = "PerRank"
     """With `PerNode`, the command runs once on each node and starts that node's ranks itself, as
     `accelerate launch` does."""

@@ -51,6 +51,10 @@ class Failure(_Written):
     """Its traceback or stack, up to 8 KiB. Only the latest failure keeps one."""
     time: str = ""
     """When it happened."""
+    recovery_seconds: float | None = None
+    """From the failure to the next attempt's first step, or to its start until it takes one."""
+    warm: bool | None = None
+    """Whether every rank of the next attempt started from a standby."""
 
 
 class Progress(_Written):

@@ -50,9 +50,9 @@ class Kube:
     async def patch(self, where: str, patch: Manifest) -> None:
         await self._if_it_exists("PATCH", where, patch)
 
-    async def delete(self, where: str, uid: str) -> None:
+    async def delete(self, where: str, uid: str, grace: int | None = None) -> None:
         options = {"preconditions": {"uid": uid}, "propagationPolicy": "Background"}
-        await self._if_it_exists("DELETE", where, options)
+        await self._if_it_exists("DELETE", where, options | {"gracePeriodSeconds": grace})
 
     async def _if_it_exists(
         self, method: str, where: str, body: Manifest | None = None

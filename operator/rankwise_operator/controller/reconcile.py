@@ -18,7 +18,7 @@ from rankwise_operator.controller.creation import Creation, create
 from rankwise_operator.controller.events import post_event
 from rankwise_operator.controller.kube import ApiError, Kube, path
 from rankwise_operator.controller.queue import Key
-from rankwise_operator.decide import endings, incarnations, obstacles
+from rankwise_operator.decide import endings, incarnations, obstacles, silences
 from rankwise_operator.decide import status as statuses
 from rankwise_operator.decide.cleanup import cleanup
 from rankwise_operator.decide.pods import Pod, current, owned
@@ -26,6 +26,7 @@ from rankwise_operator.decide.replacement import vacancies
 from rankwise_operator.decide.status import Event
 from rankwise_operator.observer import Observer
 from rankwise_operator.plan import command, names, objects
+from rankwise_operator.plan.merge import merge
 from rankwise_operator.plan.profiles import Profiles
 from rankwise_operator.plan.template import coordinator_port, overruled
 
@@ -78,6 +79,7 @@ class Reconciler:
                 job.status.model_copy(update={"observed_generation": job.metadata.generation})
             )
         else:
+            pods = await self._give_up_on_lost(key, job, pods)
             step = await self._advance(key, job, pods, now)
         if step.status != job.status:
             await self._write_status(key, stored, step.status)
@@ -87,6 +89,18 @@ class Reconciler:
             self._forget(key)
         tidy_at = await self._tidy(key, job.model_copy(update={"status": step.status}), pods, now)
         return min(step.again_at, tidy_at)
+
+    async def _give_up_on_lost(self, key: Key, job: TrainingJob, pods: list[Pod]) -> list[Pod]:
+        """The pods, with a mark on those that are to be replaced."""
+        observer, marked = self._observe(key, job, current(pods).get(0)), {}
+        if not observer or not observer.has_tried:
+            return pods
+        report = observer.report if observer.is_connected else None
+        for pod, reason in silences.lost(current(pods), report):
+            mark = {"metadata": {"annotations": {names.GIVEN_UP_ANNOTATION: reason}}}
+            await self._kube.patch(path("Pod", key.namespace, pod.name), mark)
+            marked[pod.name] = Pod(merge(pod.manifest, mark))
+        return [marked.get(pod.name, pod) for pod in pods]
 
     async def _advance(self, key: Key, job: TrainingJob, pods: list[Pod], now: float) -> _Step:
         observer = self._observe(key, job, current(pods).get(0))
@@ -169,7 +183,9 @@ class Reconciler:
             await self._kube.patch(where, {"spec": {"activeDeadlineSeconds": 1}})
         for pod in chores.delete:
             where = path("Pod", key.namespace, pod.name)
-            await self._kube.delete(where, pod.manifest["metadata"]["uid"])
+            # The next attempt waits no longer than this for its ranks. Zero would not wait at all.
+            grace = max(job.spec.failure_policy.stop_grace_seconds, 1) if pod.given_up else None
+            await self._kube.delete(where, pod.manifest["metadata"]["uid"], grace)
         if chores.delete_job:
             logger.info("%s: deleting it after ttlSecondsAfterFinished", key)
             await self._kube.delete(path(KIND, *key), names.uid(job))
@@ -201,6 +217,7 @@ class Reconciler:
             port, token = coordinator_port(first.manifest), names.token(job, self._key)
             observer = Observer(address, port, token, lambda: self._wake(key))
             self._observers[key] = pod_uid, observer
+            return observer
         return None
 
     def _forget(self, key: Key) -> None:

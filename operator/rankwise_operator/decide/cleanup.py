@@ -27,8 +27,15 @@ def cleanup(job: TrainingJob, pods: Sequence[Pod], now: float) -> Cleanup:
     if not status.completion_time:
         previous, older = superseded(pods)
         # Not only once it has a successor, which may need the quota that its sidecar holds.
-        spent = [pod for pod in current(pods).values() if pod.has_ended]
-        return Cleanup(_to_end(previous + spent), _to_delete(older))
+        spent = [it for it in current(pods).values() if it.has_ended and now >= it.explained_at]
+        # No kubelet is going to end these.
+        stranded = [
+            it
+            for it in pods
+            if it.holds_resources and (it.given_up or (it in previous and not it.machine))
+        ]
+        ending = [it for it in previous + spent if it not in stranded]
+        return Cleanup(_to_end(ending), _to_delete(older + stranded))
     finished = times.parse(status.completion_time)
     expiry = math.inf if ttl is None else finished + ttl
     if now >= expiry:
@@ -38,8 +45,8 @@ def cleanup(job: TrainingJob, pods: Sequence[Pod], now: float) -> Cleanup:
     if status.phase == Phase.SUCCEEDED and lingering and now < patience:
         return Cleanup(again_at=min(patience, expiry))
     return Cleanup(
-        end=_to_end([pod for pod in lingering if pod.has_logs]),
-        delete=_to_delete([pod for pod in lingering if not pod.has_logs]),
+        end=_to_end([pod for pod in lingering if pod.has_logs and not pod.given_up]),
+        delete=_to_delete([pod for pod in lingering if pod.given_up or not pod.has_logs]),
         again_at=expiry,
     )
 

@@ -7,7 +7,12 @@ from rankwise.protocol.verdict import MESSAGE_BYTES, Cause, Verdict
 from rankwise.text import one_line
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.decide.pods import Pod
-from rankwise_operator.plan.template import trainer
+
+# The kubelet's words. Under its machine's pressure, it names a container only if that used more
+# than it had asked for.
+_OWN_MEMORY = re.compile(r"was using .* larger consumption of memory")
+_OWN_DISK = re.compile(r"exceeds the (total )?limit|exceeded its local|consumption of ephemeral")
+_DISK_HINT = "raise the ephemeral-storage request or the volume's sizeLimit, or write to a volume"
 
 
 def explain_loss(pod: Pod) -> Verdict:
@@ -17,13 +22,21 @@ def explain_loss(pod: Pod) -> Verdict:
         one_line(message, MESSAGE_BYTES),
         node_index=pod.node,
         node_name=pod.machine,
-        hint=HOST_MEMORY if cause == Cause.HOST_OUT_OF_MEMORY else None,
+        hint={Cause.HOST_OUT_OF_MEMORY.value: HOST_MEMORY, Cause.SIGNAL: _DISK_HINT}.get(cause),
     )
 
 
 def _diagnose(pod: Pod) -> tuple[str, str]:
-    end, container, who = pod.termination, trainer(pod.manifest), f"pod {pod.name}"
+    end, container, who = pod.termination, pod.container, f"pod {pod.name}"
     disruption = pod.condition("DisruptionTarget")
+    if pod.status.get("reason") == "Evicted":
+        words = pod.status.get("message", "")
+        if _OWN_MEMORY.search(words):
+            return Cause.HOST_OUT_OF_MEMORY, f"{who} was evicted for its use of memory: {words}"
+        if _OWN_DISK.search(words):
+            return Cause.SIGNAL, f"{who} was evicted for its use of disk: {words}"
+    if pod.given_up:
+        return Cause.NODE_LOST, f"{who} {pod.given_up}"
     if disruption.get("status") == "True":
         return Cause.DISRUPTED, f"{who} was disrupted: {_reason(disruption)}"
     if pod.deletion_deadline is not None:

@@ -28,14 +28,17 @@ def from_events(pod: Pod, warnings: Sequence[Manifest]) -> str | None:
 
 
 def _obstacle(pod: Pod) -> str | None:
-    if pod.has_ended:
+    if pod.has_ended or pod.given_up:
         verdict = explain_loss(pod)
         return f"{verdict.cause}: {verdict.message}"
     if pod.deletion_deadline is not None:
         return f"pod {pod.name} is terminating"
     scheduled = pod.condition("PodScheduled")
     if scheduled.get("status") == "False":
-        return f"pod {pod.name} cannot be scheduled: {scheduled.get('message', '')}"
+        away = f" away from {pod.avoidance.barred}, which had a GPU fault" * bool(
+            pod.avoidance.barred
+        )
+        return f"pod {pod.name} cannot be scheduled{away}: {scheduled.get('message', '')}"
     scheduler = pod.manifest["spec"].get("schedulerName", "default-scheduler")
     if not pod.machine and scheduler != "default-scheduler":
         return f"pod {pod.name} is waiting for the scheduler {scheduler}"

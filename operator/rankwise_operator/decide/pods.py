@@ -14,6 +14,10 @@ from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.pod import TRAINER
 from rankwise_operator.decide import times
 from rankwise_operator.plan import names
+from rankwise_operator.plan.affinity import Avoidance
+from rankwise_operator.plan.template import trainer
+
+_EXPLANATION_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,20 @@ class Pod:
     @property
     def handover(self) -> Handover:
         return codec.loads(Handover, self.annotations.get(names.HANDOVER_ANNOTATION, "{}"))
+
+    @property
+    def avoidance(self) -> Avoidance:
+        return codec.loads(Avoidance, self.annotations.get(names.AVOIDANCE_ANNOTATION, "{}"))
+
+    @property
+    def given_up(self) -> str | None:
+        """Why the job no longer counts on this pod, although Kubernetes says that it runs."""
+        return self.annotations.get(names.GIVEN_UP_ANNOTATION)
+
+    @property
+    def container(self) -> Manifest:
+        """The trainer's spec."""
+        return trainer(self.manifest)
 
     @property
     def created(self) -> float:
@@ -85,7 +103,9 @@ class Pod:
 
     @property
     def is_ready(self) -> bool:
-        return bool(self.trainer.get("ready")) and self.deletion_deadline is None
+        return (
+            bool(self.trainer.get("ready")) and self.deletion_deadline is None and not self.given_up
+        )
 
     @property
     def holds_resources(self) -> bool:
@@ -94,6 +114,13 @@ class Pod:
     @property
     def has_ended(self) -> bool:
         return bool(self.termination) or not self.holds_resources
+
+    @property
+    def explained_at(self) -> float:
+        """The kubelet gives an eviction's reason only with the pod's end, after the trainer's."""
+        stamp = self.termination.get("finishedAt")
+        is_open = stamp and self.holds_resources and self.deletion_deadline is None
+        return times.parse(str(stamp)) + _EXPLANATION_SECONDS if is_open else 0.0
 
     @property
     def has_logs(self) -> bool:

@@ -1,7 +1,8 @@
 """Keeps one live pod for each node."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rankwise.protocol.config import Handover
 from rankwise.protocol.history import History
@@ -9,6 +10,7 @@ from rankwise.protocol.messages import Predecessor
 from rankwise.protocol.verdict import Cause, Verdict
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.decide import incarnations
+from rankwise_operator.decide.avoidance import avoidance, bar_ends
 from rankwise_operator.decide.losses import explain_loss
 from rankwise_operator.decide.pods import Pod, current
 from rankwise_operator.plan import names
@@ -36,9 +38,11 @@ def vacancies(job: TrainingJob, pods: Sequence[Pod], history: History) -> list[V
             verdict = Verdict(Cause.DISRUPTED.value, message, node_index=node)
             # It may have been deleted by force, which does not wait for its processes.
             handover = Handover(history, Predecessor(verdict, gone=False))
-            found.append(Vacancy(NewPod(node, incarnation, handover)))
-        elif pod.has_ended or pod.deletion_deadline is not None:
+            found.append(Vacancy(NewPod(node, incarnation, handover, 0, avoidance(None, history))))
+        elif pod.has_ended or pod.given_up or pod.deletion_deadline is not None:
             found.append(_succeed(pod, history))
+        elif bar_ends(pod) < math.inf:
+            found.append(replace(_succeed(pod, history), not_before=bar_ends(pod)))
     return found
 
 
@@ -57,15 +61,19 @@ def superseded(pods: Sequence[Pod]) -> tuple[list[Pod], list[Pod]]:
 def _succeed(pod: Pod, history: History) -> Vacancy:
     predecessor: Predecessor | None = pod.handover.predecessor
     if _may_have_run(pod):
-        predecessor = Predecessor(explain_loss(pod), gone=_has_exited(pod))
+        attempt = pod.note.history.attempt if pod.note else None
+        predecessor = Predecessor(explain_loss(pod), _has_exited(pod), attempt)
     false_starts, not_before = 0, 0.0
     if is_false_start(pod):
         false_starts = pod.false_starts + 1
         not_before = pod.created + min(2**false_starts, MAX_BACKOFF_SECONDS)
-    elif pod.deletion_deadline is not None and pod.machine and not pod.has_ended:
+    elif not pod.machine:
+        false_starts = pod.false_starts
+    elif pod.deletion_deadline is not None and not (pod.has_ended or pod.given_up):
         not_before = pod.deletion_deadline + TERMINATING_MARGIN_SECONDS
-    new = NewPod(pod.node, pod.incarnation + 1, Handover(history, predecessor), false_starts)
-    return Vacancy(new, not_before)
+    handover = Handover(history, predecessor)
+    new = NewPod(pod.node, pod.incarnation + 1, handover, false_starts, avoidance(pod, history))
+    return Vacancy(new, max(not_before, pod.explained_at))
 
 
 def _has_exited(pod: Pod) -> bool:

@@ -38,6 +38,7 @@ def gather_history(status: Status, notes: Iterable[Note], report: Report | None)
         status.restarts,
         status.disruptions,
         tuple(Verdict(**failure.model_dump()) for failure in status.failures),
+        has_stepped=bool(status.progress and status.progress.goodput is not None),
     )
     for note in notes:
         history = history.merge(note.history)
@@ -75,9 +76,9 @@ def ended(job: TrainingJob, ending: Ending, history: History, now: float) -> Sta
 
 
 def events(old: Status, new: Status) -> Iterator[Event]:
-    known = {failure.attempt for failure in old.failures}
+    known = {(failure.attempt, failure.cause) for failure in old.failures}
     for failure in new.failures:
-        if failure.attempt not in known:
+        if (failure.attempt, failure.cause) not in known:
             message = f"attempt {failure.attempt}: {Verdict(**failure.model_dump()).with_hint}"
             yield Event(failure.cause, one_line(message, STATUS_MESSAGE_BYTES), warning=True)
     if new.is_final and not old.is_final:
@@ -150,4 +151,6 @@ def _failure(verdict: Verdict) -> Failure:
         exit_code=verdict.exit_code,
         last_output=verdict.last_output and clip(plain(verdict.last_output), OUTPUT_BYTES),
         time=one_line(verdict.time, 40),
+        recovery_seconds=verdict.recovery_seconds,
+        warm=verdict.warm,
     )

@@ -14,6 +14,8 @@ INCARNATION_LABEL = f"{GROUP}/incarnation"
 POLICY_ANNOTATION = f"{GROUP}/policy"
 HANDOVER_ANNOTATION = f"{GROUP}/handover"
 FALSE_STARTS_ANNOTATION = f"{GROUP}/false-starts"
+AVOIDANCE_ANNOTATION = f"{GROUP}/avoids"
+GIVEN_UP_ANNOTATION = f"{GROUP}/given-up"
 
 
 def uid(job: TrainingJob) -> str:

@@ -12,6 +12,7 @@ from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.pod import PodTemplate
 from rankwise_operator.plan import names
+from rankwise_operator.plan.affinity import Avoidance, avoid
 from rankwise_operator.plan.bundle import worker_zip
 from rankwise_operator.plan.gpus import whole_nvidia_gpus
 from rankwise_operator.plan.merge import merge
@@ -27,6 +28,7 @@ class NewPod:
     incarnation: int = 0
     handover: Handover = Handover()
     false_starts: int = 0  # earlier pods in a row that ended without having run a rank
+    avoidance: Avoidance = Avoidance()
 
 
 def all_objects(job: TrainingJob, token: str, profile: PodTemplate) -> list[Manifest]:
@@ -57,6 +59,7 @@ def job_config(job: TrainingJob, template: Manifest) -> JobConfig:
         working_dir=trainer(template).get("workingDir", job.spec.working_dir),
         pod_grace_seconds=template["spec"].get("terminationGracePeriodSeconds", 30),
         files=job.spec.files,
+        resume_args=tuple(job.spec.resume_args),
     )
 
 
@@ -86,18 +89,25 @@ def pod(job: TrainingJob, template: Manifest, new: NewPod) -> Manifest:
         names.HANDOVER_ANNOTATION: codec.dumps(new.handover),
         names.FALSE_STARTS_ANNOTATION: str(new.false_starts),
     }
+    if new.avoidance.shunned:
+        metadata["annotations"][names.AVOIDANCE_ANNOTATION] = codec.dumps(new.avoidance)
     result = merge(copy.deepcopy(template), {"metadata": metadata})
-    # A port for each node, since two of them may share a machine's network.
-    ready_port = coordinator_port(template) + 1 + new.node
+    avoid(result["spec"], new.avoidance)
+    port = ready_port(template, new.node)
     values = node_identity(Place(new.node, job.spec.nodes, job.spec.procs)) | {
         Variable.INCARNATION.value: str(new.incarnation),
-        Variable.READY_PORT.value: str(ready_port),
+        Variable.READY_PORT.value: str(port),
     }
     container = trainer(result)
     # First, so that the user's variables can refer to them.
     container["env"][:0] = [{"name": name, "value": value} for name, value in values.items()]
-    container.setdefault("readinessProbe", {"tcpSocket": {"port": ready_port}, "periodSeconds": 2})
+    container.setdefault("readinessProbe", {"tcpSocket": {"port": port}, "periodSeconds": 2})
     return {"apiVersion": "v1", "kind": "Pod", **result}
+
+
+def ready_port(template: Manifest, node: int) -> int:
+    """One for each node, since two of them may share a machine's network."""
+    return coordinator_port(template) + 1 + node
 
 
 def _object(job: TrainingJob, kind: str) -> Manifest:

@@ -1,0 +1,31 @@
+"""The machines that a replacement pod keeps away from."""
+
+import math
+
+from rankwise.protocol.history import History
+from rankwise.protocol.verdict import Cause
+from rankwise_operator.decide.losses import explain_loss
+from rankwise_operator.decide.pods import Pod
+from rankwise_operator.plan.affinity import Avoidance
+
+# Long enough for an autoscaler to bring another machine. After it, a faulty one is worth a try.
+BAR_SECONDS = 600
+MAX_SHUNNED = 16
+
+
+def avoidance(predecessor: Pod | None, history: History) -> Avoidance:
+    faulty = [it.node_name for it in history.failures if it.cause == Cause.GPU_FAULT]
+    shunned, barred = [*faulty, history.suspect], None
+    if pod := predecessor:
+        shunned = [*pod.avoidance.shunned, *shunned]
+        cause = explain_loss(pod).cause if pod.given_up or (pod.note and pod.note.unfit) else None
+        if cause in (Cause.GPU_FAULT, Cause.NODE_LOST):
+            shunned.append(pod.machine)
+        barred = pod.machine if cause == Cause.GPU_FAULT else None
+    return Avoidance(tuple(dict.fromkeys(filter(None, shunned)))[-MAX_SHUNNED:], barred)
+
+
+def bar_ends(pod: Pod) -> float:
+    """When a pod that no other machine has room for makes way for one without the bar."""
+    is_unschedulable = pod.condition("PodScheduled").get("reason") == "Unschedulable"
+    return pod.created + BAR_SECONDS if pod.avoidance.barred and is_unschedulable else math.inf
