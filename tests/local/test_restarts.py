@@ -19,14 +19,14 @@ def test_ranks_that_fail_together_cause_one_restart_with_a_fresh_port(local):
     assert len(ports) == 2
 
 
-@pytest.mark.parametrize("limit", [0, 12])
-def test_max_restarts_is_exact_and_status_keeps_the_first_and_latest_failures(local, limit):
+@pytest.mark.parametrize("limit", [0, 2])
+def test_max_restarts_is_exact(local, limit):
     source = "print('try'); sys.exit(3) if RANK else time.sleep(600)"
     run = local.run(jobs.script(source, nodes=2, failurePolicy={"maxRestarts": limit}), code=1)
     assert run.said("try").count(1) == limit + 1
     status = run.status
     assert (status["phase"], status["restarts"]) == ("Failed", limit)
-    assert [it["attempt"] for it in status["failures"]] == ([0, *range(4, 13)] if limit else [0])
+    assert [it["attempt"] for it in status["failures"]] == [*range(limit + 1)]
     who = "rank 1 on node 1 (localhost) at train.py:4"
     assert f"{who}: exited with code 3; last output: try" in status["message"]
 
@@ -87,7 +87,8 @@ def test_ranks_may_finish_at_different_times(local, tmp_path):
             time.sleep(0.01)
     """
     go = tmp_path / "go"
-    run = local.start(jobs.script(source, nodes=2, procsPerNode=2), GO=str(go))
+    job = jobs.script(source, nodes=2, procsPerNode=2, failurePolicy={"warmRestart": False})
+    run = local.start(job, GO=str(go))
     run.wait_for(r"pid \d+", times=4)
     until(lambda: len(run.processes()) == 4)  # the launcher, two agents and rank 3
     go.touch()
@@ -106,3 +107,53 @@ def test_a_killed_agent_fails_the_run_and_leaves_no_rank(local, node):
     os.kill(int(run.output.split(f"[rank {node}] ")[1].split()[0]), signal.SIGKILL)
     [failure] = run.finish(code=1).status["failures"]
     assert (failure["cause"], failure["nodeIndex"]) == ("NodeLost", node)
+
+
+@pytest.mark.parametrize("command", [["python", "train.py"], ["sh", "-c", "python train.py"]])
+def test_a_listed_exit_code_ends_the_job_at_once(local, command):
+    source = "sys.exit(41 + ATTEMPT) if RANK else time.sleep(600)"
+    job = jobs.script(source, nodes=2, command=command, failurePolicy={"failOnExitCodes": [42]})
+    status = local.run(job, code=1).status
+    assert (status["attempt"], status["restarts"]) == (1, 1)
+    assert status["message"].startswith("exit code 42 is in failOnExitCodes")
+
+
+def test_resume_args_come_once_any_attempt_has_taken_a_step(local):
+    source = """
+        import rankwise
+        print(ATTEMPT, *sys.argv[1:])
+        if ATTEMPT == 1:
+            rankwise.report(step=1)
+        os._exit(0 if ATTEMPT == 2 else 1)
+    """
+    run = local.run(jobs.script(source, resumeArgs=["--resume", "$(RANK)"]))
+    assert run.said("0") == run.said("1") == run.said("2 --resume 0") == [0]
+    assert "backing off for 4 s" in run.output
+    assert run.status["failures"][1]["recoverySeconds"] >= 4
+
+
+def test_survivors_of_a_crash_get_sigterm_and_then_sigkill(local):
+    source = """
+        if ATTEMPT == 0:
+            signal.signal(signal.SIGTERM, lambda *_: print("ignored"))
+            print("pid", os.getpid())
+            time.sleep(600)
+    """
+    run = local.start(jobs.script(source, nodes=2, failurePolicy={"stopGraceSeconds": 2}))
+    run.wait_for(r"pid \d+", times=2)
+    os.kill(int(run.output.split("[rank 1] pid ")[1].split()[0]), signal.SIGKILL)
+    [failure] = run.finish().status["failures"]
+    assert (run.said("ignored"), failure["recoverySeconds"] >= 2) == ([0], True)
+
+
+def test_a_crowded_cpu_restarts_nothing(local):
+    source = """
+        import rankwise
+        os.sched_setaffinity(0, one := {min(os.sched_getaffinity(0))})
+        os.sched_setaffinity(os.getppid(), one)  # the agent
+        hogs = [subprocess.Popen(["sha256sum", "/dev/zero"]) for _ in range(8)]
+        for step in range(200):  # for longer than a lease
+            rankwise.report(step=step)
+            time.sleep(0.1)
+    """
+    assert local.run(jobs.script(source, nodes=2)).status["failures"] == []

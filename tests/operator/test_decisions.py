@@ -10,32 +10,11 @@ from rankwise.protocol.verdict import MESSAGE_BYTES, OUTPUT_BYTES, Verdict
 from rankwise_operator.decide import endings, incarnations, status, times
 from rankwise_operator.decide.cleanup import cleanup
 from rankwise_operator.decide.losses import explain_loss
-from rankwise_operator.decide.pods import Pod, owned
+from rankwise_operator.decide.pods import owned
 from rankwise_operator.decide.replacement import TERMINATING_MARGIN_SECONDS, vacancies
-from rankwise_operator.plan import objects
 from rankwise_operator.plan.objects import NewPod
-from rankwise_operator.plan.template import pod_template
 from tests.support.jobs import stored
-
-JOB = stored(resources={"limits": {"memory": "1Gi"}})
-RAN = codec.dumps(Note(ran=True, history=History(attempt=0)))
-
-
-def pod(state=None, new=NewPod(0), deleted=None, **status):  # noqa: B008
-    manifest = objects.pod(JOB, pod_template(JOB, "10.0.0.1"), new)
-    manifest["metadata"]["creationTimestamp"] = times.show(0)
-    manifest["spec"]["nodeName"] = "gpu-17"
-    if deleted is not None:
-        manifest["metadata"]["deletionTimestamp"] = times.show(deleted)
-    containers = [{"name": "trainer", "state": state, "containerID": "1"}] if state else []
-    return Pod(
-        manifest | {"status": {"phase": "Running", "containerStatuses": containers} | status}
-    )
-
-
-def exited(message=RAN, reason="Error"):
-    return {"terminated": {"exitCode": 137, "reason": reason, "message": message}}
-
+from tests.support.pods import JOB, exited, pod
 
 RUNNING = {"running": {}}
 

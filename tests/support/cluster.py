@@ -84,8 +84,13 @@ class Job:
     def pod_names(self, node=None):
         return [pod["metadata"]["name"] for pod in self.pods(node)]
 
-    def logs(self):
-        return self.namespace.kubectl("logs", self.selector, "--tail=-1", check=False).stdout
+    def pod(self, node):
+        """The node's latest."""
+        return max(self.pods(node), key=lambda it: int(it["metadata"]["name"].split("-")[-1]))
+
+    def logs(self, node=None):
+        selector = self.selector + ("" if node is None else f",rankwise.dev/node-index={node}")
+        return self.namespace.kubectl("logs", selector, "--tail=-1", check=False).stdout
 
     def events(self):
         found = self.namespace.get("events", f"--field-selector=involvedObject.name={self.name}")

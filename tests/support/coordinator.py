@@ -13,13 +13,14 @@ CRASH = Verdict(Cause.EXIT_CODE, "bad batch", rank=1)
 
 
 class Job(Coordinator):
-    def __init__(self, history=History(), **policy):  # noqa: B008
-        super().__init__(2, Policy(**policy), history)
-        self.now = 0.0
+    def __init__(self, history=History(), machines=None, **policy):  # noqa: B008
+        super().__init__(2, Policy(**policy), history, replaces_pods=bool(machines))
+        self.now, self.machines = 0.0, dict(enumerate(machines or ()))
 
     def arrives(self, node, incarnation=0, predecessor=None, history=History(), **state):  # noqa: B008
         state = NodeState(store=Store(1234), **state)
-        join = Join(node, incarnation, f"{node}-{incarnation}", state, history, None, predecessor)
+        name, machine = f"{node}-{incarnation}", self.machines.get(node)
+        join = Join(node, incarnation, name, state, history, machine, predecessor)
         return self.join(join, self.now)
 
     def says(self, node, **state):

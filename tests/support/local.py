@@ -45,6 +45,10 @@ class Run:
         until(lambda: len(self.said(pattern)) >= times, 120, lambda: self.output)
         return self
 
+    def logs(self, text, times=1):
+        until(lambda: self.output.count(text) >= times, 120, lambda: self.output)
+        return self
+
     def finish(self, code=0):
         assert self.process.wait(240) == code, self.output
         assert self.processes() == []

@@ -161,3 +161,13 @@ def test_ranks_that_may_fail_alike_are_waited_for_only_so_long(step, lasted, lim
     assert job.doing == (Action.RUN, 0)
     job.passes(0.25)
     assert job.doing == (Action.STOP, 0)
+
+
+def test_a_node_0_that_was_cut_off_is_waited_out_even_between_attempts():
+    job = Job()
+    job.arrives(0, incarnation=1, predecessor=Predecessor(EVICTED, gone=False))
+    job.arrives(1)
+    job.passes(FENCE - 1)
+    assert "waiting until node 0's former pod" in job.report().message
+    job.passes(1)
+    assert job.doing == (Action.RUN, 0)

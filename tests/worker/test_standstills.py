@@ -197,6 +197,7 @@ def test_a_report_with_many_long_tracebacks_fits_in_a_message():
     job = running(max_restarts=99)
     for _ in range(20):
         job.says(1, failure=replace(CRASH, traceback="\n" * 8192)), job.says(0)
+        job.passes(job.history.backoff)
     assert [bool(it.traceback) for it in job.history.failures] == [False] * 9 + [True]
     assert len(channel.encode(job.report())) < channel.MESSAGE_LIMIT / 2
     assert len(channel.encode(job.order())) < 1024

@@ -145,7 +145,10 @@ class Attempt:
             self.troubled_at = min(self.troubled_at, last_contact)
 
     def expire_leases(self, now: float) -> None:
-        fence = LEASE_SECONDS + self.grace + FENCE_MARGIN_SECONDS
-        self.live.difference_update(
-            node for node, last_contact in self.unreachable.items() if now >= last_contact + fence
-        )
+        limit = now - fence(self.grace)
+        self.live.difference_update(node for node, it in self.unreachable.items() if it <= limit)
+
+
+def fence(grace: float) -> float:
+    """So long after its last contact, an agent has no ranks left."""
+    return LEASE_SECONDS + grace + FENCE_MARGIN_SECONDS

@@ -81,6 +81,8 @@ class Coordinator:
             self._retired.add(seat.join.instance)
             self._replace(seat, join)
         self._seats[join.node] = Seat(join, join.state, now)
+        if not seat and len(self._seats) == self._nodes:
+            self._recovery.take_over(self._seats[0].join.predecessor, self.policy, now)
         if not self._attempt and not self.outcome:
             self.history = self.history.merge(join.history)
         if self._attempt and not self._attempt.stopping:
@@ -188,8 +190,7 @@ class Coordinator:
             if silent := attempt.live & attempt.unreachable.keys():
                 message += f"; no word from {name_nodes(silent)}"
         elif len(self._ready) == self._nodes:
-            streak = count(history.streak, "failure")
-            message = f"backing off for {history.backoff} s after {streak} in quick succession"
+            message = self._recovery.reason_to_wait(history)
         else:
             late = set(range(self._nodes)) - self._ready
             message = f"waiting for {name_nodes(late)}"

@@ -45,8 +45,8 @@ def build(kind: type[T], data: Any) -> T:
 
 
 def _fields(value: Any) -> dict[str, Any]:
-    pairs = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
-    return {name: item for name, item in pairs if item is not None}
+    pairs = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+    return {it.name: item for it, item in pairs if not (item is None and it.default is None)}
 
 
 def _build(kind: Any, data: Any) -> Any:

@@ -1,0 +1,90 @@
+"""Which pods are given up on, and where their replacements go."""
+
+from dataclasses import replace
+
+import pytest
+
+from rankwise.protocol import codec
+from rankwise.protocol.history import History
+from rankwise.protocol.messages import Note, Phase, Report, Silence
+from rankwise.protocol.verdict import Cause, Verdict
+from rankwise_operator.decide import silences, times
+from rankwise_operator.decide.avoidance import BAR_SECONDS
+from rankwise_operator.decide.losses import explain_loss
+from rankwise_operator.decide.replacement import vacancies
+from rankwise_operator.plan.affinity import Avoidance, avoid
+from rankwise_operator.plan.objects import NewPod
+from tests.support.pods import JOB, exited, pod
+
+
+def agent(node, machine, unready_since=None):
+    state = {"running": {"startedAt": times.show(0)}}
+    stamp = times.show(unready_since or 1)
+    found = pod(
+        new=NewPod(node),
+        containerStatuses=[{"name": "trainer", "state": state, "ready": unready_since is None}],
+        conditions=[{"type": "ContainersReady", "lastTransitionTime": stamp}],
+    )
+    found.manifest["spec"]["nodeName"] = machine
+    return found
+
+
+def lost(pods, silent=None, incarnation=0):
+    report = Report(Phase.RESTARTING, "", History(), silences=(Silence(silent, incarnation),))
+    found = silences.lost({it.node: it for it in pods}, silent and report)
+    return [it.node for it, _ in found]
+
+
+def test_the_coordinator_is_believed_unless_it_is_the_one_that_hears_nobody():
+    pods = [agent(node, machine) for node, machine in enumerate("abc")]
+    assert lost(pods, silent=(2,)) == [2]
+    assert lost(pods, silent=(2,), incarnation=7) == []
+    assert lost(pods, silent=(1, 2)) == [0]
+    assert lost(pods[:2], silent=(1,)) == [1]
+
+
+def test_an_operator_that_cannot_reach_node_0_needs_every_other_node_as_a_witness():
+    first = agent(0, "a")
+    assert lost([first]) == []
+    assert lost([first, agent(1, "b")]) == []
+    assert lost([first, agent(1, "b", unready_since=100), agent(2, "c")]) == []
+    assert lost([first, agent(1, "b", unready_since=1)]) == []  # it has yet to get ready
+    assert lost([first, agent(1, "b", unready_since=100), agent(2, "a")]) == [0]
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (
+            "The node was low on resource: memory. Container trainer was using 9Gi, request is "
+            "1Gi, has larger consumption of memory. ",
+            "HostOutOfMemory",
+        ),
+        ("The node was low on resource: memory. Threshold quantity: 100Mi. ", "Disrupted"),
+        ('Usage of EmptyDir volume "scratch" exceeds the limit "1Gi". ', "Signal"),
+        ("Pod ephemeral local storage usage exceeds the total limit of containers 1Gi. ", "Signal"),
+    ],
+)
+def test_an_eviction_for_the_pods_own_use_is_the_jobs_fault(words, cause):
+    evicted = pod(exited(), phase="Failed", reason="Evicted", message=words)
+    assert explain_loss(evicted).cause == cause
+
+
+def test_a_machine_with_a_gpu_fault_is_barred_until_no_other_has_had_room_for_long():
+    note = Note(ran=True, unfit=Verdict(Cause.GPU_FAULT, "had a GPU fault"))
+    [second] = vacancies(JOB, [pod(exited(codec.dumps(note)), phase="Failed")], History())
+    assert second.pod.avoidance == Avoidance(("gpu-17",), barred="gpu-17")
+    unplaced = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
+    waiting = pod(new=second.pod, phase="Pending", conditions=[unplaced])
+    del waiting.manifest["spec"]["nodeName"]
+    [third] = vacancies(JOB, [waiting], History())
+    assert third.not_before == BAR_SECONDS
+    assert third.pod.avoidance == replace(second.pod.avoidance, barred=None)
+
+
+def test_a_bar_narrows_each_of_the_users_own_terms():
+    terms = [{"matchExpressions": ["zone a"]}, {"matchExpressions": ["zone b"]}]
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
+    avoid({"affinity": {"nodeAffinity": required}}, Avoidance(("m",), "m"))
+    other = [{"key": "metadata.name", "operator": "NotIn", "values": ["m"]}]
+    assert terms == [{"matchExpressions": [f"zone {it}"], "matchFields": other} for it in "ab"]
