@@ -11,8 +11,10 @@ IMAGES ?= operator worker example
 BUILD_FLAGS ?=
 PYTEST_FLAGS ?=
 ROUNDS ?= 20
+FAULTS ?= 50
 
 IN_VENV := PATH="$(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$$PATH"
+TEST_BED := tests/cluster/cluster.sh
 BUILD = $(or $(ENGINE),$(error install Docker, Podman or Buildah)) build $(BUILD_FLAGS)
 
 .PHONY: help demo test lint bench soak generate images operator-image worker-image example-image push
@@ -32,11 +34,16 @@ lint: .venv/.test ## Run ruff, mypy and import-linter
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
-bench: .venv/.demo ## Measure the figures in docs/performance.md
+bench: .venv/.bench ## Measure the figures in docs/performance.md; the last part needs the test bed
 	$(IN_VENV) python benchmarks/preflight.py
 	$(IN_VENV) python benchmarks/step_time.py
+	$(IN_VENV) python benchmarks/barrier.py
+	$(TEST_BED) up
+	trap '$(TEST_BED) down' EXIT; tests/cluster/images.sh && \
+	  $(TEST_BED) exec .venv/bin/python -m benchmarks.recovery
 
-soak: .venv/.test ## Run each faulty script ROUNDS times, with the machine loaded
+soak: .venv/.test ## Throw FAULTS faults at one job, and run each faulty script ROUNDS times
+	$(IN_VENV) pytest tests/cluster/test_soak.py --faults $(FAULTS) -s
 	$(IN_VENV) pytest tests/faults/test_verdicts.py --rounds $(ROUNDS) -n $$(($$(getconf _NPROCESSORS_ONLN) + 1))
 
 generate: .venv/.test ## Write the CRD and the field reference from the model
@@ -60,6 +67,6 @@ push: ## Push IMAGES, by default all three, to REGISTRY
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Rankwise needs Python 3.11 or newer; name one, as in: make demo PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 
-.venv/.demo .venv/.test: .venv/.%: pyproject.toml constraints.txt | .venv/bin/pip
+.venv/.demo .venv/.test .venv/.bench: .venv/.%: pyproject.toml constraints.txt | .venv/bin/pip
 	.venv/bin/pip install --constraint constraints.txt --editable '.[$*]'
 	touch $@

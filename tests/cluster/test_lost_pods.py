@@ -1,26 +1,11 @@
 """The operator keeps one live pod for each node."""
 
-import pytest
-
 from tests.support import jobs
 
 WAITS_IN_FIRST_ATTEMPT = """
     print("attempt", ATTEMPT)
     time.sleep(600 if ATTEMPT == 0 else 0)
 """
-
-
-@pytest.mark.parametrize("node", [0, 1])
-def test_only_a_deleted_pod_is_replaced_and_no_restart_is_spent(ns, node):
-    job = ns.apply(jobs.script(WAITS_IN_FIRST_ATTEMPT, nodes=2, failurePolicy={"maxRestarts": 0}))
-    job.says("] attempt 0", times=2)
-    [lost], survivor = job.pod_names(node), job.pod_names(1 - node)
-    ns.kubectl("delete", "pod", lost)
-
-    [failure] = job.reaches("Succeeded", attempt=1, restarts=0, disruptions=1)["failures"]
-    assert (failure["cause"], failure["nodeIndex"]) == ("Disrupted", node)
-    assert job.pod_names(1 - node) == survivor
-    assert job.pod_names(node) == [lost[:-1] + "1"]
 
 
 def test_with_both_limits_at_zero_a_job_never_starts_twice(ns):
@@ -87,3 +72,32 @@ def test_a_pod_killed_for_memory_is_replaced_within_its_quota_despite_a_sidecar(
     assert (
         f"pod {job.pod_names()[0]} was killed for memory; its limit is 100Mi" in failure["message"]
     )
+
+
+def test_max_restarts_is_exact_although_the_operator_and_node_0_are_replaced(ns, operator_down):
+    source = """
+        print("attempt", ATTEMPT)
+        while RANK == 0 or ATTEMPT == 1 or not os.path.exists("go"):
+            time.sleep(0.1)
+        sys.exit(1)
+    """
+    job = ns.apply(jobs.script(source, nodes=2, failurePolicy={"maxRestarts": 1}))
+    job.reaches("Running")
+    with operator_down():
+        ns.kubectl("exec", job.pod_names(1)[0], "--", "touch", "/rankwise/work/go")
+        job.says("] attempt 1\n", times=2)
+        ns.kubectl("delete", "pod", job.pod_names(0)[0])
+    status = job.reaches("Failed", "no restarts left", attempt=2, restarts=1, disruptions=1)
+    assert [it["attempt"] for it in status["failures"]][-2:] == [1, 2]
+
+
+def test_an_eviction_for_the_jobs_own_use_of_disk_spends_a_restart(ns):
+    source = """
+        if ATTEMPT == 0:
+            with open("/rankwise/big", "wb") as file:
+                file.write(bytes(20 * 2**20))
+            time.sleep(600)
+    """
+    job = ns.apply(jobs.script(source, resources={"limits": {"ephemeral-storage": "10Mi"}}))
+    [failure] = job.reaches("Succeeded", attempt=1, restarts=1, disruptions=0)["failures"]
+    assert "was evicted for its use of disk" in failure["message"]

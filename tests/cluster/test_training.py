@@ -104,3 +104,27 @@ def test_gpus_and_shared_memory_reach_the_pods(ns, test_bed):
     first, second = job.pods()
     assert first["spec"]["nodeName"] != second["spec"]["nodeName"]
     assert job.logs().count(f"world 8 master {first['status']['podIP']}\n") == 8
+
+
+def test_standbys_need_twice_their_size_to_be_free_and_give_way(ns):
+    source = """
+        import heavy, rankwise
+        ballast = b""
+        for step in range(10**6) if ATTEMPT == 0 else ():
+            rankwise.report(step=step)
+            time.sleep(0.05)
+            if os.path.exists("grow") and not ballast:
+                ballast = b"x" * 150 * 2**20
+            if os.path.exists("crash"):
+                os._exit(1)
+    """
+    library = "/rankwise/site-packages"
+    prepare = f"mkdir {library}; echo 'table = b\"x\" * 100 * 2**20' >{library}/heavy.py"
+    env, limit = [{"name": "PYTHONPATH", "value": library}], {"limits": {"memory": "450Mi"}}
+    job = ns.apply(jobs.script(source, prepare=prepare, env=env, resources=limit))
+    job.says("is ready for a warm restart")
+    for file, answer in (("grow", "has no standbys"), ("crash", "starts cold: standbys take")):
+        ns.kubectl("exec", job.pod_names()[0], "--", "touch", f"/rankwise/work/{file}")
+        job.says(answer)
+    [failure] = job.reaches("Succeeded", restarts=1)["failures"]
+    assert (failure["cause"], failure["warm"]) == ("ExitCode", False)

@@ -1,6 +1,7 @@
 """What only a real GPU can show. Every test here is skipped on a machine without one."""
 
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import rankwise
 from rankwise.agent import preflight
 from tests.support import jobs
 from tests.support.local import losses
+from tests.support.warm import READY, Project, seen, standbys, was_warm
 
 GPUS = torch.cuda.device_count() if torch.cuda.is_available() else 0
 pytestmark = pytest.mark.skipif(not GPUS, reason="needs a GPU")
@@ -105,3 +107,19 @@ def test_different_nccl_collectives_are_a_deadlock(local):
     """
     job = jobs.script(source, gpusPerNode=2, failurePolicy={"maxRestarts": 0})
     assert [it["cause"] for it in local.run(job, code=1).status["failures"]] == ["Deadlock"]
+
+
+def test_an_nccl_job_restarts_warm_and_its_standby_holds_no_gpu_memory(local):
+    project = Project(local)
+    project.library("kernels", "import torch; table = torch.ones(8, device='cuda')")
+    project.script("""
+        import torch, torch.distributed as dist, kernels, rankwise
+        dist.all_reduce(total := torch.ones(1, device=rankwise.init().device))
+        seen = dist.get_backend(), total.item(), kernels.table.sum().item()
+    """)
+
+    run = project.start(gpusPerNode=1).logs(READY)
+    [standby] = standbys(run)
+    assert "/dev/nvidia-uvm" not in Path(f"/proc/{standby}/maps").read_text()
+    project.crash.touch()
+    assert (seen(run.finish()), was_warm(run)) == ([["nccl", 1, 8]], True)

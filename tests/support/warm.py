@@ -1,8 +1,10 @@
 """Restarts a script once, warm or cold, and gives what it saw the second time."""
 
+import contextlib
 import json
 import re
 import textwrap
+from pathlib import Path
 
 from tests.support import jobs
 
@@ -63,3 +65,12 @@ def seen(run):
 
 def was_warm(run):
     return run.status["failures"][0]["warm"]
+
+
+def standbys(run):
+    """They are the processes that have volunteered to be killed for memory."""
+    found = []
+    for pid in run.processes():
+        with contextlib.suppress(OSError):
+            found += [pid] * (int(Path(f"/proc/{pid}/oom_score_adj").read_text()) == 1000)
+    return found

@@ -2,17 +2,11 @@
 
 import os
 import signal
-from pathlib import Path
 
 import pytest
 
 from tests.support.waiting import until
-from tests.support.warm import READY, seen, was_warm
-
-
-def standbys(run):
-    scores = {pid: Path(f"/proc/{pid}/oom_score_adj").read_text() for pid in run.processes()}
-    return [pid for pid, score in scores.items() if int(score) == 1000]
+from tests.support.warm import READY, seen, standbys, was_warm
 
 
 @pytest.mark.parametrize(

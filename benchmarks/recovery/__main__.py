@@ -1,0 +1,73 @@
+"""Starts and recoveries on the test bed. In each round every launcher takes every fault."""
+
+import statistics
+import sys
+from collections import defaultdict
+
+from benchmarks.recovery import chart
+from benchmarks.recovery.launchers import IMAGE, RANKWISE, TORCHRUNS
+from benchmarks.recovery.trial import Trial, trial
+from tests.support.cluster import SYSTEM, Cluster
+from tests.support.jobs import ROOT
+
+ROUNDS = int(sys.argv[1]) if sys.argv[1:] else 5
+BEST = next(iter(TORCHRUNS))  # at killed ranks, which all of them are measured on
+START, KILL = "Apply to first step", "Killed rank"
+CASES = {
+    KILL: (["ddp.py"], Trial.kill_a_rank, [RANKWISE, *TORCHRUNS]),
+    "Killed rank, stubborn survivors": (["ddp.py", "--stubborn"], Trial.kill_a_rank, [RANKWISE]),
+    "Killed rank, Hugging Face Trainer": (["trainer.py"], Trial.kill_a_rank, [RANKWISE, BEST]),
+    "Deleted pod": (["ddp.py"], Trial.delete_a_pod, [RANKWISE, BEST]),
+}
+Figures = dict[str, dict[str, list[float | None]]]  # by measure and launcher
+
+
+def measure(cluster: Cluster) -> Figures:
+    figures: Figures = defaultdict(lambda: defaultdict(list))
+    for number in range(ROUNDS):
+        for case, (words, fault, launchers) in CASES.items():
+            for launcher in launchers[:: -1 if number % 2 else 1]:
+                with trial(cluster, launcher, words) as job:
+                    is_compared = launcher in (RANKWISE, BEST) and words == ["ddp.py"]
+                    found: dict[str, float | None] = (
+                        {START: job.start_seconds} if is_compared else {}
+                    )
+                    if case == KILL and is_compared:
+                        found |= job.footprint()
+                    if case == KILL and launcher == RANKWISE:
+                        found["First step to standbys"] = job.ready_seconds
+                    found[case] = fault(job)
+                print(f"round {number + 1}, {launcher}: {found}", flush=True)
+                for name, value in found.items():
+                    figures[name][launcher].append(value)
+    return figures
+
+
+def summary(runs: list[float | None]) -> str:
+    if not (values := [it for it in runs if it is not None]):
+        return f"no recovery in {len(runs)} runs"
+    text = f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
+    return f"{text}, no recovery in {runs.count(None)} of {len(runs)}" if None in runs else text
+
+
+def main() -> None:
+    cluster = Cluster([], "testbed", "localhost/rankwise", "test", IMAGE)
+    cluster.kubectl("create", "namespace", SYSTEM)
+    try:
+        cluster.install()
+        figures = measure(cluster)
+    finally:
+        cluster.helm("uninstall", "rankwise")
+        cluster.kubectl("delete", "namespace", SYSTEM)
+    for name, launchers in figures.items():
+        for launcher, runs in launchers.items():
+            print(f"{name}; {launcher}: {summary(runs)}")
+    compared = {
+        name: {it: [run for run in figures[name][it] if run] for it in (RANKWISE, BEST)}
+        for name in (*CASES, START)
+        if BEST in figures[name]
+    }
+    chart.draw(compared, ROOT / "docs" / "recovery.svg")
+
+
+main()

@@ -1,0 +1,110 @@
+"""One job, from its apply to its first step after one fault."""
+
+import contextlib
+import os
+import signal
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from benchmarks.recovery.launchers import RANKWISE, Manifest, manifest
+from rankwise.machine.memory import private_memory
+from tests.support import mishaps
+from tests.support.cluster import Cluster, Job, Namespace
+from tests.support.waiting import until
+from tests.support.warm import READY
+
+RANKS = 4
+GIVE_UP_SECONDS = 45
+REST_SECONDS = 10
+MB = 10**6
+
+
+class Trial:
+    def __init__(self, ns: Namespace, launcher: str, words: Sequence[str], out: Path) -> None:
+        self._ns, self._marks, self._launcher = ns, out / "first-steps", launcher
+        self._marks.touch()
+        applied = time.time()
+        ns.create(manifest(launcher, words, out))
+        until(lambda: len(self._first_steps()) == RANKS, 180, self._logs)
+        self.start_seconds = self._first_steps()[-1][2] - applied
+        time.sleep(1)  # for the Trainer's checkpoint
+        if launcher == RANKWISE:
+            Job(ns, "job").says(READY, times=2)
+        self.ready_seconds = time.time() - applied - self.start_seconds
+
+    def kill_a_rank(self) -> float | None:
+        """The seconds until every rank has stepped again, unless that never happens."""
+        pid = next(pid for rank, pid, _ in self._first_steps() if rank == RANKS - 1)
+        # The c10d rendezvous orders the nodes by itself.
+        namesakes = filter(None, (mishaps.processes(self._pod(it)).get(pid) for it in (1, 0)))
+        victim = next(it for it in namesakes if b"\0RANK=3\0" in _environment(it))
+        killed = time.time()
+        os.kill(victim, signal.SIGKILL)
+        return self._recovery(killed)
+
+    def delete_a_pod(self) -> float | None:
+        pod, deleted = self._pod(1), time.time()
+        mishaps.delete(self._ns, pod)
+        return self._recovery(deleted)
+
+    def footprint(self) -> dict[str, float]:
+        """Of node 0's launcher, which under Rankwise is the coordinator too."""
+        pids = mishaps.processes(self._pod(0))
+        before = _cpu_seconds(pids[1])
+        time.sleep(REST_SECONDS)
+        found = {
+            "Launcher's CPU (% of a core)": 100 * (_cpu_seconds(pids[1]) - before) / REST_SECONDS,
+            "Launcher's resident memory (MB)": _resident(pids[1]) / MB,
+        }
+        for pid in pids.values() if self._launcher == RANKWISE else ():
+            if b"RANKWISE_STANDBY" in _environment(pid):
+                found["A standby's resident memory (MB)"] = _resident(pid) / MB
+                found["A standby's private memory (MB)"] = private_memory(pid) / MB
+        return found
+
+    def _recovery(self, since: float) -> float | None:
+        while time.time() < since + GIVE_UP_SECONDS:
+            if len(steps := self._first_steps()) >= 2 * RANKS:
+                return steps[2 * RANKS - 1][2] - since
+            time.sleep(0.2)
+        return None
+
+    def _first_steps(self) -> list[tuple[int, int, float]]:
+        lines = [line.split() for line in self._marks.read_text().splitlines()]
+        return sorted(((int(a), int(b), float(c)) for a, b, c in lines), key=lambda it: it[2])
+
+    def _pod(self, node: int) -> Manifest:
+        return sorted(self._ns.get("pods"), key=lambda it: it["metadata"]["name"])[node]
+
+    def _logs(self) -> str:
+        return self._ns.kubectl("logs", "-l", "app=job", check=False).stdout
+
+
+@contextlib.contextmanager
+def trial(cluster: Cluster, launcher: str, words: Sequence[str]) -> Iterator[Trial]:
+    ns = Namespace(cluster, f"bench-{uuid.uuid4().hex[:6]}")
+    cluster.kubectl("create", "namespace", ns.name)
+    until(lambda: ns.get("serviceaccounts"))
+    with tempfile.TemporaryDirectory() as out:
+        try:
+            yield Trial(ns, launcher, words, Path(out))
+        finally:
+            ns.kubectl("delete", "trainingjobs,jobs", "--all", "--cascade=orphan")
+            ns.kubectl("delete", "pods", "--all", "--grace-period=1")
+            cluster.kubectl("delete", "namespace", ns.name, "--wait=false")
+
+
+def _environment(pid: int) -> bytes:
+    return Path(f"/proc/{pid}/environ").read_bytes()
+
+
+def _cpu_seconds(pid: int) -> float:
+    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
+    return sum(int(it.read_text().split()[0]) for it in threads) / 1e9
+
+
+def _resident(pid: int) -> int:
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
