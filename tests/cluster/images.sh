@@ -34,7 +34,7 @@ torch_image() { # NAME
   [[ $site == */$python/* ]] || { echo "make .venv with /usr/bin/python3's version, not $python" >&2; exit 1; }
   tar -c -f "$scratch/site.tar" -C ".venv/lib/$python/site-packages" --exclude '*rankwise*' \
     --exclude=./{kubernetes,mypy,mypyc,torch/include,torch/test} \
-    --exclude=./{jax,scipy,transformers,lightning,accelerate}'*' .
+    --exclude=./{jax,scipy,transformers,lightning,accelerate,matplotlib}'*' .
   buildah add -q "$container" "$scratch/site.tar" "$site"
   buildah commit -q --rm "$container" "$1" >/dev/null
 }
