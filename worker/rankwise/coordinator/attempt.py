@@ -8,6 +8,7 @@ from rankwise.coordinator.vigil import Vigil
 from rankwise.diagnosis.blame import blame, distance_from_cause
 from rankwise.protocol.messages import LEASE_SECONDS, Inquest, NodeState, Store
 from rankwise.protocol.verdict import Cause, Echo, Verdict
+from rankwise.text import count, name_nodes
 
 # For SIGKILL to take effect, and for the tick on which an agent notices its lease has run out.
 FENCE_MARGIN_SECONDS = 3.0
@@ -123,6 +124,15 @@ class Attempt:
                 found, message=message, hint=found.hint if found.traceback else verdict.hint
             )
         return verdict
+
+    def describe(self) -> str:
+        if self.stopping:
+            message = f"stopping attempt {self.number} on {name_nodes(self.live)}"
+            silent = self.live & self.unreachable.keys()
+            return f"{message}; no word from {name_nodes(silent)}" if silent else message
+        if self.stall:
+            return f"attempt {self.number} has stalled: {self.stall.with_hint}"
+        return f"attempt {self.number} is running on {count(len(self.members), 'node')}"
 
     def lose(self, node: int, verdict: Verdict, last_contact: float | None) -> None:
         """Gives up on a member. `last_contact` is None if its ranks are known to be gone."""

@@ -1,12 +1,12 @@
-"""Which agent speaks for each node, and which of them have gone silent."""
+"""Which agent speaks for each node, which of them are ready, and which have gone silent."""
 
 import ipaddress
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from rankwise.protocol.messages import LEASE_SECONDS, Join, NodeState, Silence, Store
 from rankwise.protocol.verdict import Cause, Verdict
+from rankwise.text import count, name_nodes
 
 # An earlier coordinator's agents find this one only once their machines have the new Service.
 ARRIVAL_SECONDS = 2 * LEASE_SECONDS
@@ -23,26 +23,81 @@ class Seat:
         return Verdict(Cause.NODE_LOST, message, node_index=join.node, node_name=join.machine)
 
 
-def silences(seats: Mapping[int, Seat], nodes: int, now: float) -> tuple[Silence, ...]:
-    silent: dict[int | None, list[int]] = defaultdict(list)
-    for node in range(nodes):
-        if (seat := seats.get(node)) and now - seat.heard >= LEASE_SECONDS:
-            silent[seat.join.incarnation].append(node)
-        elif not seat and now >= ARRIVAL_SECONDS:
-            silent[None].append(node)
-    return tuple(Silence(tuple(found), incarnation) for incarnation, found in silent.items())
+class Seats(dict[int, Seat]):
+    def __init__(self, nodes: int, procs: int) -> None:
+        self.ousted: str | None = None  # the instance that is to leave its machine
+        self._nodes, self._procs = nodes, procs
+        self._ready: set[int] = set()
+        self._retired: set[str] = set()
 
+    @property
+    def are_taken(self) -> bool:
+        return len(self) == self._nodes
 
-def store(seats: Mapping[int, Seat]) -> Store | None:
-    """On plain machines, only the others know at which of its addresses node 0 is found."""
-    offer = seats[0].state.store
-    if not offer or offer.host:
-        return offer
-    dialled = (seat.join.dialled for seat in seats.values())
-    outside = (host for host in dialled if host and not ipaddress.ip_address(host).is_loopback)
-    return replace(offer, host=next(outside, None))
+    @property
+    def are_ready(self) -> bool:
+        return len(self._ready) == self._nodes
 
+    def refusal(self, join: Join) -> str | None:
+        shape, seat = (self._nodes, self._procs), self.get(join.node)
+        if not 0 <= join.node < self._nodes:
+            return f"the job has {count(self._nodes, 'node')}, so there is no node {join.node}"
+        if join.shape and join.shape != shape:
+            ours, theirs = (" x ".join(map(str, it)) for it in (shape, join.shape))
+            return f"node 0 was started for {ours} ranks, but this node for {theirs}"
+        is_rival = seat and seat.join.instance != join.instance
+        is_older = seat and join.incarnation < seat.join.incarnation
+        if is_rival and (is_older or join.instance in self._retired):
+            return f"a newer agent has taken over node {join.node}"
+        return None
 
-def flaw(seats: Mapping[int, Seat]) -> str | None:
-    flaws = ((node, seat.state.hardware.flaw) for node, seat in seats.items())
-    return next((f"node {node}'s {it}" for node, it in flaws if it), None)
+    def take(self, join: Join, now: float) -> Seat | None:
+        """Returns the seat as it was, if another agent had it."""
+        former, self[join.node] = self.get(join.node), Seat(join, join.state, now)
+        if not former or former.join.instance == join.instance:
+            return None
+        self._retired.add(former.join.instance)
+        return former
+
+    def hear(self, node: int, state: NodeState, now: float) -> None:
+        seat = self[node]
+        seat.state, seat.heard = state, now
+        is_leaving = state.leaving_in is not None or seat.join.instance == self.ousted
+        if state.busy or state.preparing or is_leaving:
+            self._ready.discard(node)
+        else:
+            self._ready.add(node)
+
+    def wait_for(self, node: int) -> None:
+        self._ready.discard(node)
+
+    def oust(self, node: int) -> None:
+        self.ousted = self[node].join.instance
+        self.wait_for(node)
+
+    def reason_to_wait(self) -> str:
+        late = name_nodes(set(range(self._nodes)) - self._ready)
+        doing = ((node, seat.state.preparing) for node, seat in sorted(self.items()))
+        return f"waiting for {late}" + next((f"; node {n}: {it}" for n, it in doing if it), "")
+
+    def silences(self, now: float) -> tuple[Silence, ...]:
+        silent: dict[int | None, list[int]] = defaultdict(list)
+        for node in range(self._nodes):
+            if (seat := self.get(node)) and now - seat.heard >= LEASE_SECONDS:
+                silent[seat.join.incarnation].append(node)
+            elif not seat and now >= ARRIVAL_SECONDS:
+                silent[None].append(node)
+        return tuple(Silence(tuple(found), incarnation) for incarnation, found in silent.items())
+
+    def store(self) -> Store | None:
+        """On plain machines, only the others know at which of its addresses node 0 is found."""
+        offer = self[0].state.store
+        if not offer or offer.host:
+            return offer
+        dialled = (seat.join.dialled for seat in self.values())
+        outside = (host for host in dialled if host and not ipaddress.ip_address(host).is_loopback)
+        return replace(offer, host=next(outside, None))
+
+    def flaw(self) -> str | None:
+        flaws = ((node, seat.state.hardware.flaw) for node, seat in self.items())
+        return next((f"node {node}'s {it}" for node, it in flaws if it), None)

@@ -3,11 +3,10 @@
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from rankwise.coordinator import seats
 from rankwise.coordinator.attempt import Attempt
 from rankwise.coordinator.progress import Meter
 from rankwise.coordinator.recovery import Recovery
-from rankwise.coordinator.seats import Seat
+from rankwise.coordinator.seats import Seat, Seats
 from rankwise.coordinator.vigil import Vigil
 from rankwise.diagnosis.blame import pronounce
 from rankwise.protocol.history import PROGRESS_SECONDS, STEADY_SECONDS, History, Policy
@@ -24,7 +23,6 @@ from rankwise.protocol.messages import (
 )
 from rankwise.protocol.signs import Progress, Pulse, Sighting
 from rankwise.protocol.verdict import Cause, Verdict
-from rankwise.text import count, name_nodes
 
 
 class Coordinator:
@@ -42,15 +40,12 @@ class Coordinator:
         self.history = history
         self.outcome: Report | None = None
         self._nodes, self.procs = nodes, procs
-        self._seats: dict[int, Seat] = {}
-        self._retired: set[str] = set()
-        self._ready: set[int] = set()
+        self._seats = Seats(nodes, procs)
         self._attempt: Attempt | None = None
         self._unfit: Verdict | None = None
         self._meter = Meter()
         self._recovery = Recovery(epoch)
         self._replaces_pods = replaces_pods
-        self._ousted: str | None = None
         # As of the latest tick.
         self._progress: Progress | None = None
         self._silences: tuple[Silence, ...] = ()
@@ -69,19 +64,12 @@ class Coordinator:
 
     def join(self, join: Join, now: float) -> str | None:
         """Seats an agent, or gives the reason why not."""
-        if not 0 <= join.node < self._nodes:
-            return f"the job has {count(self._nodes, 'node')}, so there is no node {join.node}"
-        if join.shape and join.shape != (self._nodes, self.procs):
-            shapes = [" x ".join(map(str, it)) for it in ((self._nodes, self.procs), join.shape)]
-            return f"node 0 was started for {shapes[0]} ranks, but this node for {shapes[1]}"
-        seat = self._seats.get(join.node)
-        if seat and seat.join.instance != join.instance:
-            if join.incarnation < seat.join.incarnation or join.instance in self._retired:
-                return f"a newer agent has taken over node {join.node}"
-            self._retired.add(seat.join.instance)
-            self._replace(seat, join)
-        self._seats[join.node] = Seat(join, join.state, now)
-        if not seat and len(self._seats) == self._nodes:
+        if refusal := self._seats.refusal(join):
+            return refusal
+        were_taken = self._seats.are_taken
+        if former := self._seats.take(join, now):
+            self._replace(former, join)
+        if self._seats.are_taken and not were_taken:
             self._recovery.take_over(self._seats[0].join.predecessor, self.policy, now)
         if not self._attempt and not self.outcome:
             self.history = self.history.merge(join.history)
@@ -93,13 +81,7 @@ class Coordinator:
         return None
 
     def update(self, node: int, state: NodeState, now: float) -> None:
-        seat = self._seats[node]
-        seat.state, seat.heard = state, now
-        is_leaving = state.leaving_in is not None or seat.join.instance == self._ousted
-        if state.busy or state.preparing or is_leaving:
-            self._ready.discard(node)
-        else:
-            self._ready.add(node)
+        self._seats.hear(node, state, now)
         attempt = self._attempt
         if attempt and self._is_member(node) and state.attempt == attempt.number:
             attempt.hear(node, state, now)
@@ -125,7 +107,7 @@ class Coordinator:
 
         The caller hangs up on an agent that has been silent for a whole lease.
         """
-        self._ready.discard(node)
+        self._seats.wait_for(node)
 
     def tick(self, now: float) -> None:
         if attempt := self._attempt:
@@ -142,7 +124,7 @@ class Coordinator:
         self._advance(now)
         is_stepping = bool(self._attempt and not (self._attempt.stall or self._attempt.stopping))
         self._progress = self._meter.progress(self.history, now, is_stepping)
-        self._silences = seats.silences(self._seats, self._nodes, now)
+        self._silences = self._seats.silences(now)
 
     def order(self) -> Order:
         attempt, policy = self._attempt, self.policy
@@ -152,7 +134,7 @@ class Coordinator:
             policy.stop_grace_seconds,
             policy.max_restarts,
             warm_restart=policy.warm_restart,
-            ousted=self._ousted,
+            ousted=self._seats.ousted,
         )
         if self.outcome:
             action = Action.SUCCEED if self.outcome.phase == Phase.SUCCEEDED else Action.FAIL
@@ -181,21 +163,14 @@ class Coordinator:
             return self.outcome
         attempt, history = self._attempt, self.history
         if attempt and not attempt.stopping:
-            message = f"attempt {attempt.number} is running on {count(self._nodes, 'node')}"
-            if attempt.stall:
-                message = f"attempt {attempt.number} has stalled: {attempt.stall.with_hint}"
-            return Report(Phase.RUNNING, message, history, self._progress, bool(attempt.stall))
+            message, is_stalled = attempt.describe(), bool(attempt.stall)
+            return Report(Phase.RUNNING, message, history, self._progress, is_stalled)
         if attempt:
-            message = f"stopping attempt {attempt.number} on {name_nodes(attempt.live)}"
-            if silent := attempt.live & attempt.unreachable.keys():
-                message += f"; no word from {name_nodes(silent)}"
-        elif len(self._ready) == self._nodes:
+            message = attempt.describe()
+        elif self._seats.are_ready:
             message = self._recovery.reason_to_wait(history)
         else:
-            late = set(range(self._nodes)) - self._ready
-            message = f"waiting for {name_nodes(late)}"
-            doing = ((node, seat.state.preparing) for node, seat in sorted(self._seats.items()))
-            message += next((f"; node {node}: {what}" for node, what in doing if what), "")
+            message = self._seats.reason_to_wait()
         phase = Phase.PENDING if history.attempt < 0 else Phase.RESTARTING
         return Report(phase, message, history, self._progress, silences=self._silences)
 
@@ -233,7 +208,7 @@ class Coordinator:
         return attempt is not None and attempt.members[node] == self._seats[node].join.instance
 
     def _replace(self, seat: Seat, successor: Join) -> None:
-        if not self._attempt or not self._is_member(successor.node):
+        if not self._attempt or self._attempt.members[successor.node] != seat.join.instance:
             return
         known = successor.predecessor
         verdict = known.verdict if known else seat.lost("another agent took its place")
@@ -245,7 +220,7 @@ class Coordinator:
     def _advance(self, now: float) -> None:
         if self.outcome:
             return
-        if not self._attempt and self.history.is_open and len(self._seats) == self._nodes:
+        if not self._attempt and self.history.is_open and self._seats.are_taken:
             self._attempt = self._inherit(now)
         if attempt := self._attempt:
             if not attempt.stopping and len(attempt.done) == self._nodes:
@@ -264,7 +239,7 @@ class Coordinator:
         if self._unfit:
             self.history = self.history.record(self._unfit)
             self._finish(Phase.FAILED, f"the job cannot start: {self._unfit.with_hint}", now)
-        elif len(self._ready) == self._nodes and now >= self._recovery.restart_at(self.history):
+        elif self._seats.are_ready and now >= self._recovery.restart_at(self.history):
             self.history = replace(self.history, attempt=self.history.attempt + 1)
             self._attempt = self._new_attempt(now)
             self._meter.begin(now)
@@ -275,8 +250,8 @@ class Coordinator:
             now,
             {node: seat.join.instance for node, seat in self._seats.items()},
             Vigil(self._nodes * self.procs, now),
-            seats.store(self._seats),
-            seats.flaw(self._seats),
+            self._seats.store(),
+            self._seats.flaw(),
             resumes=self.history.has_stepped,
         )
 
@@ -302,10 +277,11 @@ class Coordinator:
         self._recovery.failed_at = None if attempt.is_inherited else min(attempt.troubled_at, now)
         self.history = self._meter.book(self.history, now)
         self._charge(verdict, attempt.exit_codes, now)
-        if self._replaces_pods and verdict.node_index is not None and not self.outcome:
+        if self._replaces_pods and (node := verdict.node_index) is not None and not self.outcome:
             has_choice = len({seat.join.machine for seat in self._seats.values()}) > 1
-            if verdict.cause == Cause.GPU_FAULT or (has_choice and self.history.suspect):
-                self._oust(verdict.node_index, attempt)
+            is_suspect = verdict.cause == Cause.GPU_FAULT or (has_choice and self.history.suspect)
+            if is_suspect and attempt.members.get(node) == self._seats[node].join.instance:
+                self._seats.oust(node)
 
     def _charge(self, verdict: Verdict, exit_codes: Iterable[int], now: float) -> None:
         self.history = self.history.record(verdict)
@@ -314,15 +290,10 @@ class Coordinator:
         else:
             self.history = self.history.spend(verdict)
 
-    def _oust(self, node: int, attempt: Attempt) -> None:
-        if attempt.members.get(node) == (instance := self._seats[node].join.instance):
-            self._ousted = instance
-            self._ready.discard(node)
-
     def _reconsider(self, now: float) -> None:
         """An agent cannot tell why it is told to stop. Its successor knows if the job caused it."""
         last = self.history.last_failure
-        if not last or last.cause != Cause.DISRUPTED or len(self._seats) < self._nodes:
+        if not last or last.cause != Cause.DISRUPTED or not self._seats.are_taken:
             return
         known = self._seats[last.node_index or 0].join.predecessor
         if known and not known.verdict.is_disruption and last.attempt == known.attempt:
