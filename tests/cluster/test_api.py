@@ -52,6 +52,7 @@ def test_only_the_policy_and_deadlines_can_change(ns):
         "autoInit": "Torch",
         "launch": "PerNode",
         "prepare": "true",
+        "resumeArgs": ["--resume"],
         "entrypoint": ["env"],
         "workingDir": "/app",
         "profile": "",

@@ -29,18 +29,33 @@ def agent(node, machine, unready_since=None):
     return found
 
 
-def lost(pods, silent=None, incarnation=0):
-    report = Report(Phase.RESTARTING, "", History(), silences=(Silence(silent, incarnation),))
+def lost(pods, silent=None, incarnation=0, is_long=False):
+    silence = Silence(silent, incarnation, is_long)
+    report = Report(Phase.RESTARTING, "", History(), silences=(silence,))
     found = silences.lost({it.node: it for it in pods}, silent and report)
     return [it.node for it, _ in found]
 
 
-def test_the_coordinator_is_believed_unless_it_is_the_one_that_hears_nobody():
+def test_the_coordinator_is_believed_about_silent_nodes():
     pods = [agent(node, machine) for node, machine in enumerate("abc")]
     assert lost(pods, silent=(2,)) == [2]
     assert lost(pods, silent=(2,), incarnation=7) == []
-    assert lost(pods, silent=(1, 2)) == [0]
     assert lost(pods[:2], silent=(1,)) == [1]
+
+
+def test_when_the_coordinator_hears_nobody_the_kubelets_show_whose_fault_that_is():
+    first, second, third = (agent(node, machine) for node, machine in enumerate("abc"))
+    assert lost([first, second, third], silent=(1, 2)) == []
+    assert lost([first, second, third], silent=(1, 2), is_long=True) == [1, 2]
+    assert lost([first, agent(1, "b", unready_since=100), third], silent=(1, 2)) == [0]
+
+
+def test_a_witness_that_died_with_node_0_is_left_out_once_kubernetes_has_noticed():
+    pods = [agent(0, "a"), dead := agent(1, "b"), agent(2, "c", unready_since=100)]
+    assert lost(pods) == []
+    dead.status["conditions"][0]["status"] = "True"
+    dead.status["conditions"].append({"type": "Ready", "status": "False"})
+    assert (lost(pods), lost(pods[:2])) == ([0], [])
 
 
 def test_an_operator_that_cannot_reach_node_0_needs_every_other_node_as_a_witness():
@@ -73,18 +88,22 @@ def test_an_eviction_for_the_pods_own_use_is_the_jobs_fault(words, cause):
 def test_a_machine_with_a_gpu_fault_is_barred_until_no_other_has_had_room_for_long():
     note = Note(ran=True, unfit=Verdict(Cause.GPU_FAULT, "had a GPU fault"))
     [second] = vacancies(JOB, [pod(exited(codec.dumps(note)), phase="Failed")], History())
-    assert second.pod.avoidance == Avoidance(("gpu-17",), barred="gpu-17")
+    assert second.pod.avoidance == Avoidance(("gpu-17",), barred=("gpu-17",))
     unplaced = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
     waiting = pod(new=second.pod, phase="Pending", conditions=[unplaced])
     del waiting.manifest["spec"]["nodeName"]
     [third] = vacancies(JOB, [waiting], History())
     assert third.not_before == BAR_SECONDS
-    assert third.pod.avoidance == replace(second.pod.avoidance, barred=None)
+    assert third.pod.avoidance == replace(second.pod.avoidance, barred=())
+    faulty_too = pod(exited(codec.dumps(note)), second.pod, phase="Failed")
+    faulty_too.manifest["spec"]["nodeName"] = "gpu-18"
+    [third] = vacancies(JOB, [faulty_too], History())
+    assert third.pod.avoidance.barred == ("gpu-17", "gpu-18")
 
 
 def test_a_bar_narrows_each_of_the_users_own_terms():
     terms = [{"matchExpressions": ["zone a"]}, {"matchExpressions": ["zone b"]}]
     required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
-    avoid({"affinity": {"nodeAffinity": required}}, Avoidance(("m",), "m"))
+    avoid({"affinity": {"nodeAffinity": required}}, Avoidance(("m",), ("m",)))
     other = [{"key": "metadata.name", "operator": "NotIn", "values": ["m"]}]
     assert terms == [{"matchExpressions": [f"zone {it}"], "matchFields": other} for it in "ab"]

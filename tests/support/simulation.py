@@ -224,7 +224,8 @@ class World:
         pod.connection = None
 
     def blip(self, pod):
-        pod.cut_until = max(pod.cut_until, self.now + 2)
+        if self.now > pod.cut_until + 3:
+            pod.cut_until = self.now + self.random.uniform(0, 12)
 
     def partition(self, pod):
         pod.cut_until = self.now + self.random.uniform(5, 60)

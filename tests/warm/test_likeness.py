@@ -104,6 +104,23 @@ UNSAFE = {
         "import odd; seen = odd.is_late",
     ),
     "imports the user's code": ("import settings", "import odd; seen = odd.settings.IS_LATE"),
+    "writes a log": (
+        "import os; log = open('log', 'w'); is_late = os.path.exists(os.environ['CRASH'])",
+        "import odd; seen = odd.is_late",
+    ),
+    "reads new arguments": (
+        "import sys; words = sys.argv[1:]",
+        "import sys; sys.argv += ['--fp16']\nimport odd; seen = odd.words == ['--fp16']",
+    ),
+    "takes the lead on the path": (
+        "import sys; sys.path.insert(0, '/vendor')",
+        "import sys, odd; seen = sys.path[0] == '/vendor'",
+    ),
+    "overrules a filter": (
+        "import warnings; warnings.filterwarnings('ignore', 'old')",
+        "import warnings; warnings.simplefilter('error')\n"
+        "import odd; seen = warnings.filters[0][0] == 'ignore'",
+    ),
     "is made to fail": (
         "try:\n    import decimal\nexcept ImportError:\n    decimal = None",
         "import sys; sys.modules['decimal'] = None\nimport odd; seen = odd.decimal is None",
@@ -125,15 +142,64 @@ def test_a_standby_stops_before_a_library_that_has_to_wait(project, deed):
 
 def test_the_users_files_are_read_afresh(project):
     project.library("heavy", "")
-    project.write("model.py", "import heavy; WIDTH = 1")
-    project.script("import model; seen = ['old', model.WIDTH]")
+    project.library("patcher", "import heavy; heavy.is_patched = True")
+    project.write("model.py", "import patcher; WIDTH = 1")
+    project.script("import heavy, model; seen = [model.WIDTH, hasattr(heavy, 'is_patched')]")
+    run = project.warm(meanwhile=lambda: project.write("model.py", "WIDTH = 200"))
+    assert (seen(run), was_warm(run)) == ([[200, False]], False)
+    assert "model.py has changed" in run.output
 
-    def edit():
-        project.write("model.py", "import heavy; WIDTH = 200")
-        project.script("import model; seen = ['edited', model.WIDTH]")
 
-    run = project.warm(meanwhile=edit)
-    assert (seen(run), was_warm(run)) == ([["edited", 200]], True)
+def test_a_variable_that_no_import_reads_may_differ_between_attempts(project):
+    project.library("heavy", "")
+    project.script("""
+        import os
+        os.environ["TRACKER_SERVICE"] = str(os.getpid())
+        os.mkdir(f"run-{os.environ['RANKWISE_ATTEMPT']}")
+        import heavy, csv
+        seen = 0
+    """)
+    assert was_warm(project.warm())
+
+
+def test_a_variable_that_native_code_may_read_is_checked_too(project):
+    project.library("heavy", "import time; time.tzset(); zone = time.tzname[0]")
+    project.script("""
+        import os
+        os.environ["TZ"] = ["OLD0", "NEW0"][int(os.environ["RANKWISE_ATTEMPT"])]
+        import heavy
+        seen = heavy.zone
+    """)
+    assert seen(project.warm()) == ["NEW"]
+
+
+@pytest.mark.parametrize("line", ["importlib.import_module('.part', 'lazy')", "from . import part"])
+def test_a_librarys_lazy_import_is_checked_too(project, line):
+    project.library("lazy/__init__", f"import importlib\ndef load():\n    {line}")
+    project.library("lazy/part", "import os; seed = os.environ['SEED']")
+    project.script("""
+        import os, lazy
+        os.environ["SEED"] = os.environ["RANKWISE_ATTEMPT"]
+        lazy.load()
+        seen = lazy.part.seed
+    """)
+    assert seen(project.warm()) == ["1"]
+
+
+JOINED = {
+    "Torch": "import torch.distributed as d; world = d.is_initialized() and d.get_world_size()",
+    "Jax": "import jax; world = jax.process_count()",
+}
+
+
+@pytest.mark.parametrize("framework", JOINED)
+def test_a_library_that_is_imported_after_joining_sees_the_other_ranks(project, framework):
+    project.library("shard", JOINED[framework])
+    project.script(f"import {framework.lower()}, shard; print('world', shard.world); seen = 0")
+    # Node 0 has to wait, and so loads early for the first attempt too.
+    prepare = '[ "$NODE_RANK" = 0 ] || sleep 3'
+    run = project.warm(nodes=2, autoInit=framework, prepare=prepare)
+    assert run.said("world 2") == [0, 0, 1, 1]
 
 
 SOURCE = "import heavy; seen = heavy.mode"

@@ -78,6 +78,8 @@ def test_silent_nodes_are_reported_after_a_lease():
     assert job.report().silences == ()
     job.passes(1, beating=[0])
     assert job.report().silences == (Silence((1,), 0),)
+    job.passes(LEASE_SECONDS, beating=[0])
+    assert job.report().silences == (Silence((1,), 0, is_long=True),)
 
 
 ON_B = replace(CRASH, node_index=1, node_name="b")

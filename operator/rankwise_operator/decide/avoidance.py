@@ -1,6 +1,7 @@
 """The machines that a replacement pod keeps away from."""
 
 import math
+from collections.abc import Iterable
 
 from rankwise.protocol.history import History
 from rankwise.protocol.verdict import Cause
@@ -15,14 +16,19 @@ MAX_SHUNNED = 16
 
 def avoidance(predecessor: Pod | None, history: History) -> Avoidance:
     faulty = [it.node_name for it in history.failures if it.cause == Cause.GPU_FAULT]
-    shunned, barred = [*faulty, history.suspect], None
+    shunned, barred = [*faulty, history.suspect], []
     if pod := predecessor:
         shunned = [*pod.avoidance.shunned, *shunned]
         cause = explain_loss(pod).cause if pod.given_up or (pod.note and pod.note.unfit) else None
         if cause in (Cause.GPU_FAULT, Cause.NODE_LOST):
             shunned.append(pod.machine)
-        barred = pod.machine if cause == Cause.GPU_FAULT else None
-    return Avoidance(tuple(dict.fromkeys(filter(None, shunned)))[-MAX_SHUNNED:], barred)
+        if cause == Cause.GPU_FAULT:
+            barred = [*pod.avoidance.barred, pod.machine]
+    return Avoidance(_latest(shunned), _latest(barred))
+
+
+def _latest(machines: Iterable[str | None]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(filter(None, machines)))[-MAX_SHUNNED:]
 
 
 def bar_ends(pod: Pod) -> float:

@@ -35,9 +35,8 @@ def _obstacle(pod: Pod) -> str | None:
         return f"pod {pod.name} is terminating"
     scheduled = pod.condition("PodScheduled")
     if scheduled.get("status") == "False":
-        away = f" away from {pod.avoidance.barred}, which had a GPU fault" * bool(
-            pod.avoidance.barred
-        )
+        barred = " and ".join(pod.avoidance.barred)
+        away = f" away from {barred}, which had a GPU fault" if barred else ""
         return f"pod {pod.name} cannot be scheduled{away}: {scheduled.get('message', '')}"
     scheduler = pod.manifest["spec"].get("schedulerName", "default-scheduler")
     if not pod.machine and scheduler != "default-scheduler":

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from rankwise.protocol.messages import LEASE_SECONDS, Report
+from rankwise.protocol.messages import LEASE_SECONDS, Report, Silence
 from rankwise_operator.decide import times
 from rankwise_operator.decide.pods import Pod
 from rankwise_operator.plan.objects import ready_port
@@ -17,24 +17,32 @@ def lost(pods: Mapping[int, Pod], report: Report | None) -> list[tuple[Pod, str]
     witnesses = [it for it in running.values() if it.machine != first.machine] or [
         *running.values()
     ]
-    if report:
-        silent = {it.node: it for it in running.values() if _is_silent(it, first, report)}
-        machines = {it.machine for it in witnesses}
-        if len(machines) < 2 or any(it.node not in silent for it in witnesses):
-            return [(it, f"was silent for {LEASE_SECONDS:.0f} s") for it in silent.values()]
-    elif not witnesses or not all(_has_lost(first, it) for it in witnesses):
-        return []
-    return [(first, "was cut off from the other nodes")]
+    cut_off = [(first, "was cut off from the other nodes")]
+    if not report:
+        heard = [it for it in witnesses if not _is_on_a_dead_machine(it)]
+        return cut_off if heard and all(_has_lost(first, it) for it in heard) else []
+    silent = {node: found for node, it in running.items() if (found := _silence(it, first, report))}
+    if len({it.machine for it in witnesses}) > 1 and all(it.node in silent for it in witnesses):
+        # If the fault is node 0's, their kubelets are alive and will soon say that they lost it.
+        if any(_has_lost(first, it) for it in witnesses):
+            return cut_off
+        silent = {node: it for node, it in silent.items() if it.is_long}
+    return [(running[node], f"was silent for {LEASE_SECONDS:.0f} s") for node in silent]
 
 
-def _is_silent(pod: Pod, first: Pod, report: Report) -> bool:
+def _silence(pod: Pod, first: Pod, report: Report) -> Silence | None:
     # A pod that this coordinator has never heard may still be in its entrypoint.
     is_overdue = pod.created < first.created and _has_had_a_coordinator(pod)
-    return any(
-        pod.node in it.nodes
-        for it in report.silences
-        if it.incarnation == pod.incarnation or (it.incarnation is None and is_overdue)
+    meant = (pod.incarnation, None) if is_overdue else (pod.incarnation,)
+    return next(
+        (it for it in report.silences if it.incarnation in meant and pod.node in it.nodes), None
     )
+
+
+def _is_on_a_dead_machine(pod: Pod) -> bool:
+    """Kubernetes then marks the pod unready, and leaves its containers as last reported."""
+    conditions = (pod.condition(it).get("status") for it in ("Ready", "ContainersReady"))
+    return tuple(conditions) == ("False", "True")
 
 
 def _has_lost(first: Pod, witness: Pod) -> bool:

@@ -8,7 +8,7 @@ from rankwise_operator.api.base import Manifest
 @dataclass(frozen=True)
 class Avoidance:
     shunned: tuple[str, ...] = ()  # unless no other machine has room
-    barred: str | None = None  # in any case
+    barred: tuple[str, ...] = ()  # in any case
 
 
 def avoid(spec: Manifest, avoidance: Avoidance) -> None:
@@ -23,7 +23,7 @@ def avoid(spec: Manifest, avoidance: Avoidance) -> None:
         required = affinity.setdefault("requiredDuringSchedulingIgnoredDuringExecution", {})
         # Any one term admits a machine, so each has to exclude it.
         for term in required.setdefault("nodeSelectorTerms", [{}]):
-            term.setdefault("matchFields", []).append(_other_than(avoidance.barred))
+            term.setdefault("matchFields", []).extend(map(_other_than, avoidance.barred))
 
 
 def _other_than(machine: str) -> Manifest:

@@ -191,7 +191,7 @@ class Agent:
             return Outlook(objection="warmRestart is false")
         if watch and self._may_run_out_of_memory:
             return Outlook(objection="the job has run out of memory before")
-        if self._foreseen[0] != (key := order.history.has_stepped):
+        if self._foreseen[0] != (key := (self._attempt, order.history.has_stepped)):
             self._foreseen = key, []
             with contextlib.suppress(SetupError, OSError):  # the attempt itself will say so
                 planned = foresee(

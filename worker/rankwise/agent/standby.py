@@ -38,6 +38,10 @@ class Standby:
         self._task = asyncio.create_task(self._converse(ours))
         self._score = self._set_oom_score(1000)
 
+    def can_become(self, launch: Launch) -> bool:
+        """Its release can set variables, but removes none."""
+        return self.launch.command == launch.command and self.launch.env.keys() <= launch.env.keys()
+
     def hurry(self) -> None:
         if self._cue.is_paced:
             self._cue = replace(self._cue, is_paced=False)

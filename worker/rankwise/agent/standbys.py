@@ -127,6 +127,9 @@ class Standbys:
     def _hear(self, standby: Standby, notice: Notice) -> None:
         if notice.barred:
             self._barred.add(notice.barred)
+        if notice.skipped:
+            what = f"{notice.skipped} and other new libraries"
+            self._say(f"has standbys that leave out {what}: the script has started CUDA by then")
         if not notice.objection:
             loaded = [it for it in self._waiting.values() if it.is_loaded and it.has_recipe]
             if standby in loaded and len(loaded) == len(self._recipes):
@@ -141,11 +144,11 @@ class Standbys:
             self._has_died |= not notice.barred
 
     def _drop_misfits(self, launches: Sequence[Launch]) -> None:
-        commands = {it.rank: it.command for it in launches}
+        wanted = {it.rank: it for it in launches}
         for rank, standby in list(self._waiting.items()):
             if standby.child.exit.done():
                 self._has_died, self._why_cold = True, "a standby had died"
-            elif standby.launch.command != commands.get(rank):
+            elif rank not in wanted or not standby.can_become(wanted[rank]):
                 self._why_cold = "its standbys were started for another command"
             else:
                 continue

@@ -81,13 +81,13 @@ class Seats(dict[int, Seat]):
         return f"waiting for {late}" + next((f"; node {n}: {it}" for n, it in doing if it), "")
 
     def silences(self, now: float) -> tuple[Silence, ...]:
-        silent: dict[int | None, list[int]] = defaultdict(list)
+        silent: dict[tuple[int | None, bool], list[int]] = defaultdict(list)
         for node in range(self._nodes):
             if (seat := self.get(node)) and now - seat.heard >= LEASE_SECONDS:
-                silent[seat.join.incarnation].append(node)
+                silent[seat.join.incarnation, now - seat.heard >= 2 * LEASE_SECONDS].append(node)
             elif not seat and now >= ARRIVAL_SECONDS:
-                silent[None].append(node)
-        return tuple(Silence(tuple(found), incarnation) for incarnation, found in silent.items())
+                silent[None, True].append(node)
+        return tuple(Silence(tuple(nodes), *kind) for kind, nodes in silent.items())
 
     def store(self) -> Store | None:
         """On plain machines, only the others know at which of its addresses node 0 is found."""

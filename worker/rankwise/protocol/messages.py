@@ -134,6 +134,7 @@ class Silence:
 
     nodes: tuple[int, ...]
     incarnation: int | None = None  # of the pods that it last heard, if any
+    is_long: bool = False  # for two leases
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ class Recipe:
     size: int = 0  # the bytes of private memory that an interpreter with these takes
     program: str = ""  # sys.argv[0]
     ends: str | None = None  # why later imports were left out
+    sources: dict[str, int] = field(default_factory=dict)  # the user's files, by when last edited
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Notice:
 
     objection: str | None = None
     barred: str | None = None  # the module that was in the way
+    skipped: str | None = None  # the first library that it left out, since it may start CUDA
 
 
 def encode(message: Cue | Notice) -> bytes:

@@ -7,6 +7,7 @@ over, cold, which it can do by itself until it has met its peers.
 import builtins
 import functools
 import importlib
+import importlib.util
 import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -17,6 +18,7 @@ from typing import Any
 from rankwise.library import imports
 from rankwise.protocol.recipes import Import, Notice
 from rankwise.warm import origins, surroundings
+from rankwise.warm.tripwires import EVERY_NAME
 from rankwise.warm.wire import Wire
 
 
@@ -25,6 +27,12 @@ class Loaded:
     entry: Import
     reads: frozenset[str]  # the variables that it looked up
     modules: frozenset[str]  # all that it brought in
+
+    def may_read(self, variable: str) -> bool:
+        if not self.reads.isdisjoint({variable, EVERY_NAME}):
+            return True
+        is_standard = self.entry.name.partition(".")[0] in sys.stdlib_module_names
+        return not is_standard and surroundings.is_named_by_native_code(variable)
 
 
 class Gate:
@@ -46,7 +54,7 @@ class Gate:
     def open(self) -> None:
         self._original = dict(os.environ)
         self._hook(builtins, "__import__", _named_by_statement)
-        self._hook(importlib, "import_module", lambda name, *_, **__: [name])
+        self._hook(importlib, "import_module", _named_by_call)
 
     def before_meeting(self) -> None:
         """The last chance to start over. What is left was imported later, if at all."""
@@ -86,9 +94,9 @@ class Gate:
 
     def _check(self, loaded: Loaded) -> None:
         entry = loaded.entry
-        # Native code reads variables unseen, so all of them have to match.
-        expected: dict[str, str | None] = dict.fromkeys(os.environ) | self._original | entry.changes
-        self._compare(loaded, expected)
+        expected: dict[str, str | None] = {**self._original, **entry.changes}
+        changed = surroundings.differences(expected, os.environ)
+        self._compare(loaded, {it: expected.get(it) for it in changed if loaded.may_read(it)})
         spec = origins.find(entry.name) if "." not in entry.name else None
         if spec and origins.file_of(spec) != entry.file:
             self._start_over(entry, f"{entry.name} is now {origins.file_of(spec)}")
@@ -118,6 +126,14 @@ class Gate:
 
 
 def _named_by_statement(
-    name: str, globals: object = None, locals: object = None, fromlist: Any = (), level: int = 0
+    name: str, globals: Any = None, locals: object = None, fromlist: Any = (), level: int = 0
 ) -> list[str]:
-    return [] if level else [name, *(f"{name}.{it}" for it in fromlist or ())]
+    found = _named_by_call("." * level + name, (globals or {}).get("__package__") if level else "")
+    return [*found, *(f"{module}.{it}" for module in found for it in fromlist or ())]
+
+
+def _named_by_call(name: str, package: str | None = None) -> list[str]:
+    try:
+        return [importlib.util.resolve_name(name, package)]
+    except ImportError:
+        return []  # the import itself will say so

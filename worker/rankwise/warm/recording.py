@@ -15,6 +15,7 @@ from rankwise.protocol.recipes import Import, Recipe
 from rankwise.warm import origins, surroundings
 
 _RECIPE_BYTES = 400 * 1024  # so that it fits in a probe's sample
+_TIME_BYTES = 24
 
 
 class Recording:
@@ -26,6 +27,8 @@ class Recording:
         self._folder = os.getcwd()
         self._changes: dict[str, str | None] = {}
         self._used: set[str] = set()
+        self._sources: dict[str, int] = {}
+        self._open_files: set[str] = set()
         self._is_inside = self._is_late = self._is_over = False
         self._ends: str | None = None
         sys.meta_path.insert(0, self)
@@ -33,7 +36,9 @@ class Recording:
 
     def finish(self) -> Recipe:
         self._is_over = True
-        return Recipe(tuple(self._imports), self._size, sys.argv[0], self._ends)
+        self._note_source(surroundings.file_of(sys.modules.get("__main__")))
+        program = "".join(sys.argv[:1])
+        return Recipe(tuple(self._imports), self._size, program, self._ends, dict(self._sources))
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: object = None
@@ -48,6 +53,7 @@ class Recording:
     def _begin(self, name: str, path: Sequence[str] | None) -> bool:
         spec = origins.find(name, path)
         if not spec or not origins.is_library(file := origins.file_of(spec)):
+            self._note_source(spec.origin if spec else None)
             return False
         self._is_late = is_late = self._is_late or surroundings.is_under_way()
         altered = surroundings.changed(self._settings, surroundings.import_settings())
@@ -70,6 +76,7 @@ class Recording:
             tuple(sorted(self._used)),
             is_late=is_late,
         )
+        self._open_files = surroundings.files_being_written()
         # A module's lock lives exactly as long as its import. Nothing public tells of the end.
         lock = importlib._bootstrap._get_module_lock(name)  # type: ignore[attr-defined]
         weakref.finalize(lock, self._end, entry, private_memory(os.getpid())).atexit = False
@@ -90,10 +97,18 @@ class Recording:
             self._stop("the script has too many imports")
         elif not (entry.is_late or is_framework) and surroundings.is_under_way():
             self._stop(f"importing {entry.name} joins the other ranks")
+        elif not is_framework and (files := surroundings.files_being_written() - self._open_files):
+            self._stop(f"importing {entry.name} opens {min(files)} for writing")
         else:
             had_gpu = not is_framework and surroundings.has_gpu_context()
             self._imports.append(replace(entry, had_gpu=had_gpu))
             self._size += max(size, 0)
+
+    def _note_source(self, file: str | None) -> None:
+        if file and self._room > 0:
+            self._room -= len(codec.dumps(file)) + _TIME_BYTES
+            with contextlib.suppress(OSError):
+                self._sources[file] = os.stat(file).st_mtime_ns
 
     def _stop(self, reason: str) -> None:
         self._is_over, self._ends = True, reason

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 from rankwise.protocol.recipes import Cue, Import, Notice
+from rankwise.startup import AUTO_INIT
 from rankwise.warm import preamble, surroundings
 from rankwise.warm.gate import Gate, Loaded
 from rankwise.warm.tripwires import Tripwires
@@ -24,9 +25,11 @@ _SLICE_SECONDS, _REST_PER_WAIT, _MAX_REST_PER_WORK = 0.01, 3, 4
 class Standby:
     def __init__(self, fd: int) -> None:
         self._wire, self._original = Wire(fd), dict(os.environ)
-        self._tripwires = Tripwires(self._trip, self._rest)
+        self._tripwires = Tripwires(self._give_up, self._rest)
         self._loaded: list[Loaded] = []
         self._files: dict[str, object] = {}
+        self._sources: dict[str, int] = {}
+        self._skipped: list[str] = []
         self._is_paced = False
         self._env: dict[str, str] | None = None  # the rank's, once it is released
         self._news: dict[str, str | None] = {}  # what that has over the standby's
@@ -41,17 +44,22 @@ class Standby:
             self._give_up(f"fails with {error!r}")
         self._current = None
         if self._env is None:
-            self._wire.send(Notice())
+            self._wire.send(Notice(skipped=next(iter(self._skipped), None)))
         env = self._await_release()
-        if stale := next((it for it, mark in self._files.items() if _mark(it) != mark), None):
-            self._give_up(f"{stale} has changed")
+        stale = [it for it, mark in self._files.items() if _mark(it) != mark]
+        # An edited script may no longer import what is loaded. Generated files may simply be gone.
+        stale += [it for it, then in self._sources.items() if (_mark(it) or [then])[0] != then]
+        if stale:
+            self._give_up(f"{stale[0]} has changed")
         surroundings.set_variables(self._news)  # again, in case an import's were undone over them
         importlib.invalidate_caches()
         return Gate(self._loaded, self._wire, env)
 
     def _load_all(self, cue: Cue) -> None:
         self._is_paced, imports = cue.is_paced, list(cue.recipe.imports if cue.recipe else ())
-        if not cue.recipe and (script := preamble.script()):
+        if cue.recipe:
+            self._sources = cue.recipe.sources
+        elif script := preamble.script():
             self._files[script[0]] = _mark(script[0])
             imports = preamble.first_imports(*script)
         for entry in imports:
@@ -63,12 +71,14 @@ class Standby:
                 self._current = entry.name
                 with _as_recorded(entry, cue.recipe.program if cue.recipe else sys.argv[0]):
                     self._load(entry, is_first=not cue.recipe)
+            else:
+                self._skipped.append(entry.name)
 
     def _load(self, entry: Import, is_first: bool) -> None:
         """`is_first` says that no code of the script's comes before this import."""
         settings, generators = surroundings.settings(), surroundings.generators()
-        known = set(sys.modules)
-        with self._tripwires.around_import():
+        known, path = set(sys.modules), sys.path[:]
+        with self._tripwires.around_import(entry.is_late or AUTO_INIT in os.environ):
             __import__(entry.name, fromlist=entry.members)
         reads, has_gpu = frozenset(self._tripwires.reads), surroundings.has_gpu_context()
         altered = surroundings.changed(settings, surroundings.settings())
@@ -79,12 +89,16 @@ class Standby:
             self._give_up(f"changes {altered[0]}")
         if entry.is_late and (unchecked := reads & entry.changes.keys()):
             self._give_up(f"reads {min(unchecked)}, which the script sets")
-        if has_gpu or surroundings.has_children():
-            self._trip("starts CUDA" if has_gpu else "leaves a process running")
+        if sys.path[: len(path)] != path:  # the script's own folder would come to precede it
+            self._give_up("changes the order of sys.path")
+        if has_gpu:
+            self._give_up("starts CUDA")
+        if self._env is None and surroundings.has_children():
+            self._give_up("leaves a process running")
         modules = frozenset(sys.modules.keys() - known)
         files = filter(None, (surroundings.file_of(sys.modules.get(it)) for it in modules))
         self._files |= {file: _mark(file) for file in files}
-        self._loaded.append(Loaded(replace(entry, had_gpu=has_gpu), reads, modules))
+        self._loaded.append(Loaded(replace(entry, had_gpu=False), reads, modules))
 
     def _rest(self) -> None:
         elapsed = time.monotonic() - self._slice[0]
@@ -103,7 +117,7 @@ class Standby:
     def _release(self, env: dict[str, str]) -> None:
         """It may come in the middle of an import, which then ends as it would in a rank."""
         self._env, self._is_paced = env, False
-        self._tripwires.disarm()
+        self._tripwires.release()
         self._news = {name: it for name, it in env.items() if self._original.get(name) != it}
         reads = self._tripwires.reads.union(*(it.reads for it in self._loaded))
         if stale := reads & self._news.keys():
@@ -115,10 +129,6 @@ class Standby:
         while self._env is None:
             self._listen(None)
         return self._env
-
-    def _trip(self, deed: str) -> None:
-        if self._env is None:
-            self._give_up(deed)
 
     def _give_up(self, reason: str) -> NoReturn:
         """The agent now starts another standby, unless its order to run is already on its way."""

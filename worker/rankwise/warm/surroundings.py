@@ -2,11 +2,14 @@
 
 import contextlib
 import ctypes
+import fcntl
+import mmap
 import os
 import pickle
 import random
 import signal
 import sys
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -44,6 +47,9 @@ def import_settings() -> dict[str, object]:
     return {
         "sys.stdout or sys.stderr": (sys.stdout, sys.stderr),
         "sys.meta_path": list(sys.meta_path),
+        "sys.argv": sys.argv[1:],
+        "its CPU affinity": os.sched_getaffinity(0) if sys.platform == "linux" else None,
+        "which warnings are errors": [it for it in warnings.filters if it[0] == "error"],
     }
 
 
@@ -69,7 +75,9 @@ def changed(before: Mapping[str, object], after: Mapping[str, object]) -> list[s
     return [name for name, value in before.items() if after.get(name) != value]
 
 
-def differences(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, str | None]:
+def differences(
+    before: Mapping[str, str | None], after: Mapping[str, str]
+) -> dict[str, str | None]:
     names = sorted(before.keys() | after.keys())
     return {name: after.get(name) for name in names if before.get(name) != after.get(name)}
 
@@ -80,6 +88,31 @@ def set_variables(values: Mapping[str, str | None]) -> None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
+
+
+def is_named_by_native_code(variable: str) -> bool:
+    """Such code reads variables unseen, but the name is then among its constants."""
+    try:
+        with open("/proc/self/maps", "rb") as maps:
+            mapped = {line.split(None, 5)[-1].strip() for line in maps if b" r-xp " in line}
+        for path in (it for it in mapped if it.startswith(b"/")):
+            with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as code:
+                if code.find(os.fsencode(variable) + b"\0") >= 0:
+                    return True
+    except OSError:
+        return True
+    return False
+
+
+def files_being_written() -> set[str]:
+    """A second import would write over these, beside the rank that is using them."""
+    found = set()
+    for fd in os.listdir("/dev/fd"):
+        with contextlib.suppress(OSError):
+            mode = fcntl.fcntl(int(fd), fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
+            if mode in (os.O_WRONLY, os.O_RDWR) and os.path.isfile(link := f"/dev/fd/{fd}"):
+                found.add(os.path.realpath(link))
+    return {it for it in found if os.path.exists(it)}
 
 
 def is_under_way() -> bool:

@@ -6,10 +6,18 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from rankwise.startup import PER_ATTEMPT
 from rankwise.warm import origins
+
+# In `reads`, for code that goes through all the variables' names.
+EVERY_NAME = "="
+# What starts a GPU, by module and function. A standby has not chosen its device yet.
+_STARTERS = {
+    ("torch._C", "_cuda_init"): "starts CUDA",
+    ("jax._src.xla_bridge", "_init_backend"): "starts JAX's devices",
+}
 
 
 class _Blank(str):
@@ -17,23 +25,26 @@ class _Blank(str):
 
 
 class Tripwires:
-    """`trip` is told what the import is about to do. It returns only if that may go ahead."""
+    """`trip` is told what the import is about to do."""
 
-    def __init__(self, trip: Callable[[str], None], rest: Callable[[], None]) -> None:
+    def __init__(self, trip: Callable[[str], NoReturn], rest: Callable[[], None]) -> None:
         self.reads: set[str] = set()  # variables, during the latest import
         self._trip, self._rest = trip, rest
         self._blanks: list[weakref.ref[_Blank]] = []
         self._path: list[str] = []
-        self._undo = contextlib.ExitStack()
-        self._guards_cuda = False
+        self._until_release, self._until_the_end = contextlib.ExitStack(), contextlib.ExitStack()
+        self._starters = dict(_STARTERS)  # those without a guard yet
+        self._needs_group_guard = False
 
     @contextlib.contextmanager
-    def around_import(self) -> Iterator[None]:
-        self.reads, self._path, self._guards_cuda = set(), sys.path[:], False
+    def around_import(self, is_late: bool) -> Iterator[None]:
+        """`is_late` says that a cold rank might have met its peers by this import."""
+        self.reads, self._path = set(), sys.path[:]
+        self._starters, self._needs_group_guard = dict(_STARTERS), is_late
         sys.meta_path.insert(0, self)
-        with self._undo:
+        with self._until_release, self._until_the_end:
             self._watch_environment()
-            self._guard_cuda()
+            self._guard_frameworks()
             yield
         sys.meta_path.remove(self)
         if any(it() is not None for it in self._blanks):
@@ -41,15 +52,16 @@ class Tripwires:
         if any(it() is not None for it in self._blanks):
             self._trip("keeps a copy of the environment")
 
-    def disarm(self) -> None:
-        self._undo.close()
-        self._guards_cuda, self._path = True, []
+    def release(self) -> None:
+        """The rank's variables are known now, though it has no device or peers yet."""
+        self._until_release.close()
+        self._path = []
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: object = None
     ) -> None:
         self._rest()
-        self._guard_cuda()
+        self._guard_frameworks()
         if path is None and self._path and (spec := origins.find(name)):
             file = origins.file_of(spec)
             # A library may put generated code on the path.
@@ -71,24 +83,30 @@ class Tripwires:
             return get(environ, name)
 
         def names(environ: Any) -> Iterator[Any]:
+            self.reads.add(EVERY_NAME)
             present = list(iterate(environ))
             missing = PER_ATTEMPT.difference(present) if environ is os.environ else ()
             return iter([*present, *map(_Blank, missing)])
 
-        self._replace(kind, "__getitem__", getitem)
-        self._replace(kind, "__iter__", names)
+        _replace(self._until_release, kind, "__getitem__", getitem)
+        _replace(self._until_release, kind, "__iter__", names)
 
-    def _guard_cuda(self) -> None:
-        native = sys.modules.get("torch._C")
-        if not self._guards_cuda and (start := getattr(native, "_cuda_init", None)):
+    def _guard_frameworks(self) -> None:
+        """Each as soon as it is loaded, which may be by the very import that goes on to use it."""
+        for (module, name), deed in list(self._starters.items()):
+            if hasattr(sys.modules.get(module), name):
+                del self._starters[module, name]
+                _replace(self._until_the_end, sys.modules[module], name, self._tripper(deed))
+        # `is_initialized`, `get_rank` and the like all end up here.
+        world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_World", None)
+        if self._needs_group_guard and hasattr(world, "default_pg"):
+            self._needs_group_guard, trip = False, self._tripper("asks about the process group")
+            _replace(self._until_the_end, world, "default_pg", property(trip, trip))
 
-            def start_cuda() -> None:
-                self._trip("starts CUDA")
-                start()
+    def _tripper(self, deed: str) -> Callable[..., NoReturn]:
+        return lambda *_: self._trip(deed)
 
-            self._guards_cuda = True
-            self._replace(native, "_cuda_init", start_cuda)
 
-    def _replace(self, owner: object, name: str, value: object) -> None:
-        self._undo.callback(setattr, owner, name, getattr(owner, name))
-        setattr(owner, name, value)
+def _replace(undo: contextlib.ExitStack, owner: object, name: str, value: object) -> None:
+    undo.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
