@@ -28,12 +28,16 @@ def test_steps_are_counted_within_their_attempt_and_the_verdict_ends_the_run(loc
 
 
 def test_status_stays_small_after_errors_of_a_megabyte(local):
-    job = jobs.script(
-        "raise ValueError('\\x1b[2J\"é' * 200_000)", failurePolicy={"maxRestarts": 11}
-    )
-    status = local.run(job, code=1).status
+    source = """
+        import rankwise
+        for step in range(55 * (ATTEMPT % 2)):  # long enough to keep the job from backing off
+            rankwise.report(step=step)
+            time.sleep(0.11)
+        raise ValueError('\\x1b[2J"é' * 200_000)
+    """
+    status = local.run(jobs.script(source, failurePolicy={"maxRestarts": 11}), code=1).status
     assert len(json.dumps(status, ensure_ascii=False).encode()) < 20_000
-    assert 'train.py", line 4' in status["failures"][-1]["traceback"]
+    assert 'train.py", line 9' in status["failures"][-1]["traceback"]
 
 
 def test_a_launcher_that_would_let_nodes_train_apart_is_refused(local):

@@ -224,7 +224,7 @@ class World:
         pod.connection = None
 
     def blip(self, pod):
-        if self.now > pod.cut_until + 3:
+        if all(self.now > it.cut_until + 3 for it in self.pods):  # or they would add up
             pod.cut_until = self.now + self.random.uniform(0, 12)
 
     def partition(self, pod):

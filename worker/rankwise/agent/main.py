@@ -109,13 +109,11 @@ async def _run_agent(settings: Settings, coordinator: tuple[str, int], notes: No
 
         loop.add_reader(lifeline, launcher_died)
     link = agent.link
-    return await _beside(
-        agent.run(),
-        link.stay_connected(),
-        link.follow_newest(),
-        agent.keep_lease(),
-        agent.standbys.keep(),
-    )
+    services = link.stay_connected(), link.follow_newest(), agent.keep_lease()
+    try:
+        return await _beside(agent.run(), *services, agent.standbys.keep())
+    finally:
+        await agent.reaper.end_all()
 
 
 async def _beside(work: Coroutine[Any, Any, T], *services: Coroutine[Any, Any, None]) -> T:

@@ -44,7 +44,7 @@ class Agent:
         self._settings, self._notes = settings, notes
         self._workspace = workspace.unpack(settings.job, settings.home)
         self._instance = secrets.token_hex(8)
-        self._reaper = Reaper()
+        self.reaper = Reaper()
         self._readiness = Readiness(settings.ready_port)
         self._changed = asyncio.Event()
         self._note = Note(history=settings.handover.history.brief())
@@ -65,9 +65,9 @@ class Agent:
         self._may_run_out_of_memory = _ran_out_of_memory(settings.handover)
         self._ports = StorePorts(settings.address) if settings.place.node == 0 else None
         self._preparation = Preparation(
-            settings, self._workspace, self._reaper, self._prepared_further
+            settings, self._workspace, self.reaper, self._prepared_further
         )
-        self.standbys = Standbys(settings.place.node, self._reaper, self._outlook, self._publish)
+        self.standbys = Standbys(settings.place.node, self.reaper, self._outlook, self._publish)
 
     async def run(self) -> bool:
         """Returns whether the job succeeded, once this node has nothing left to do."""
@@ -176,7 +176,7 @@ class Agent:
                 self._attempt,
                 self._settings.place,
                 planned,
-                self._reaper,
+                self.reaper,
                 self.link.send,
                 self._ranks_changed,
                 lambda probed: self.standbys.release(probed, is_restart=self._attempt > 0),

@@ -15,6 +15,7 @@ from rankwise.agent.output import Output
 
 # Inherited by everything that a child starts, so that even a daemon can be traced back to it.
 MARK = "RANKWISE_FAMILY"
+_END_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,15 @@ class Reaper:
         child = Child(process.pid, marking, output, self._loop.create_future())
         self._running[process.pid] = process, child
         return child
+
+    async def end_all(self) -> None:
+        """So that nothing outlives the agent, unless it is stuck in the kernel."""
+        for pid in self._running:
+            with contextlib.suppress(OSError):
+                os.killpg(pid, signal.SIGKILL)
+        deadline = self._loop.time() + _END_SECONDS
+        while self._running and self._loop.time() < deadline:
+            await asyncio.sleep(0.005)
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):

@@ -49,18 +49,13 @@ class Standbys:
         self._said: set[str] = set()
 
     async def keep(self) -> None:
-        try:
-            while True:
-                await asyncio.sleep(LOOK_SECONDS)
-                launches = self._outlook().launches
-                if launches and (command := launches[0].command) not in self._objections:
-                    self._objections[command] = await interpreter.objection(
-                        launches[0], self._reaper
-                    )
-                else:
-                    self._look(self._outlook())
-        finally:
-            self._end_all()
+        while True:
+            await asyncio.sleep(LOOK_SECONDS)
+            launches = self._outlook().launches
+            if launches and (command := launches[0].command) not in self._objections:
+                self._objections[command] = await interpreter.objection(launches[0], self._reaper)
+            else:
+                self._look(self._outlook())
 
     def release(self, launches: Sequence[Launch], is_restart: bool) -> dict[int | None, Child]:
         """Makes ranks of those that fit, however far they have got."""
@@ -119,7 +114,7 @@ class Standbys:
             self._waiting[launch.rank] = Standby(launch, cue, self._reaper, self._hear)
         except OSError as error:
             self._has_died, self._why_cold = True, f"a standby could not be started: {error}"
-        if cue.recipe and not self._has_died:
+        if cue.recipe and is_paced and not self._has_died:
             self._why_cold = "its standbys were still loading"
             if cue.recipe.ends:
                 self._say(f"has standbys that stop early: {cue.recipe.ends}")
