@@ -40,6 +40,7 @@ class Standbys:
         self._node, self._reaper = node, reaper
         self._outlook, self._on_change = outlook, on_change
         self._waiting: dict[int | None, Standby] = {}
+        self._released: dict[int | None, Standby] = {}  # asyncio would let their tasks be freed
         self._recipes: dict[int | None, Recipe] = {}
         self._barred: set[str] = set()
         self._objections: dict[tuple[str, ...], str | None] = {}  # by command
@@ -60,7 +61,8 @@ class Standbys:
     def release(self, launches: Sequence[Launch], is_restart: bool) -> dict[int | None, Child]:
         """Makes ranks of those that fit, however far they have got."""
         self._drop_misfits(launches)
-        released, self._waiting, self._has_died = self._waiting, {}, False
+        released = self._released = self._waiting
+        self._waiting, self._has_died = {}, False
         for launch in launches:
             if launch.rank in released:
                 released[launch.rank].release(launch.env)

@@ -1,5 +1,6 @@
 """The coordinator's decisions. No I/O: events and the time go in, the order and report come out."""
 
+import functools
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
@@ -128,31 +129,28 @@ class Coordinator:
 
     def order(self) -> Order:
         attempt, policy = self._attempt, self.policy
-        order = Order(
-            Action.STOP,
-            self.history.brief(),
-            policy.stop_grace_seconds,
-            policy.max_restarts,
+        order = functools.partial(
+            Order,
+            history=self.history.brief(),
+            grace=policy.stop_grace_seconds,
+            max_restarts=policy.max_restarts,
             warm_restart=policy.warm_restart,
             ousted=self._seats.ousted,
         )
-        if self.outcome:
-            action = Action.SUCCEED if self.outcome.phase == Phase.SUCCEEDED else Action.FAIL
-            return replace(
-                order, action=action, message=self.outcome.message, progress=self.outcome.progress
-            )
-        if attempt and attempt.stopping:
-            return replace(order, grace=attempt.grace)
-        if attempt:
-            return replace(
-                order,
-                action=Action.RUN,
-                store=attempt.store,
-                flaw=attempt.flaw,
-                inquest=attempt.inquest,
-                resumes=attempt.resumes,
-            )
-        return order
+        if outcome := self.outcome:
+            action = Action.SUCCEED if outcome.phase == Phase.SUCCEEDED else Action.FAIL
+            return order(action, message=outcome.message, progress=outcome.progress)
+        if not attempt:
+            return order(Action.STOP)
+        if attempt.stopping:
+            return order(Action.STOP, grace=attempt.grace)
+        return order(
+            Action.RUN,
+            store=attempt.store,
+            flaw=attempt.flaw,
+            inquest=attempt.inquest,
+            resumes=attempt.resumes,
+        )
 
     def applies_to(self, order: Order, node: int) -> bool:
         """An agent that replaces one whose ranks had finished must not run them again."""

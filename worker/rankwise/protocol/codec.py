@@ -50,7 +50,9 @@ def _fields(value: Any) -> dict[str, Any]:
 
 
 def _build(kind: Any, data: Any) -> Any:
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if type(data) is kind and kind is not float:
+        return data
+    origin, arguments = _shape(kind)
     if origin in (types.UnionType, typing.Union):
         return None if data is None else _build(arguments[0], data)
     if origin is tuple and isinstance(data, list):
@@ -58,21 +60,24 @@ def _build(kind: Any, data: Any) -> Any:
     if origin is dict and isinstance(data, dict):
         return {key: _build(arguments[1], item) for key, item in data.items()}
     if origin is None:
-        if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(data, dict):
+        if kind is float and type(data) in (int, float) and abs(data) < math.inf:
+            return data
+        if isinstance(data, dict) and isinstance(kind, type) and dataclasses.is_dataclass(kind):
             return _build_dataclass(kind, data)
         if issubclass(kind, Word):
             return kind(data)
-        if kind is float:
-            if type(data) in (int, float) and abs(data) < math.inf:
-                return data
-        elif type(data) is kind:
-            return data
     raise ValueError(f"expected {kind.__name__}, got {type(data).__name__}")
 
 
 def _build_dataclass(kind: type, data: dict[str, Any]) -> Any:
-    values = {name: _build(hint, data[name]) for name, hint in _hints(kind).items() if name in data}
+    hints = _hints(kind)
+    values = {name: _build(hints[name], item) for name, item in data.items() if name in hints}
     try:
         return kind(**values)
     except TypeError as error:
         raise ValueError(str(error)) from None
+
+
+@functools.cache
+def _shape(kind: Any) -> tuple[Any, tuple[Any, ...]]:
+    return typing.get_origin(kind), typing.get_args(kind)

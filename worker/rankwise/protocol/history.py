@@ -1,5 +1,6 @@
 """A job's counts and verdicts, and the policy that limits them."""
 
+import functools
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -69,6 +70,11 @@ class History:
         return last.node_name if len(run) == SUSPECT_FAILURES and not has_moved else None
 
     def brief(self) -> "History":
+        return self._brief
+
+    @functools.cached_property
+    def _brief(self) -> "History":
+        """A coordinator asks for it after each message from each node."""
         return replace(self, failures=_without_tracebacks(self.failures[-1:]))
 
     def merge(self, other: "History") -> "History":
