@@ -51,15 +51,15 @@ class Trial:
         return self._recovery(deleted)
 
     def footprint(self) -> dict[str, float]:
-        """Of node 0's launcher, which under Rankwise is the coordinator too."""
-        pids = mishaps.processes(self._pod(0))
-        before = _cpu_seconds(pids[1])
+        """Under Rankwise, node 0's launcher is the coordinator too."""
+        nodes, found = [mishaps.processes(self._pod(it)) for it in (0, 1)], {}
+        before = [_cpu_seconds(pids[1]) for pids in nodes]
         time.sleep(REST_SECONDS)
-        found = {
-            "Launcher's CPU (% of a core)": 100 * (_cpu_seconds(pids[1]) - before) / REST_SECONDS,
-            "Launcher's resident memory (MB)": _resident(pids[1]) / MB,
-        }
-        for pid in pids.values() if self._launcher == RANKWISE else ():
+        for node, pids in enumerate(nodes):
+            share = (_cpu_seconds(pids[1]) - before[node]) / REST_SECONDS
+            found[f"Node {node}'s launcher: CPU (% of a core)"] = 100 * share
+            found[f"Node {node}'s launcher: resident memory (MB)"] = _resident(pids[1]) / MB
+        for pid in nodes[0].values() if self._launcher == RANKWISE else ():
             if b"RANKWISE_STANDBY" in _environment(pid):
                 found["A standby's resident memory (MB)"] = _resident(pid) / MB
                 found["A standby's private memory (MB)"] = private_memory(pid) / MB

@@ -288,3 +288,4 @@ def test_pytorch_trains_draws_and_loads_data_alike(project):
     unseeded = [number for rank in warm + cold for number in rank.pop("unseeded")]
     assert (was_warm(run), warm[0]["joined"], len(set(unseeded))) == (True, True, 12)
     assert warm == cold
+    assert "stop early" not in run.output

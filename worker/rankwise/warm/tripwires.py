@@ -18,6 +18,7 @@ _STARTERS = {
     ("torch._C", "_cuda_init"): "starts CUDA",
     ("jax._src.xla_bridge", "_init_backend"): "starts JAX's devices",
 }
+_C10D, _ASKS = "torch.distributed.distributed_c10d", "asks about the process group"
 
 
 class _Blank(str):
@@ -97,11 +98,19 @@ class Tripwires:
             if hasattr(sys.modules.get(module), name):
                 del self._starters[module, name]
                 _replace(self._until_the_end, sys.modules[module], name, self._tripper(deed))
-        # `is_initialized`, `get_rank` and the like all end up here.
-        world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_World", None)
+        world = getattr(sys.modules.get(_C10D), "_World", None)
         if self._needs_group_guard and hasattr(world, "default_pg"):
-            self._needs_group_guard, trip = False, self._tripper("asks about the process group")
-            _replace(self._until_the_end, world, "default_pg", property(trip, trip))
+            self._needs_group_guard, trip = False, self._tripper(_ASKS)
+            _replace(self._until_the_end, world, "default_pg", property(self._default_group, trip))
+
+    def _default_group(self, _: object) -> None:
+        """`is_initialized`, `get_rank` and the like all come here, through `group.WORLD`.
+
+        PyTorch's own modules use that as a default argument, where None means the same.
+        """
+        asker = sys._getframe(2).f_globals.get("__name__", "")
+        if asker == _C10D or not asker.startswith("torch."):
+            self._trip(_ASKS)
 
     def _tripper(self, deed: str) -> Callable[..., NoReturn]:
         return lambda *_: self._trip(deed)
