@@ -234,13 +234,15 @@ def test_a_rank_starts_over_when_its_standby_is_out_of_date(project, change):
 )
 def test_it_ends_in_the_same_way(project, ending):
     project.library("heavy", "def fail():\n    raise ValueError('bad batch')")
-    project.script("import heavy, atexit; seen = 0; atexit.register(print, 'bye')", ending)
+    # Lines keep their order only within one stream.
+    source = "import heavy, atexit, os; os.dup2(1, 2); seen = 0; atexit.register(print, 'bye')"
+    project.script(source, ending)
 
     def end(run):
         failure = run.status["failures"][1]
         lines = run.output.splitlines()
         fields = [failure.get(it) for it in ("cause", "exitCode", "location", "message")]
-        return fields, sorted(it for it in lines if it.startswith("[rank 0]"))
+        return fields, [it for it in lines if it.startswith("[rank 0]")]
 
     warm = project.warm(code=1)
     assert was_warm(warm)
