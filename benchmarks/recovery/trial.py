@@ -18,6 +18,7 @@ from tests.support.warm import READY
 
 RANKS = 4
 GIVE_UP_SECONDS = 45
+LOAD_SECONDS = 600  # standbys give way to the ranks, which leave a small machine little
 REST_SECONDS = 10
 MB = 10**6
 
@@ -32,7 +33,8 @@ class Trial:
         self.start_seconds = self._first_steps()[-1][2] - applied
         time.sleep(1)  # for the Trainer's checkpoint
         if launcher == RANKWISE:
-            Job(ns, "job").says(READY, times=2)
+            job = Job(ns, "job")
+            job.until(lambda: job.logs().count(READY) == 2, LOAD_SECONDS)
         self.ready_seconds = time.time() - applied - self.start_seconds
 
     def kill_a_rank(self) -> float | None:
