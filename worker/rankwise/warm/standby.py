@@ -29,7 +29,7 @@ class Standby:
         self._loaded: list[Loaded] = []
         self._files: dict[str, object] = {}
         self._sources: dict[str, int] = {}
-        self._skipped: list[str] = []
+        self._first_skipped: str | None = None
         self._is_paced = False
         self._env: dict[str, str] | None = None  # the rank's, once it is released
         self._news: dict[str, str | None] = {}  # what that has over the standby's
@@ -44,7 +44,7 @@ class Standby:
             self._give_up(f"fails with {error!r}")
         self._current = None
         if self._env is None:
-            self._wire.send(Notice(skipped=next(iter(self._skipped), None)))
+            self._wire.send(Notice(skipped=self._first_skipped))
         env = self._await_release()
         stale = [it for it, mark in self._files.items() if _mark(it) != mark]
         # An edited script may no longer import what is loaded. Generated files may simply be gone.
@@ -72,7 +72,7 @@ class Standby:
                 with _as_recorded(entry, cue.recipe.program if cue.recipe else sys.argv[0]):
                     self._load(entry, is_first=not cue.recipe)
             else:
-                self._skipped.append(entry.name)
+                self._first_skipped = self._first_skipped or entry.name
 
     def _load(self, entry: Import, is_first: bool) -> None:
         """`is_first` says that no code of the script's comes before this import."""

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import fcntl
+import functools
 import mmap
 import os
 import pickle
@@ -13,6 +14,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from rankwise.probe.recorder import C10D
 from rankwise.probe.steps import STEPS
 
 
@@ -90,6 +92,7 @@ def set_variables(values: Mapping[str, str | None]) -> None:
             os.environ[name] = value
 
 
+@functools.cache  # all that a standby loaded is mapped by the first call
 def is_named_by_native_code(variable: str) -> bool:
     """Such code reads variables unseen, but the name is then among its constants."""
     try:
@@ -117,7 +120,7 @@ def files_being_written() -> set[str]:
 
 def is_under_way() -> bool:
     """Whether this rank has met its peers or taken a step."""
-    world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
+    world = getattr(sys.modules.get(C10D), "_world", None)
     jax = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
     return bool(STEPS.beats or getattr(world, "default_pg", None) or getattr(jax, "client", None))
 

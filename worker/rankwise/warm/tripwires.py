@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
+from rankwise.probe.recorder import C10D
 from rankwise.startup import PER_ATTEMPT
 from rankwise.warm import origins
 
@@ -18,7 +19,7 @@ _STARTERS = {
     ("torch._C", "_cuda_init"): "starts CUDA",
     ("jax._src.xla_bridge", "_init_backend"): "starts JAX's devices",
 }
-_C10D, _ASKS = "torch.distributed.distributed_c10d", "asks about the process group"
+_ASKS = "asks about the process group"
 
 
 class _Blank(str):
@@ -98,7 +99,7 @@ class Tripwires:
             if hasattr(sys.modules.get(module), name):
                 del self._starters[module, name]
                 _replace(self._until_the_end, sys.modules[module], name, self._tripper(deed))
-        world = getattr(sys.modules.get(_C10D), "_World", None)
+        world = getattr(sys.modules.get(C10D), "_World", None)
         if self._needs_group_guard and hasattr(world, "default_pg"):
             self._needs_group_guard, trip = False, self._tripper(_ASKS)
             _replace(self._until_the_end, world, "default_pg", property(self._default_group, trip))
@@ -109,7 +110,7 @@ class Tripwires:
         PyTorch's own modules use that as a default argument, where None means the same.
         """
         asker = sys._getframe(2).f_globals.get("__name__", "")
-        if asker == _C10D or not asker.startswith("torch."):
+        if asker == C10D or not asker.startswith("torch."):
             self._trip(_ASKS)
 
     def _tripper(self, deed: str) -> Callable[..., NoReturn]:
