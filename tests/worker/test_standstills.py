@@ -181,6 +181,17 @@ def test_time_without_word_from_a_node_does_not_count_towards_a_hang():
     assert (job.doing, job.order().inquest) == ((Action.RUN, 0), None)
 
 
+def test_a_first_step_that_overtakes_the_sightings_of_a_long_start_is_progress():
+    job = running(hang_timeout_seconds=7)
+    job.observe(0, seen(0), job.now), job.observe(1, seen(1), job.now)
+    job.passes(STALL_SECONDS)
+    job.observe(1, Pulse(step=1), job.now)
+    job.passes(1)
+    assert (job.order().inquest, job.report().is_stalled) == (None, False)
+    job.passes(7)
+    assert job.order().inquest
+
+
 def test_goodput_is_the_stepping_share_of_all_attempts():
     job = running()
     job.observe(1, Pulse(step=100, rate=2.5, stepping=40), job.now)

@@ -24,7 +24,7 @@ class Vigil:
     def __init__(self, world_size: int, now: float) -> None:
         self._world_size = world_size
         self._entries: dict[int, _Entry] = {}
-        self._pulse, self._wrote = Pulse(), now
+        self._pulse, self._active = Pulse(), now
 
     def see(self, node: int, sighting: Sighting, now: float) -> None:
         if sighting.stance == Stance.MOVING:
@@ -36,8 +36,9 @@ class Vigil:
         self._entries = {rank: it for rank, it in self._entries.items() if it.node != node}
 
     def feel(self, pulse: Pulse, now: float) -> None:
-        if pulse.lines != self._pulse.lines:
-            self._wrote = now
+        # A step can be heard of before the sightings that it outdates are taken back.
+        if (pulse.step, pulse.lines) != (self._pulse.step, self._pulse.lines):
+            self._active = now
         self._pulse = pulse
 
     def node_of(self, rank: int) -> int | None:
@@ -51,7 +52,7 @@ class Vigil:
     def stall(self, now: float, seconds: float | None = None) -> Verdict | None:
         """One that has lasted `seconds`, or by default long enough to be worth a report."""
         since = now - (seconds or max(STALL_SECONDS, USUAL_PAUSES * self._pulse.usual_pause))
-        is_idle = self._pulse.step is not None and self._wrote <= since
+        is_idle = self._pulse.step is not None and self._active <= since
         return find_stall(self._still(since), self._world_size, is_idle)
 
     def post_mortem(self) -> Verdict | None:
