@@ -7,7 +7,7 @@ import socket
 
 import pytest
 
-from rankwise.coordinator.server import Server
+from rankwise.coordinator.server import MAX_STRANGERS, Server
 from rankwise.coordinator.state import Coordinator
 from rankwise.protocol import channel, codec
 from rankwise.protocol.history import History, Policy
@@ -89,6 +89,35 @@ def test_junk_gets_nothing_but_the_challenge_and_changes_nothing(junk, caplog):
     assert caplog.records == []
 
 
+def test_idle_callers_make_way_for_one_with_the_token(monkeypatch):
+    monkeypatch.setattr(channel, "HANDSHAKE_SECONDS", 3600)
+
+    async def scenario():
+        async with serving() as (_, address):
+            idle = []
+            for _ in range(MAX_STRANGERS + 1):
+                idle.append(await asyncio.open_connection(*address))
+                await idle[-1][0].readline()
+            agent, _ = await channel.dial(*address, "token")
+            agent.send(JOIN)
+            assert (await agent.receive()).action == Action.RUN
+            assert await idle[0][0].read() == b""
+            assert not idle[1][0].at_eof()
+
+    asyncio.run(scenario())
+
+
+def test_a_flood_of_unknown_messages_ends_the_connection():
+    async def scenario():
+        async with serving() as (_, address):
+            agent, _ = await channel.dial(*address, "token")
+            agent.send_encoded(b'["Later", {}]\n' * channel.MAX_SKIPPED + channel.encode(JOIN))
+            with pytest.raises(ConnectionError):
+                await agent.receive()
+
+    asyncio.run(scenario())
+
+
 def test_a_message_past_the_limit_ends_even_a_trusted_connection():
     async def scenario():
         async with serving() as (coordinator, address):
@@ -104,6 +133,7 @@ def test_a_message_past_the_limit_ends_even_a_trusted_connection():
 def test_the_codec_skips_unknown_keys_and_checks_known_ones():
     assert codec.loads(NodeState, '{"attempt": 2, "later": 1}') == NodeState(attempt=2)
     assert codec.loads(Join, codec.dumps(JOIN)) == JOIN
-    for text in ('{"attempt": true}', '{"leaving_in": NaN}', '{"store": {}}', "[]"):
+    huge = f'{{"attempt": {2**63}}}'
+    for text in ('{"attempt": true}', '{"leaving_in": NaN}', '{"store": {}}', "[]", huge):
         with pytest.raises(ValueError, match=r"expected|missing"):
             codec.loads(NodeState, text)

@@ -110,3 +110,14 @@ def test_a_failure_that_follows_a_node_to_another_machine_is_the_jobs_own():
     moved = replace(ON_B, node_name="c")
     assert History(failures=(moved,) * 3).suspect == "c"
     assert History(failures=(ON_B,) * 3 + (moved,) * 3).suspect is None
+
+
+def test_a_resumed_job_starts_its_next_attempt_and_leaves_old_verdicts_alone():
+    # It had eight nodes then.
+    old = Verdict(Cause.DISRUPTED, node_index=7, time="2020-01-01T00:00:00Z")
+    job = Job(History(1, 0, 1, (old,), has_stepped=True, suspended=1), max_disruptions=0)
+    job.arrives(1), job.arrives(0)
+    job.says(0, busy=True), job.says(1, busy=True)
+    job.passes(1)
+    assert (job.doing, job.order().resumes) == ((Action.RUN, 2), True)
+    assert (job.history.failures, job.history.disruptions) == ((old,), 1)

@@ -33,7 +33,7 @@ class Recovery:
 
     def note(self, history: History, attempt: Attempt, first_step: float | None) -> History:
         """Until the attempt's first step, or if it has none, its start is what counts."""
-        if not history.last_failure or len(attempt.begun) < len(attempt.members):
+        if not history.setback or len(attempt.begun) < len(attempt.members):
             return history
         seconds = (first_step or attempt.started) - self._began(history)
         return history.recover(round(max(seconds, 0), 2), warm=not attempt.cold)

@@ -35,6 +35,9 @@ TICK_SECONDS = 0.25
 LINGER_SECONDS = 5.0
 # Each report costs the operator a write of status.
 PROGRESS_SECONDS = 10.0
+# Callers that have yet to prove the token, beyond one for each node. Idle connections would
+# otherwise use up the descriptors that this process needs for its agents and ranks.
+MAX_STRANGERS = 256
 
 
 class Server:
@@ -52,6 +55,7 @@ class Server:
         self._agents: dict[int, Channel] = {}
         self._heard: dict[Channel, float] = {}
         self._observers: set[Channel] = set()
+        self._strangers: dict[Channel, None] = {}  # the oldest first
         self._outcome_observed = not is_observed  # on plain machines nobody will ask
         self._logged: dict[int, tuple[str | None, Hardware]] = {}
         self._order = coordinator.order()
@@ -108,13 +112,24 @@ class Server:
         # Python 3.11 logs a traceback for a connection's task that ends by being cancelled.
         ends = (*wire.BROKEN, asyncio.CancelledError)
         with contextlib.closing(channel), contextlib.suppress(*ends):
-            challenge = channel.challenge(self._token, self._welcome)
-            await asyncio.wait_for(challenge, wire.HANDSHAKE_SECONDS)
+            await self._challenge(channel)
             match await asyncio.wait_for(channel.receive(), wire.HANDSHAKE_SECONDS):
                 case Join() as join:
                     await self._serve_agent(channel, join)
                 case Observe():
                     await self._serve_observer(channel)
+
+    async def _challenge(self, channel: Channel) -> None:
+        if len(self._strangers) >= self._coordinator.nodes + MAX_STRANGERS:
+            oldest = next(iter(self._strangers))
+            del self._strangers[oldest]
+            oldest.close()
+        self._strangers[channel] = None
+        try:
+            challenge = channel.challenge(self._token, self._welcome)
+            await asyncio.wait_for(challenge, wire.HANDSHAKE_SECONDS)
+        finally:
+            self._strangers.pop(channel, None)
 
     async def _serve_agent(self, channel: Channel, join: Join) -> None:
         coordinator, node = self._coordinator, join.node

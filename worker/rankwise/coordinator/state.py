@@ -40,7 +40,7 @@ class Coordinator:
         self.policy = policy
         self.history = history
         self.outcome: Report | None = None
-        self._nodes, self.procs = nodes, procs
+        self.nodes, self.procs = nodes, procs
         self._seats = Seats(nodes, procs)
         self._attempt: Attempt | None = None
         self._unfit: Verdict | None = None
@@ -221,7 +221,7 @@ class Coordinator:
         if not self._attempt and self.history.is_open and self._seats.are_taken:
             self._attempt = self._inherit(now)
         if attempt := self._attempt:
-            if not attempt.stopping and len(attempt.done) == self._nodes:
+            if not attempt.stopping and len(attempt.done) == self.nodes:
                 self._note_recovery(attempt)
                 self._finish(Phase.SUCCEEDED, "every rank exited with code 0", now)
             elif attempt.stopping or attempt.inquire(now, self._meter.has_stepped):
@@ -247,7 +247,7 @@ class Coordinator:
             self.history.attempt,
             now,
             {node: seat.join.instance for node, seat in self._seats.items()},
-            Vigil(self._nodes * self.procs, now),
+            Vigil(self.nodes * self.procs, now),
             self._seats.store(),
             self._seats.flaw(),
             resumes=self.history.has_stepped,
@@ -269,7 +269,7 @@ class Coordinator:
         return attempt
 
     def _settle(self, attempt: Attempt, now: float) -> None:
-        verdict = pronounce(self._locate(attempt.verdict(), attempt), self._nodes * self.procs)
+        verdict = pronounce(self._locate(attempt.verdict(), attempt), self.nodes * self.procs)
         self._note_recovery(attempt)
         self._attempt = None
         self._recovery.failed_at = None if attempt.is_inherited else min(attempt.troubled_at, now)
@@ -290,7 +290,7 @@ class Coordinator:
 
     def _reconsider(self, now: float) -> None:
         """An agent cannot tell why it is told to stop. Its successor knows if the job caused it."""
-        last = self.history.last_failure
+        last = self.history.setback
         if not last or last.cause != Cause.DISRUPTED or not self._seats.are_taken:
             return
         known = self._seats[last.node_index or 0].join.predecessor

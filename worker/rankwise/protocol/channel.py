@@ -14,6 +14,8 @@ from rankwise.protocol.messages import Message, Welcome
 
 MESSAGE_LIMIT = 64 * 1024
 HANDSHAKE_SECONDS = 10.0
+# Of messages in a row whose kind is unknown. A flood of them would keep the reader busy.
+MAX_SKIPPED = 100
 # A SYN sent before kube-proxy knows the Service is lost, and a fresh dial beats TCP's backoff.
 CONNECT_SECONDS = 1.0
 
@@ -53,14 +55,15 @@ class Channel:
             self._writer.write(line)
 
     async def receive(self) -> Message:
-        while True:
+        for _ in range(MAX_SKIPPED):
             match codec.parse(await self._read_line()):
                 case [str(kind), body] if kind in _KINDS:
                     return codec.build(_KINDS[kind], body)
                 case [str(), _]:
                     continue  # from a later version
                 case _:
-                    raise ValueError("not a Rankwise message")
+                    break
+        raise ValueError("not a Rankwise message")
 
     def close(self) -> None:
         self._writer.close()

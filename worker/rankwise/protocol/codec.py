@@ -50,6 +50,8 @@ def _fields(value: Any) -> dict[str, Any]:
 
 
 def _build(kind: Any, data: Any) -> Any:
+    if type(data) is int and abs(data) >= 2**63:
+        raise ValueError("expected a number that Kubernetes can store")
     if type(data) is kind and kind is not float:
         return data
     origin, arguments = _shape(kind)

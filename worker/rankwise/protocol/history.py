@@ -39,6 +39,7 @@ class History:
     stepping_seconds: float = 0.0
     streak: int = 0  # of failures, each a quick repeat of the one before
     has_stepped: bool = False  # so there may be a checkpoint
+    suspended: int = -1  # the latest attempt as of the job's last suspension
 
     @property
     def last_failure(self) -> Verdict | None:
@@ -46,8 +47,15 @@ class History:
 
     @property
     def is_open(self) -> bool:
-        """Whether the latest attempt has no verdict yet, so that its ranks may be alive."""
-        return self.attempt > (self.last_failure.attempt if self.last_failure else -1)
+        """Whether the latest attempt has not ended yet, so that its ranks may be alive."""
+        failed = self.last_failure.attempt if self.last_failure else -1
+        return self.attempt > max(failed, self.suspended)
+
+    @property
+    def setback(self) -> Verdict | None:
+        """The failure that the job is getting over: its last, unless it was suspended since."""
+        last = self.last_failure
+        return last if last and last.attempt > self.suspended else None
 
     @property
     def backoff(self) -> int:
@@ -87,6 +95,7 @@ class History:
             max(self, other, key=_advancement),
             failures=(*_without_tracebacks(failures[:-1]), *failures[-1:]),
             has_stepped=self.has_stepped or other.has_stepped,
+            suspended=max(self.suspended, other.suspended),
         )
 
     def record(self, verdict: Verdict) -> "History":
