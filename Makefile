@@ -40,7 +40,8 @@ bench: .venv/.bench ## Measure the figures in docs/performance.md; the last part
 	$(IN_VENV) python benchmarks/barrier.py
 	$(TEST_BED) up
 	trap '$(TEST_BED) down' EXIT; tests/cluster/images.sh && \
-	  $(TEST_BED) exec .venv/bin/python -m benchmarks.recovery
+	  $(TEST_BED) exec .venv/bin/python -m benchmarks.recovery && \
+	  $(TEST_BED) exec .venv/bin/python -m benchmarks.scale
 
 soak: .venv/.test ## Throw FAULTS faults at one job, and run each faulty script ROUNDS times
 	$(IN_VENV) pytest tests/cluster/test_soak.py --faults $(FAULTS) -s

@@ -54,7 +54,7 @@ def run(
 def render(
     file: File,
     values: Annotated[
-        str | None, typer.Option(metavar="FILE", help="The chart's values, for their profiles.")
+        str | None, typer.Option(metavar="FILE", help="The chart's values, which shape the pods.")
     ] = None,
 ) -> None:
     """Print the objects that the operator would create, as YAML."""

@@ -10,6 +10,8 @@ from rankwise.protocol.messages import Heartbeat, Observe, Report
 # Twice this is less than the time that agents take to look unready once node 0 has gone silent.
 QUIET_SECONDS = 8.0
 MAX_REDIAL_SECONDS = 5.0
+# After each message, so that a flood from one job cannot take the operator's time.
+PAUSE_SECONDS = 0.02
 
 
 class Observer:
@@ -55,3 +57,4 @@ class Observer:
             if isinstance(message, Report):
                 self.report, self.is_connected, self.has_tried = message, True, True
                 self._on_change()
+            await asyncio.sleep(PAUSE_SECONDS)

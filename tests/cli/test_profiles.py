@@ -7,7 +7,7 @@ import yaml
 from typer.testing import CliRunner
 
 from rankwise_cli.main import app
-from rankwise_operator.plan.template import trainer
+from rankwise_operator.api.pod import trainer
 from tests.support import specs
 from tests.support.jobs import manifest
 

@@ -70,6 +70,6 @@ def operator_down(cluster):
             until(lambda: not system.get("pods"))
             yield
         finally:
-            system.kubectl("scale", OPERATOR, "--replicas=1")
+            system.kubectl("scale", OPERATOR, "--replicas=2")
 
     return down

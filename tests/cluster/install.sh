@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the programs that cluster.sh and the chart's tests need: system packages with apt, and
-# Kubernetes, Helm, actionlint and two Pythons into .tools/ with micromamba. Run it as root.
+# Kubernetes, Helm, actionlint, promtool and two Pythons into .tools/. Run it as root.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
@@ -17,6 +17,16 @@ fi
   --override-channels --channel conda-forge \
   kubernetes-{server,node,client}=1.34.3 kubernetes-helm=4.2.0 etcd=3.4.16 coredns=1.8.4 \
   actionlint=1.7.12
+
+# Unpacked, since installing the package that holds it would start a server.
+if [ ! -x .tools/bin/promtool ]; then
+  scratch=$(mktemp -d)
+  trap 'rm -rf "$scratch"' EXIT
+  apt-get update -qq
+  (cd "$scratch" && { apt-get download -qq promtool || apt-get download -qq prometheus; } 2>/dev/null)
+  dpkg-deb --extract "$scratch"/*.deb "$scratch"
+  cp "$scratch/usr/bin/promtool" .tools/bin
+fi
 
 # The oldest and the newest Python that the worker is tested on.
 for version in 3.10 3.14; do

@@ -8,7 +8,7 @@ from rankwise_cli import dialect
 from rankwise_operator.api.crd import job_schema
 from rankwise_operator.api.spec import MUTABLE
 from tests.support import jobs, specs
-from tests.support.cluster import Namespace
+from tests.support.cluster import Job, Namespace
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +39,7 @@ def test_explain_describes_the_fields(default):
     assert "How often the job restarts" in text
 
 
-def test_only_the_policy_and_deadlines_can_change(ns):
+def test_only_the_policy_and_deadlines_can_change_until_the_job_is_suspended(ns):
     template = {"spec": {"nodeSelector": {"no": "where"}}}
     first = jobs.manifest(template=template, resources={"limits": {"cpu": 0.5}}, files={"a": "b"})
     ns.create(first)
@@ -62,6 +62,8 @@ def test_only_the_policy_and_deadlines_can_change(ns):
         "gpuResource": "",
         "template": {"spec": {"nodeSelector": {"else": "where"}}},
         "failurePolicy": {"maxRestarts": 9},
+        "scheduling": {"timeoutSeconds": 9},
+        "suspend": True,
         "startDeadlineSeconds": 999,
         "activeDeadlineSeconds": 999,
         "ttlSecondsAfterFinished": 999,
@@ -74,6 +76,10 @@ def test_only_the_policy_and_deadlines_can_change(ns):
             assert done.returncode == 0, done.stderr
         else:
             assert f"{field} cannot be changed" in done.stderr
+    job = Job(ns, "job")
+    job.patch(suspend=True)
+    job.reaches("Suspended")
+    job.patch(**changes | {"gpusPerNode": 2})
 
 
 def test_local_mode_reads_scalars_as_kubectl_does(default):

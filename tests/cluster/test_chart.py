@@ -1,12 +1,16 @@
-"""Upgrading and uninstalling, with a job running."""
+"""Rights and options, and upgrading and uninstalling with a job running."""
 
+import json
 import shutil
 
 import pytest
 
 from tests.support import jobs
 from tests.support.cluster import SYSTEM, Namespace
+from tests.support.operators import leader, metrics
+from tests.support.waiting import until
 
+CHART = jobs.ROOT / "charts" / "rankwise"
 ACCOUNT = f"system:serviceaccount:{SYSTEM}:rankwise-operator"
 
 
@@ -17,12 +21,58 @@ ACCOUNT = f"system:serviceaccount:{SYSTEM}:rankwise-operator"
         ("get", "secrets", "no"),
         ("list", "secrets", "no"),
         ("update", "trainingjobs", "no"),
+        ("delete", "secrets", "no"),
         ("list", "nodes", "no"),
+        ("update", "leases", "no"),
     ],
 )
 def test_the_operators_rights(cluster, verb, resource, answer):
     asked = cluster.kubectl("auth", "can-i", verb, resource, "--as", ACCOUNT, check=False)
     assert asked.stdout.strip() == answer
+
+
+@pytest.mark.parametrize(
+    ("role", "allowed"), [("view", {"list"}), ("edit", {"list", "create", "patch", "delete"})]
+)
+def test_the_usual_roles_cover_jobs_but_not_their_status(ns, role, allowed):
+    def may(*action):
+        return ns.kubectl("auth", "can-i", *action, "--as=ada", check=False).returncode == 0
+
+    ns.kubectl("create", "rolebinding", "ada", f"--clusterrole={role}", "--user=ada")
+    until(lambda: may("list", "tj"))
+    assert {it for it in ("list", "create", "patch", "delete") if may(it, "tj")} == allowed
+    assert not may("update", "tj", "--subresource=status")
+
+
+def test_an_operator_for_one_namespace_with_policies_json_logs_and_metrics(ns, cluster, request):
+    request.addfinalizer(lambda: cluster.install("upgrade", CHART, "--reset-values"))
+    settings = f"watchNamespaces={{{ns.name}}},networkPolicy.enabled=true,logFormat=json"
+    cluster.install("upgrade", CHART, "--set", settings)
+    asked = cluster.kubectl("auth", "can-i", "create", "pods", "--as", ACCOUNT, check=False)
+    assert asked.stdout.strip() == "no"
+
+    source = """
+        ATTEMPT or sys.exit(3)
+        while not os.path.exists("go"): time.sleep(0.1)
+    """
+    job = ns.apply(jobs.script(source))
+    job.reaches("Running", attempt=1)
+    [policy], [pod] = ns.get("networkpolicies"), job.pods()
+    assert policy["spec"]["podSelector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
+    here, name = f'namespace="{ns.name}"', 'name="job"'
+    expected = [
+        f'rankwise_jobs{{{here},phase="Running"}} 1.0',
+        f'rankwise_restarts_total{{cause="ExitCode",{here}}} 1.0',
+        f"rankwise_job_restarts{{{name},{here}}} 1.0",
+        "rankwise_leader 1.0",
+    ]
+    until(lambda: all(it in metrics(cluster) for it in expected), describe=lambda: metrics(cluster))
+    ns.kubectl("exec", pod["metadata"]["name"], "--", "touch", "/rankwise/work/go")
+    job.reaches("Succeeded")
+    until(lambda: name not in metrics(cluster))
+    lines = cluster.kubectl("-n", SYSTEM, "logs", leader(cluster)).stdout.splitlines()
+    said = [it["message"] for it in map(json.loads, lines) if it["job"] == f"{ns.name}/job"]
+    assert any(it.startswith("ExitCode: attempt 0") for it in said)
 
 
 def test_upgrade_updates_the_crd_and_uninstall_leaves_jobs_alone(ns, cluster, tmp_path):
@@ -35,7 +85,7 @@ def test_upgrade_updates_the_crd_and_uninstall_leaves_jobs_alone(ns, cluster, tm
     pods, system = job.pod_names(), Namespace(cluster, SYSTEM)
     key = system.get("secret", "rankwise-operator-key")["data"]
 
-    newer = shutil.copytree(jobs.ROOT / "charts" / "rankwise", tmp_path / "chart")
+    newer = shutil.copytree(CHART, tmp_path / "chart")
     crd = newer / "templates" / "crd.yaml"
     crd.write_text(crd.read_text().replace("How many pods the job", "In a newer version it"))
     cluster.install("upgrade", newer)

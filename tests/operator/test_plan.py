@@ -2,11 +2,12 @@ import re
 
 import pytest
 
-from rankwise_operator.api.pod import PodTemplate
+from rankwise_operator.api.pod import trainer
 from rankwise_operator.plan import names, objects
 from rankwise_operator.plan.merge import merge
 from rankwise_operator.plan.objects import NewPod
-from rankwise_operator.plan.template import overruled, pod_template, trainer
+from rankwise_operator.plan.site import Site
+from rankwise_operator.plan.template import overruled, pod_template
 from tests.support import specs
 from tests.support.jobs import stored
 
@@ -107,7 +108,7 @@ def test_childrens_names_are_legal_and_differ_between_jobs_of_one_name(name):
 
 def test_everything_is_labelled_and_owned():
     job = stored(nodes=2)
-    for item in objects.all_objects(job, "token", PodTemplate()):
+    for item in objects.all_objects(job, "token", Site()):
         assert item["metadata"]["labels"]["rankwise.dev/job"] == "job"
         assert item["metadata"]["ownerReferences"][0]["uid"] == job.metadata.uid
 

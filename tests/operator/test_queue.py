@@ -1,7 +1,7 @@
 import asyncio
 import math
 
-from rankwise_operator.controller.queue import Key, WorkQueue
+from rankwise_operator.controller.queue import MAX_PASSES, Key, WorkQueue
 
 A, B = Key("ns", "a"), Key("ns", "b")
 
@@ -41,5 +41,23 @@ def test_an_error_and_a_requested_delay_each_bring_another_pass():
         WorkQueue(work).wake(A)
         await asyncio.wait(asyncio.all_tasks() - {asyncio.current_task()})
         assert results == []
+
+    asyncio.run(scenario())
+
+
+def test_more_stuck_jobs_than_there_are_turns_still_let_another_through():
+    async def scenario():
+        reached = asyncio.Event()
+
+        async def work(key):
+            reached.set() if key == B else await asyncio.Event().wait()
+            return math.inf
+
+        queue = WorkQueue(work)
+        for key in [*(Key("ns", str(it)) for it in range(MAX_PASSES)), B]:
+            queue.wake(key)
+        assert queue.depth == MAX_PASSES + 1
+        await reached.wait()
+        assert queue.depth == 0
 
     asyncio.run(scenario())

@@ -1,5 +1,6 @@
 """The chart and the workflows, checked by their own tools."""
 
+import json
 import shutil
 import subprocess
 
@@ -28,7 +29,30 @@ def test_the_chart_passes_helm_lint(tool):
     assert done.returncode == 0, done.stdout
 
 
-@pytest.mark.parametrize("setting", ["imag.tag=x", "image.pullPolicy=Sometimes", "debug=maybe"])
+def test_the_charts_alerts_and_the_dashboards_queries_pass_promtool(tool, tmp_path):
+    settings = "monitoring.alerts=true,monitoring.dashboard=true,monitoring.serviceMonitor=true"
+    done = tool("helm", "template", "charts/rankwise", "--set", settings)
+    objects = {it["kind"]: it for it in yaml.safe_load_all(done.stdout) if it}
+    [endpoint] = objects["ServiceMonitor"]["spec"]["endpoints"]
+    assert endpoint["port"] == objects["Service"]["spec"]["ports"][0]["name"]
+    panels = json.loads((ROOT / "charts/rankwise/files/dashboard.json").read_text())["panels"]
+    queries = [{"record": f"panel{it['id']}", "expr": it["targets"][0]["expr"]} for it in panels]
+    groups = [*objects["PrometheusRule"]["spec"]["groups"], {"name": "panels", "rules": queries}]
+    (tmp_path / "rules.yaml").write_text(json.dumps({"groups": groups}))
+    done = tool("promtool", "check", "rules", tmp_path / "rules.yaml")
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "imag.tag=x",
+        "image.pullPolicy=Sometimes",
+        "debug=maybe",
+        "watchNamespaces={a*}",
+        "logFormat=x",
+    ],
+)
 def test_the_chart_refuses_a_bad_value(tool, setting):
     done = tool("helm", "template", "charts/rankwise", "--set", setting)
     assert done.returncode != 0

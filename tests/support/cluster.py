@@ -119,6 +119,13 @@ class Job:
     def says(self, text, times=1):
         self.until(lambda: self.logs().count(text) >= times)
 
+    def reasons(self):
+        return [reason for reason, _ in self.events()]
+
+    def suspend(self):
+        self.patch(suspend=True)
+        return self.reaches("Suspended", "set suspend to false")
+
     def frees_its_resources(self):
         phases = ("Succeeded", "Failed")
         self.until(lambda: all(pod["status"]["phase"] in phases for pod in self.pods()))
@@ -129,6 +136,8 @@ class Job:
             json.dumps(self.status, indent=1),
             kubectl("get", "pods,events", "-o", "wide").stdout,
             self.logs(),
-            cluster.kubectl("-n", SYSTEM, "logs", OPERATOR, "--tail=20", check=False).stdout,
+            cluster.kubectl(
+                "-n", SYSTEM, "logs", OPERATOR, "--all-pods", "--tail=20", check=False
+            ).stdout,
         ]
         return "\n".join(parts)

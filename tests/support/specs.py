@@ -43,11 +43,16 @@ BAD = {
     "long name": (manifest("n" * 64), "63 characters"),
     "capital in name": (manifest("GPT"), "metadata.name"),
     "nameless container": (manifest(template={"spec": {"containers": [{}]}}), "containers[0].name"),
+    "too many ranks": (manifest(procsPerNode=257), "256"),
+    "unknown gang": (manifest(scheduling={"gang": "kueue"}), "spec.scheduling.gang"),
+    "queue without a gang": (manifest(scheduling={"queue": "a"}), "needs a gang"),
+    "bad queue": (manifest(scheduling={"gang": "Kueue", "queue": "A"}), "spec.scheduling.queue"),
     "zero deadline": (manifest(activeDeadlineSeconds=0), "spec.activeDeadlineSeconds"),
 }
 
 GOOD = {
     "minimal": manifest(),
+    "queued": manifest(scheduling={"gang": "Volcano", "queue": "team.a"}, suspend=True),
     "longest name": manifest("9." + "n" * 61),
     "one rank for four GPUs": manifest(gpusPerNode=4, procsPerNode=1),
     "fractional CPU": manifest(resources={"limits": {"cpu": 0.5, "memory": "1Gi"}}),

@@ -12,3 +12,14 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
+
+{{- define "rankwise.metadata" -}}
+name: {{ include "rankwise.name" . }}
+namespace: {{ .Release.Namespace | quote }}
+labels: {{- include "rankwise.labels" . | nindent 2 }}
+{{- end }}
+
+{{/* What the operator reads when it starts. */}}
+{{- define "rankwise.values" -}}
+{{ pick .Values "profiles" "defaultProfile" "networkPolicy" | merge (dict "releaseNamespace" .Release.Namespace) | toYaml }}
+{{- end }}

@@ -429,6 +429,42 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                 default: {}
+              scheduling:
+                type: object
+                description: Queues and gangs.
+                properties:
+                  gang:
+                    description: Who admits the job's pods together. With `None`, the job's label `kueue.x-k8s.io/queue-name`
+                      selects Kueue.
+                    type: string
+                    default: None
+                    enum:
+                    - None
+                    - Kueue
+                    - Volcano
+                    - Coscheduling
+                  queue:
+                    type: string
+                    description: Kueue's LocalQueue or Volcano's Queue. By default the one in that label
+                      for Kueue, and else `default`.
+                    maxLength: 63
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                  timeoutSeconds:
+                    description: A job that has had only some of its pods on machines for this long releases
+                      them all, and tries again later.
+                    type: integer
+                    default: 900
+                    maximum: 2147483647
+                    minimum: 1
+                x-kubernetes-validations:
+                - message: queue needs a gang of Kueue or Volcano
+                  rule: '!has(self.queue) || self.gang in [''Kueue'', ''Volcano'']'
+                default: {}
+              suspend:
+                description: Stops the ranks gracefully and frees their GPUs, until it is false again.
+                  That spends no restart, and the deadlines pause.
+                type: boolean
+                default: false
               startDeadlineSeconds:
                 type: integer
                 description: Fails the job if its ranks have not started this long after it was created.
@@ -452,56 +488,13 @@ spec:
             - rule: has(self.image) || (has(self.template) && has(self.template.spec) && has(self.template.spec.containers)
                 && self.template.spec.containers.exists(c, c.name == 'trainer' && has(c.image)))
               message: image is required on a cluster; use any image that has python3 and your libraries
-            - rule: 'has(self.nodes) ? has(oldSelf.nodes) && self.nodes == oldSelf.nodes : !has(oldSelf.nodes)'
-              message: nodes cannot be changed; delete the job and apply it again
-            - rule: 'has(self.gpusPerNode) ? has(oldSelf.gpusPerNode) && self.gpusPerNode == oldSelf.gpusPerNode
-                : !has(oldSelf.gpusPerNode)'
-              message: gpusPerNode cannot be changed; delete the job and apply it again
-            - rule: 'has(self.procsPerNode) ? has(oldSelf.procsPerNode) && self.procsPerNode == oldSelf.procsPerNode
-                : !has(oldSelf.procsPerNode)'
-              message: procsPerNode cannot be changed; delete the job and apply it again
-            - rule: 'has(self.image) ? has(oldSelf.image) && self.image == oldSelf.image : !has(oldSelf.image)'
-              message: image cannot be changed; delete the job and apply it again
-            - rule: 'has(self.command) ? has(oldSelf.command) && self.command == oldSelf.command : !has(oldSelf.command)'
-              message: command cannot be changed; delete the job and apply it again
-            - rule: 'has(self.resumeArgs) ? has(oldSelf.resumeArgs) && self.resumeArgs == oldSelf.resumeArgs
-                : !has(oldSelf.resumeArgs)'
-              message: resumeArgs cannot be changed; delete the job and apply it again
-            - rule: 'has(self.launch) ? has(oldSelf.launch) && self.launch == oldSelf.launch : !has(oldSelf.launch)'
-              message: launch cannot be changed; delete the job and apply it again
-            - rule: 'has(self.autoInit) ? has(oldSelf.autoInit) && self.autoInit == oldSelf.autoInit :
-                !has(oldSelf.autoInit)'
-              message: autoInit cannot be changed; delete the job and apply it again
-            - rule: 'has(self.prepare) ? has(oldSelf.prepare) && self.prepare == oldSelf.prepare : !has(oldSelf.prepare)'
-              message: prepare cannot be changed; delete the job and apply it again
-            - rule: 'has(self.entrypoint) ? has(oldSelf.entrypoint) && self.entrypoint == oldSelf.entrypoint
-                : !has(oldSelf.entrypoint)'
-              message: entrypoint cannot be changed; delete the job and apply it again
-            - rule: 'has(self.workingDir) ? has(oldSelf.workingDir) && self.workingDir == oldSelf.workingDir
-                : !has(oldSelf.workingDir)'
-              message: workingDir cannot be changed; delete the job and apply it again
-            - rule: 'has(self.files) ? has(oldSelf.files) && self.files == oldSelf.files : !has(oldSelf.files)'
-              message: files cannot be changed; delete the job and apply it again
-            - rule: 'has(self.env) ? has(oldSelf.env) && self.env == oldSelf.env : !has(oldSelf.env)'
-              message: env cannot be changed; delete the job and apply it again
-            - rule: 'has(self.resources) ? has(oldSelf.resources) && self.resources == oldSelf.resources
-                : !has(oldSelf.resources)'
-              message: resources cannot be changed; delete the job and apply it again
-            - rule: 'has(self.gpuResource) ? has(oldSelf.gpuResource) && self.gpuResource == oldSelf.gpuResource
-                : !has(oldSelf.gpuResource)'
-              message: gpuResource cannot be changed; delete the job and apply it again
-            - rule: 'has(self.profile) ? has(oldSelf.profile) && self.profile == oldSelf.profile : !has(oldSelf.profile)'
-              message: profile cannot be changed; delete the job and apply it again
-            - rule: 'has(self.template) ? has(oldSelf.template) && self.template == oldSelf.template :
-                !has(oldSelf.template)'
-              message: template cannot be changed; delete the job and apply it again
           status:
             type: object
             description: How it is going. The operator writes this.
             properties:
               phase:
-                description: '`Pending`, `Running`, `Restarting`, `Succeeded` or `Failed`. Later versions
-                  may add others.'
+                description: '`Pending`, `Running`, `Restarting`, `Suspended`, `Succeeded` or `Failed`.
+                  Later versions may add others.'
                 type: string
               message:
                 description: 'One line: what is happening, or what is in the way.'
@@ -513,7 +506,7 @@ spec:
                   type: object
                   properties:
                     type:
-                      description: '`Running`, `Stalled`, `Succeeded` or `Failed`.'
+                      description: '`Running`, `Stalled`, `Suspended`, `Succeeded` or `Failed`.'
                       type: string
                     status:
                       description: '`True` or `False`.'
@@ -561,8 +554,8 @@ spec:
                     description: Over the latest 10 s, or the latest step if that took longer.
                   goodput:
                     type: number
-                    description: The share of the time since the ranks first started that lay between
-                      an attempt's first step and its last.
+                    description: The share of the time since the ranks first started, in this placement,
+                      that lay between an attempt's first step and its last.
                   metrics:
                     type: object
                     description: The latest values given to `rankwise.report()`.
@@ -633,8 +626,106 @@ spec:
                 type: string
                 description: 'How many pods each node has had, in runs: `1x3,2x1` is one each for three
                   nodes, then two for the fourth. It keeps a replacement from reusing a name.'
+              placement:
+                type: object
+                description: The operator's records of suspensions and of waits for room. Absent until
+                  there are any.
+                properties:
+                  number:
+                    description: How often the job has released all of its pods, for a suspension or after
+                      `scheduling.timeoutSeconds`.
+                    type: integer
+                  incompleteSince:
+                    type: string
+                    description: Since when only some of its pods have been on machines.
+                  releasing:
+                    description: Whether its pods are being stopped.
+                    type: boolean
+                  retryTime:
+                    type: string
+                    description: When it makes new ones, after `scheduling.timeoutSeconds`.
+                  hasStepped:
+                    description: Whether an earlier placement took steps, so that `resumeArgs` apply.
+                    type: boolean
+                  suspendedAttempt:
+                    description: The latest attempt as of the last suspension, or -1.
+                    type: integer
+                  suspendedSeconds:
+                    description: For how long it has been suspended, since `startTime` if there is one.
+                    type: integer
         required:
         - spec
         x-kubernetes-validations:
         - rule: size(self.metadata.name) <= 63
           message: a job's name may have at most 63 characters, because it is a label's value
+        - rule: '(has(self.spec.nodes) ? has(oldSelf.spec.nodes) && self.spec.nodes == oldSelf.spec.nodes
+            : !has(oldSelf.spec.nodes)) || oldSelf.spec.suspend && oldSelf.?status.?phase.orValue('''')
+            == ''Suspended'''
+          message: nodes cannot be changed until the job is Suspended; first set suspend to true
+        - rule: '(has(self.spec.gpusPerNode) ? has(oldSelf.spec.gpusPerNode) && self.spec.gpusPerNode
+            == oldSelf.spec.gpusPerNode : !has(oldSelf.spec.gpusPerNode)) || oldSelf.spec.suspend && oldSelf.?status.?phase.orValue('''')
+            == ''Suspended'''
+          message: gpusPerNode cannot be changed until the job is Suspended; first set suspend to true
+        - rule: '(has(self.spec.procsPerNode) ? has(oldSelf.spec.procsPerNode) && self.spec.procsPerNode
+            == oldSelf.spec.procsPerNode : !has(oldSelf.spec.procsPerNode)) || oldSelf.spec.suspend &&
+            oldSelf.?status.?phase.orValue('''') == ''Suspended'''
+          message: procsPerNode cannot be changed until the job is Suspended; first set suspend to true
+        - rule: '(has(self.spec.image) ? has(oldSelf.spec.image) && self.spec.image == oldSelf.spec.image
+            : !has(oldSelf.spec.image)) || oldSelf.spec.suspend && oldSelf.?status.?phase.orValue('''')
+            == ''Suspended'''
+          message: image cannot be changed until the job is Suspended; first set suspend to true
+        - rule: '(has(self.spec.command) ? has(oldSelf.spec.command) && self.spec.command == oldSelf.spec.command
+            : !has(oldSelf.spec.command)) || oldSelf.spec.suspend && oldSelf.?status.?phase.orValue('''')
+            == ''Suspended'''
+          message: command cannot be changed until the job is Suspended; first set suspend to true
+        - rule: '(has(self.spec.resumeArgs) ? has(oldSelf.spec.resumeArgs) && self.spec.resumeArgs ==
+            oldSelf.spec.resumeArgs : !has(oldSelf.spec.resumeArgs)) || oldSelf.spec.suspend && oldSelf.?status.?phase.orValue('''')
+            == ''Suspended'''
+          message: resumeArgs cannot be changed until the job is Suspended; first set suspend to true
+        - rule: '(has(self.spec.launch) ? has(oldSelf.spec.launch) && self.spec.launch == oldSelf.spec.launch
+            : !has(oldSelf.spec.launch)) || oldSelf.spec.suspend && oldSelf.?status.?phase.orValue('''')
+            == ''Suspended'''
+          message: launch cannot be changed until the job is Suspended; first set suspend to true
+        - rule: '(has(self.spec.autoInit) ? has(oldSelf.spec.autoInit) && self.spec.autoInit == oldSelf.spec.autoInit
+            : !has(oldSelf.spec.autoInit)) || oldSelf.spec.suspend && oldSelf.?status.?phase.orValue('''')
+            == ''Suspended'''
+          message: autoInit cannot be changed until the job is Suspended; first set suspend to true
+        - rule: '(has(self.spec.prepare) ? has(oldSelf.spec.prepare) && self.spec.prepare == oldSelf.spec.prepare
+            : !has(oldSelf.spec.prepare)) || oldSelf.spec.suspend && oldSelf.?status.?phase.orValue('''')
+            == ''Suspended'''
+          message: prepare cannot be changed until the job is Suspended; first set suspend to true
+        - rule: '(has(self.spec.entrypoint) ? has(oldSelf.spec.entrypoint) && self.spec.entrypoint ==
+            oldSelf.spec.entrypoint : !has(oldSelf.spec.entrypoint)) || oldSelf.spec.suspend && oldSelf.?status.?phase.orValue('''')
+            == ''Suspended'''
+          message: entrypoint cannot be changed until the job is Suspended; first set suspend to true
+        - rule: '(has(self.spec.workingDir) ? has(oldSelf.spec.workingDir) && self.spec.workingDir ==
+            oldSelf.spec.workingDir : !has(oldSelf.spec.workingDir)) || oldSelf.spec.suspend && oldSelf.?status.?phase.orValue('''')
+            == ''Suspended'''
+          message: workingDir cannot be changed until the job is Suspended; first set suspend to true
+        - rule: '(has(self.spec.files) ? has(oldSelf.spec.files) && self.spec.files == oldSelf.spec.files
+            : !has(oldSelf.spec.files)) || oldSelf.spec.suspend && oldSelf.?status.?phase.orValue('''')
+            == ''Suspended'''
+          message: files cannot be changed until the job is Suspended; first set suspend to true
+        - rule: '(has(self.spec.env) ? has(oldSelf.spec.env) && self.spec.env == oldSelf.spec.env : !has(oldSelf.spec.env))
+            || oldSelf.spec.suspend && oldSelf.?status.?phase.orValue('''') == ''Suspended'''
+          message: env cannot be changed until the job is Suspended; first set suspend to true
+        - rule: '(has(self.spec.resources) ? has(oldSelf.spec.resources) && self.spec.resources == oldSelf.spec.resources
+            : !has(oldSelf.spec.resources)) || oldSelf.spec.suspend && oldSelf.?status.?phase.orValue('''')
+            == ''Suspended'''
+          message: resources cannot be changed until the job is Suspended; first set suspend to true
+        - rule: '(has(self.spec.gpuResource) ? has(oldSelf.spec.gpuResource) && self.spec.gpuResource
+            == oldSelf.spec.gpuResource : !has(oldSelf.spec.gpuResource)) || oldSelf.spec.suspend && oldSelf.?status.?phase.orValue('''')
+            == ''Suspended'''
+          message: gpuResource cannot be changed until the job is Suspended; first set suspend to true
+        - rule: '(has(self.spec.profile) ? has(oldSelf.spec.profile) && self.spec.profile == oldSelf.spec.profile
+            : !has(oldSelf.spec.profile)) || oldSelf.spec.suspend && oldSelf.?status.?phase.orValue('''')
+            == ''Suspended'''
+          message: profile cannot be changed until the job is Suspended; first set suspend to true
+        - rule: '(has(self.spec.template) ? has(oldSelf.spec.template) && self.spec.template == oldSelf.spec.template
+            : !has(oldSelf.spec.template)) || oldSelf.spec.suspend && oldSelf.?status.?phase.orValue('''')
+            == ''Suspended'''
+          message: template cannot be changed until the job is Suspended; first set suspend to true
+        - rule: '(has(self.spec.scheduling) ? has(oldSelf.spec.scheduling) && self.spec.scheduling ==
+            oldSelf.spec.scheduling : !has(oldSelf.spec.scheduling)) || oldSelf.spec.suspend && oldSelf.?status.?phase.orValue('''')
+            == ''Suspended'''
+          message: scheduling cannot be changed until the job is Suspended; first set suspend to true

@@ -1,26 +1,26 @@
 apiVersion: apps/v1
 kind: Deployment
-metadata:
-  name: {{ include "rankwise.name" . }}
-  namespace: {{ .Release.Namespace | quote }}
-  labels: {{- include "rankwise.labels" . | nindent 4 }}
+metadata: {{- include "rankwise.metadata" . | nindent 2 }}
 spec:
-  # There is no leader election, so one operator stops before the next starts. Jobs run on.
-  replicas: 1
-  strategy: {type: Recreate}
+  replicas: {{ .Values.replicas }}
   selector:
     matchLabels: {{- include "rankwise.selector" . | nindent 6 }}
   template:
     metadata:
       labels: {{- merge (include "rankwise.labels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
-      {{- /* The operator reads its profiles when it starts. */}}
-      {{- $checksum := dict "rankwise.dev/profiles" (list .Values.profiles .Values.defaultProfile | toJson | sha256sum) }}
+      {{- $checksum := dict "rankwise.dev/values" (include "rankwise.values" . | sha256sum) }}
       annotations: {{- merge $checksum .Values.podAnnotations | toYaml | nindent 8 }}
     spec:
       serviceAccountName: {{ include "rankwise.name" . }}
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "rankwise.selector" . | nindent 14 }}
       containers:
         - name: operator
           image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
@@ -30,11 +30,18 @@ spec:
             - --values=/etc/rankwise/values/values.yaml
             - --health-port=8080
             - --health-host=$(POD_IP)
+            - --lease={{ .Release.Namespace }}/{{ include "rankwise.name" . }}
+            - --identity=$(POD_NAME)
+            - --log-format={{ .Values.logFormat }}
+            {{- range .Values.watchNamespaces }}
+            - --namespace={{ . }}
+            {{- end }}
             {{- if .Values.debug }}
             - --debug
             {{- end }}
           env:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
           ports:
             - {name: health, containerPort: 8080}
           startupProbe:
@@ -68,3 +75,12 @@ spec:
       {{ $field }}: {{- toYaml . | nindent 8 }}
       {{- end }}
       {{- end }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {{- include "rankwise.metadata" . | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "rankwise.selector" . | nindent 6 }}

@@ -5,9 +5,6 @@
 {{- end }}
 apiVersion: v1
 kind: ConfigMap
-metadata:
-  name: {{ include "rankwise.name" . }}
-  namespace: {{ .Release.Namespace | quote }}
-  labels: {{- include "rankwise.labels" . | nindent 4 }}
+metadata: {{- include "rankwise.metadata" . | nindent 2 }}
 data:
-  values.yaml: {{ dict "profiles" $profiles "defaultProfile" $default | toYaml | quote }}
+  values.yaml: {{ include "rankwise.values" . | quote }}

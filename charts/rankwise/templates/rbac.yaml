@@ -1,15 +1,22 @@
-apiVersion: v1
-kind: ServiceAccount
-metadata:
+{{- define "rankwise.subjects" -}}
+- kind: ServiceAccount
   name: {{ include "rankwise.name" . }}
   namespace: {{ .Release.Namespace | quote }}
-  labels: {{- include "rankwise.labels" . | nindent 4 }}
+{{- end -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata: {{- include "rankwise.metadata" . | nindent 2 }}
+{{- range $namespace := .Values.watchNamespaces | default (list "") }}
+{{- $kind := ternary "ClusterRole" "Role" (empty $namespace) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
+kind: {{ $kind }}
 metadata:
-  name: {{ include "rankwise.name" . }}
-  labels: {{- include "rankwise.labels" . | nindent 4 }}
+  name: {{ include "rankwise.name" $ }}
+  {{- with $namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
+  labels: {{- include "rankwise.labels" $ | nindent 4 }}
 rules:
   # Delete is for ttlSecondsAfterFinished.
   - apiGroups: [rankwise.dev]
@@ -25,12 +32,19 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch, create, patch, delete]
+  # Delete, from here on, is for a job that is suspended or requeued.
   - apiGroups: [""]
     resources: [services]
-    verbs: [get, create, patch]
+    verbs: [get, create, patch, delete]
   - apiGroups: [""]
     resources: [configmaps]
-    verbs: [get, create]
+    verbs: [get, create, delete]
+  - apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io]
+    resources: [podgroups]
+    verbs: [create, delete]
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [workloads]
+    verbs: [delete]
   - apiGroups: [""]
     resources: [secrets]
     verbs: [create]
@@ -38,17 +52,50 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [list, create]
+  {{- if $.Values.networkPolicy.enabled }}
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [create]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
+kind: {{ $kind }}Binding
 metadata:
-  name: {{ include "rankwise.name" . }}
+  name: {{ include "rankwise.name" $ }}
+  {{- with $namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
+  labels: {{- include "rankwise.labels" $ | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: {{ $kind }}
+  name: {{ include "rankwise.name" $ }}
+subjects: {{- include "rankwise.subjects" $ | nindent 2 }}
+{{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ include "rankwise.name" . }}-lease
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "rankwise.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{{ include "rankwise.name" . }}]
+    verbs: [get, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ include "rankwise.name" . }}-lease
+  namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "rankwise.labels" . | nindent 4 }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
-  kind: ClusterRole
-  name: {{ include "rankwise.name" . }}
-subjects:
-  - kind: ServiceAccount
-    name: {{ include "rankwise.name" . }}
-    namespace: {{ .Release.Namespace | quote }}
+  kind: Role
+  name: {{ include "rankwise.name" . }}-lease
+subjects: {{- include "rankwise.subjects" . | nindent 2 }}

@@ -9,9 +9,9 @@ from rankwise.protocol import codec, config
 from rankwise.protocol.config import JobConfig
 from rankwise_cli.messages import InputError
 from rankwise_operator.api.base import Manifest
+from rankwise_operator.api.pod import trainer
 from rankwise_operator.plan import names
 from rankwise_operator.plan.bundle import worker_zip
-from rankwise_operator.plan.template import trainer
 
 MACHINE = "localhost"
 

@@ -22,7 +22,7 @@ from rankwise_cli.local.gpus import share_gpus
 from rankwise_cli.local.supervisor import Supervisor
 from rankwise_cli.messages import InputError, say
 from rankwise_operator.api.job import TrainingJob
-from rankwise_operator.api.spec import Spec
+from rankwise_operator.api.spec import Scheduling, Spec
 from rankwise_operator.decide import times
 from rankwise_operator.plan import objects
 from rankwise_operator.plan.objects import NewPod
@@ -55,6 +55,8 @@ def run_locally(job: TrainingJob, file: str, result: Path | None) -> int:
         say(f"running {job.metadata.name}: {size}")
         if spec.template.model_fields_set or spec.resources.model_fields_set or spec.profile:
             say("resources, profile and template are not used here, except the trainer's env")
+        if spec.suspend or spec.scheduling != Scheduling():
+            say("suspend and scheduling are not used here")
         supervisor = Supervisor(job, envs, _entrypoint(spec))
         asyncio.run(supervisor.run(listener, token))
     finally:

@@ -8,6 +8,9 @@ from pydantic.alias_generators import to_camel
 GROUP, VERSION, KIND, PLURAL = "rankwise.dev", "v1", "TrainingJob", "trainingjobs"
 API_VERSION = f"{GROUP}/{VERSION}"
 
+_LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+DNS_NAME = rf"{_LABEL}(\.{_LABEL})*"
+
 # A Kubernetes object, or part of one, as JSON.
 Manifest = dict[str, Any]
 

@@ -6,6 +6,7 @@ from typing import Any
 from rankwise_operator.api.base import GROUP, KIND, PLURAL, VERSION, Manifest, rules
 from rankwise_operator.api.job import JOB_RULES, TrainingJob
 from rankwise_operator.api.spec import MUTABLE, SPEC_RULES
+from rankwise_operator.api.status import SUSPENDED
 
 _RULES = "x-kubernetes-validations"
 _COLUMNS = (
@@ -68,17 +69,21 @@ def job_schema() -> Manifest:
     schema["required"] = ["spec"]
     spec = properties["spec"]
     fixed = [_unchanged(name) for name in spec["properties"] if name not in MUTABLE]
-    spec[_RULES] = SPEC_RULES[_RULES] + rules(*fixed)[_RULES]
+    spec |= SPEC_RULES
+    schema[_RULES] = schema[_RULES] + rules(*fixed)[_RULES]
     # The server fills in the defaults inside an object only if the object exists.
-    spec["properties"]["failurePolicy"]["default"] = {}
+    for name in ("failurePolicy", "scheduling"):
+        spec["properties"][name]["default"] = {}
     return schema
 
 
 def _unchanged(name: str) -> tuple[str, str]:
-    new, old = f"self.{name}", f"oldSelf.{name}"
+    """The phase too, since only it shows that the operator has given up the pods of this spec."""
+    new, old = f"self.spec.{name}", f"oldSelf.spec.{name}"
     return (
-        f"has({new}) ? has({old}) && {new} == {old} : !has({old})",
-        f"{name} cannot be changed; delete the job and apply it again",
+        f"(has({new}) ? has({old}) && {new} == {old} : !has({old})) || oldSelf.spec.suspend"
+        f" && oldSelf.?status.?phase.orValue('') == '{SUSPENDED}'",
+        f"{name} cannot be changed until the job is Suspended; first set suspend to true",
     )
 
 

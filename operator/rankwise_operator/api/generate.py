@@ -43,7 +43,7 @@ def _reference() -> str:
         f"{MAX_NAME} characters. `kubectl explain tj.spec` gives the same text as this page.",
     ]
     for part, intro in (
-        ("spec", f"These can change at any time: {mutable}. The rest is fixed."),
+        ("spec", f"These can change at any time: {mutable}. The rest, only while it is suspended."),
         ("status", "Times are UTC, in RFC 3339 form."),
     ):
         lines += [

@@ -5,13 +5,12 @@ from typing import Literal
 
 from pydantic import field_validator
 
-from rankwise_operator.api.base import Model, OpenModel, rules
+from rankwise_operator.api.base import DNS_NAME, Model, OpenModel, rules
 from rankwise_operator.api.spec import Spec
 from rankwise_operator.api.status import Status
 
 MAX_NAME = 63
 _LONG_NAME = f"a job's name may have at most {MAX_NAME} characters, because it is a label's value"
-_LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 
 JOB_RULES = rules((f"size(self.metadata.name) <= {MAX_NAME}", _LONG_NAME))
 
@@ -30,7 +29,7 @@ class Metadata(OpenModel):
     def _is_a_legal_name(cls, name: str) -> str:
         if len(name) > MAX_NAME:
             raise ValueError(_LONG_NAME)
-        if not re.fullmatch(rf"{_LABEL}(\.{_LABEL})*", name):
+        if not re.fullmatch(DNS_NAME, name):
             raise ValueError(
                 "use lower-case letters, digits, '-' and '.', with a letter or digit at each end"
             )

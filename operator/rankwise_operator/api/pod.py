@@ -93,3 +93,8 @@ class PodTemplate(Model):
     """The pods' labels and annotations."""
     spec: PodSpec = PodSpec()
     """Any field of a pod's spec."""
+
+
+def trainer(pod: Manifest) -> Manifest:
+    containers: list[Manifest] = pod["spec"]["containers"]
+    return next(it for it in containers if it["name"] == TRAINER)

@@ -4,12 +4,12 @@ import contextlib
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from rankwise.errors import SetupError
 from rankwise.launchers import torchrun
 from rankwise.protocol.history import PROGRESS_SECONDS, Policy
-from rankwise_operator.api.base import Model, rules
+from rankwise_operator.api.base import DNS_NAME, Model, rules
 from rankwise_operator.api.pod import TRAINER, EnvVar, PodTemplate, Resources
 
 MAX_NODES = 4096
@@ -29,9 +29,12 @@ _NO_PROGRAM = "the first item of command is the program, and cannot be empty"
 _SHARED_GPU = "procsPerNode cannot exceed gpusPerNode, because two ranks cannot share a GPU"
 NO_IMAGE = "image is required on a cluster; use any image that has python3 and your libraries"
 
-# Everything else is fixed once the job exists.
+_NO_QUEUES = "queue needs a gang of Kueue or Volcano"
+
+# Everything else can change only while the job is suspended.
 MUTABLE = (
     "failurePolicy",
+    "suspend",
     "startDeadlineSeconds",
     "activeDeadlineSeconds",
     "ttlSecondsAfterFinished",
@@ -83,6 +86,30 @@ class FailurePolicy(Model):
             tuple(self.fail_on_exit_codes),
             self.warm_restart,
         )
+
+
+class Scheduling(Model):
+    model_config = ConfigDict(
+        json_schema_extra=rules(
+            ("!has(self.queue) || self.gang in ['Kueue', 'Volcano']", _NO_QUEUES)
+        )
+    )
+
+    gang: Literal["None", "Kueue", "Volcano", "Coscheduling"] = "None"
+    """Who admits the job's pods together. With `None`, the job's label
+    `kueue.x-k8s.io/queue-name` selects Kueue."""
+    queue: str | None = Field(default=None, max_length=63, pattern=f"^{DNS_NAME}$")
+    """Kueue's LocalQueue or Volcano's Queue. By default the one in that label for Kueue, and else
+    `default`."""
+    timeout_seconds: int = Field(default=900, ge=1, le=MAX_INT)
+    """A job that has had only some of its pods on machines for this long releases them all, and
+    tries again later."""
+
+    @model_validator(mode="after")
+    def _has_queues(self) -> Self:
+        if self.queue and self.gang not in ("Kueue", "Volcano"):
+            raise ValueError(_NO_QUEUES)
+        return self
 
 
 class Spec(Model):
@@ -146,6 +173,11 @@ class Spec(Model):
     patch: lists go by their key, and your entry wins."""
     failure_policy: FailurePolicy = FailurePolicy()
     """When to restart and when to give up."""
+    scheduling: Scheduling = Scheduling()
+    """Queues and gangs."""
+    suspend: bool = False
+    """Stops the ranks gracefully and frees their GPUs, until it is false again. That spends no
+    restart, and the deadlines pause."""
     start_deadline_seconds: int | None = Field(default=None, ge=1, le=MAX_INT)
     """Fails the job if its ranks have not started this long after it was created."""
     active_deadline_seconds: int | None = Field(default=None, ge=1, le=MAX_INT)

@@ -5,6 +5,8 @@ from pydantic import ConfigDict, Field
 from rankwise.protocol.messages import FINAL_PHASES, Phase
 from rankwise_operator.api.base import Model
 
+SUSPENDED = "Suspended"  # a phase and a condition, which only the operator can declare
+
 
 class _Written(Model):
     """Built in Python as well as read from JSON, which a later operator may have written."""
@@ -14,7 +16,7 @@ class _Written(Model):
 
 class Condition(_Written):
     type: str
-    """`Running`, `Stalled`, `Succeeded` or `Failed`."""
+    """`Running`, `Stalled`, `Suspended`, `Succeeded` or `Failed`."""
     status: str
     """`True` or `False`."""
     reason: str = ""
@@ -63,16 +65,34 @@ class Progress(_Written):
     steps_per_second: float | None = None
     """Over the latest 10 s, or the latest step if that took longer."""
     goodput: float | None = None
-    """The share of the time since the ranks first started that lay between an attempt's first
-    step and its last."""
+    """The share of the time since the ranks first started, in this placement, that lay between an
+    attempt's first step and its last."""
     metrics: dict[str, float] | None = None
     """The latest values given to `rankwise.report()`."""
 
 
+class Placement(_Written):
+    number: int = 0
+    """How often the job has released all of its pods, for a suspension or after
+    `scheduling.timeoutSeconds`."""
+    incomplete_since: str | None = None
+    """Since when only some of its pods have been on machines."""
+    releasing: bool = False
+    """Whether its pods are being stopped."""
+    retry_time: str | None = None
+    """When it makes new ones, after `scheduling.timeoutSeconds`."""
+    has_stepped: bool = False
+    """Whether an earlier placement took steps, so that `resumeArgs` apply."""
+    suspended_attempt: int = -1
+    """The latest attempt as of the last suspension, or -1."""
+    suspended_seconds: int = 0
+    """For how long it has been suspended, since `startTime` if there is one."""
+
+
 class Status(_Written):
     phase: str = Phase.PENDING.value
-    """`Pending`, `Running`, `Restarting`, `Succeeded` or `Failed`. Later versions may add
-    others."""
+    """`Pending`, `Running`, `Restarting`, `Suspended`, `Succeeded` or `Failed`. Later versions
+    may add others."""
     message: str = ""
     """One line: what is happening, or what is in the way."""
     conditions: list[Condition] = Field(
@@ -101,6 +121,18 @@ class Status(_Written):
     incarnations: str | None = None
     """How many pods each node has had, in runs: `1x3,2x1` is one each for three nodes, then two
     for the fourth. It keeps a replacement from reusing a name."""
+    placement: Placement | None = None
+    """The operator's records of suspensions and of waits for room. Absent until there are any."""
+
+    @property
+    def placed(self) -> Placement:
+        return self.placement or Placement()
+
+    def with_placement(self, **changes: object) -> "Status":
+        placement = self.placed.model_copy(update=changes)
+        return self.model_copy(
+            update={"placement": None if placement == Placement() else placement}
+        )
 
     @property
     def is_final(self) -> bool:

@@ -1,6 +1,5 @@
 """Creates a job's objects, and tells what the API server refused."""
 
-import asyncio
 import json
 import re
 from collections.abc import Sequence
@@ -9,15 +8,16 @@ from dataclasses import dataclass, field
 from rankwise.protocol.config import Variable
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
-from rankwise_operator.controller.kube import ApiError, Kube, path
+from rankwise_operator.api.pod import trainer
+from rankwise_operator.controller.kube import ApiError, Kube, for_each, path
 from rankwise_operator.decide.pods import Pod
-from rankwise_operator.plan import names, objects
+from rankwise_operator.plan import gangs, names, objects
 from rankwise_operator.plan.merge import merge
 from rankwise_operator.plan.objects import NewPod
-from rankwise_operator.plan.profiles import ProfileError, Profiles
-from rankwise_operator.plan.template import pod_template, trainer
+from rankwise_operator.plan.profiles import ProfileError
+from rankwise_operator.plan.site import Site
+from rankwise_operator.plan.template import pod_template
 
-MAX_IN_FLIGHT = 32
 # The API server's own words for a malformed pod. The codes alone do not tell: webhooks and
 # admission policies refuse with 400 and 422 too, and their refusals can be lifted.
 _MALFORMED = re.compile(r'Pod in version "v1" cannot be handled|Pod "[^"]*" is invalid')
@@ -25,52 +25,55 @@ _MALFORMED = re.compile(r'Pod in version "v1" cannot be handled|Pod "[^"]*" is i
 
 @dataclass
 class Creation:
-    prepared: bool = False  # the Service, ConfigMap and Secret exist
+    prepared: bool = False  # all exists that the pods need
     pods: list[Pod] = field(default_factory=list)
     refusal: str | None = None
     is_hopeless: bool = False
 
 
+class _Unavailable(Exception):
+    pass
+
+
 async def create(
-    kube: Kube, job: TrainingJob, token: str, profiles: Profiles, wanted: Sequence[NewPod]
+    kube: Kube, job: TrainingJob, token: str, site: Site, wanted: Sequence[NewPod]
 ) -> Creation:
     creation = Creation()
+
+    async def create_pod(new: NewPod) -> None:
+        creation.pods.append(Pod(await kube.create(objects.pod(job, template, new))))
+
     try:
-        template = await _prepare(kube, job, token, profiles, wanted)
+        template = await _prepare_template(kube, job, site, wanted)
+        await _prepare_the_rest(kube, job, token, site, template)
         creation.prepared = True
-        # Batches start at one pod, so that a refusal costs one request and not thousands.
-        start, size = 0, 1
-        while batch := wanted[start : start + size]:
-            await _create_pods(kube, [objects.pod(job, template, new) for new in batch], creation)
-            start, size = start + size, min(2 * size, MAX_IN_FLIGHT)
-    except ProfileError as error:
+        await for_each(wanted, create_pod)
+    except (ProfileError, _Unavailable) as error:
         creation.refusal = str(error)
     except ApiError as error:
-        if error.status == 409:
-            raise  # what we read is out of date
+        if error.status in (409, 429):
+            raise  # what we read is out of date, or the server is busy
         creation.refusal = f"Kubernetes refused: {error}"
         creation.is_hopeless = bool(_MALFORMED.match(str(error)))
     return creation
 
 
-async def _create_pods(kube: Kube, pods: Sequence[Manifest], creation: Creation) -> None:
-    results = await asyncio.gather(*map(kube.create, pods), return_exceptions=True)
-    creation.pods += [Pod(result) for result in results if not isinstance(result, BaseException)]
-    for result in results:
-        if isinstance(result, BaseException):
-            raise result
-
-
-async def _prepare(
-    kube: Kube, job: TrainingJob, token: str, profiles: Profiles, wanted: Sequence[NewPod]
+async def _prepare_template(
+    kube: Kube, job: TrainingJob, site: Site, wanted: Sequence[NewPod]
 ) -> Manifest:
-    """Makes sure of all that the pods need, and returns the job's stored template."""
+    """Makes sure of the Service and the ConfigMap, and returns the template stored there."""
     namespace, name = job.metadata.namespace, names.stem(job)
     stored = await kube.get(path("ConfigMap", namespace, name))
     template: Manifest | None = stored and json.loads(stored["data"][objects.TEMPLATE_FILE])
+    gang = gangs.of_pod(template) if template else gangs.of_job(job)
+    if gang.kind and not await kube.served(gang.kind, gang.api_versions):
+        raise _Unavailable(
+            f"{gang.name} is not installed: the cluster has no CRD for {gang.kind} in "
+            f"{' or '.join(gang.api_versions)}"
+        )
     service = await kube.get(path("Service", namespace, name))
     if not template:
-        profile = profiles.choose(job)
+        profile = site.profiles.choose(job)
         draft = objects.service(job, pod_template(job, "", profile))
         service = service or await kube.create(draft)
         template = pod_template(job, service["spec"]["clusterIP"], profile)
@@ -79,12 +82,6 @@ async def _prepare(
         # Somebody deleted it, and the running agents still dial its old address.
         address = {"spec": {"clusterIP": _coordinator(template)}}
         service = await kube.create(merge(objects.service(job, template), address))
-    try:
-        await kube.create(objects.secret(job, token))
-    except ApiError as error:
-        # The operator cannot read Secrets, and a full quota refuses even one that exists already.
-        if error.status != 409 and job.status.incarnations is None:
-            raise
     # Node 0's pod, and the port of a profile that has changed since the Service was made.
     for new in (new for new in wanted if new.node == 0):
         spec = objects.service(job, template)["spec"]
@@ -92,6 +89,26 @@ async def _prepare(
         if new.incarnation or service["spec"]["ports"][0]["port"] != spec["ports"][0]["port"]:
             await kube.patch(path("Service", namespace, name), {"spec": spec})
     return template
+
+
+async def _prepare_the_rest(
+    kube: Kube, job: TrainingJob, token: str, site: Site, template: Manifest
+) -> None:
+    is_new = job.status.incarnations is None
+    has_never_run = is_new and job.status.attempt is None
+    for manifest, is_needed in (
+        (objects.secret(job, token), has_never_run),
+        # Not around pods that are running: a policy could cut off what they were talking to.
+        (site.network_policy(job) if is_new else None, is_new),
+        (objects.group(job, template), is_new),
+    ):
+        try:
+            if manifest:
+                await kube.create(manifest)
+        except ApiError as error:
+            # The operator cannot read these, and a full quota refuses even one that exists already.
+            if error.status != 409 and is_needed:
+                raise
 
 
 def _coordinator(template: Manifest) -> str:

@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 async def post_event(kube: Kube, job: TrainingJob, event: Event) -> None:
     """Best effort: status is the record."""
     name, namespace, now = job.metadata.name, job.metadata.namespace, times.show(time.time())
-    logger.info("%s/%s: %s: %s", namespace, name, event.reason, event.message)
+    logger.info("%s: %s", event.reason, event.message)
     subject = {"apiVersion": API_VERSION, "kind": KIND, "name": name, "namespace": namespace}
     manifest = {
         "apiVersion": "v1",
@@ -33,4 +33,4 @@ async def post_event(kube: Kube, job: TrainingJob, event: Event) -> None:
     try:
         await kube.create(manifest)
     except ApiError as error:
-        logger.warning("%s/%s: cannot post an event: %s", namespace, name, error)
+        logger.warning("cannot post an event: %s", error)

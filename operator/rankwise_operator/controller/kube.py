@@ -1,13 +1,28 @@
 """The API server, in plain JSON. The typed client would refuse pod fields newer than itself."""
 
+import asyncio
 import json
 import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import TypeVar
 
+import aiohttp
 from kubernetes.aio import client, config
 
-from rankwise_operator.api.base import API_VERSION, KIND, PLURAL, Manifest
+from rankwise_operator.api.base import API_VERSION, KIND, Manifest
+from rankwise_operator.controller.metrics import API_ERRORS
+
+T = TypeVar("T")
 
 TIMEOUT_SECONDS = 30
+MAX_IN_FLIGHT = 32  # for one job
+# Parsing a page holds up every other job.
+PAGE_SIZE = 500
+# After this many answers of 429, a request fails, and its pass backs off.
+MAX_THROTTLINGS = 4
+
+_JSON = "application/json"
+_ONLY_METADATA = f"{_JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 
 
 class ApiError(Exception):
@@ -18,6 +33,8 @@ class ApiError(Exception):
 
 async def load_configuration() -> client.Configuration:
     configuration = client.Configuration()
+    # So that a few large jobs behind a slow webhook leave connections for the others.
+    configuration.connection_pool_maxsize = 32 * MAX_IN_FLIGHT
     if "KUBERNETES_SERVICE_HOST" in os.environ:
         config.load_incluster_config(configuration)
     else:
@@ -25,34 +42,73 @@ async def load_configuration() -> client.Configuration:
     return configuration
 
 
-def path(kind: str, namespace: str | None, name: str = "") -> str:
-    root, plural = (f"/apis/{API_VERSION}", PLURAL) if kind == KIND else ("/api/v1", f"{kind}s")
-    return f"{root}/namespaces/{namespace}/{plural.lower()}/{name}".rstrip("/")
+def path(kind: str, namespace: str | None, name: str = "", api_version: str = "v1") -> str:
+    """Without a namespace, it covers them all."""
+    api_version = API_VERSION if kind == KIND else api_version
+    root = f"/apis/{api_version}" if "/" in api_version else f"/api/{api_version}"
+    plural = (f"{kind[:-1]}ies" if kind.endswith("y") else f"{kind}s").lower()
+    return "/".join(filter(None, [root, namespace and f"namespaces/{namespace}", plural, name]))
+
+
+async def for_each(items: Sequence[T], act: Callable[[T], Awaitable[object]]) -> None:
+    """Batches start at one, so that a refusal costs one request and not thousands."""
+    start, size = 0, 1
+    while batch := items[start : start + size]:
+        for result in await asyncio.gather(*map(act, batch), return_exceptions=True):
+            if isinstance(result, BaseException):
+                raise result
+        start, size = start + size, min(2 * size, MAX_IN_FLIGHT)
 
 
 class Kube:
-    def __init__(self, api: client.ApiClient) -> None:
-        self._api = api
+    def __init__(self, api: client.ApiClient, guard: Callable[[], None] = lambda: None) -> None:
+        """`guard` is called before each request, and can raise to prevent it."""
+        self._api, self._guard = api, guard
 
     async def get(self, where: str) -> Manifest | None:
         return await self._if_it_exists("GET", where)
 
     async def items(self, where: str, **query: str) -> list[Manifest]:
-        return list((await self._call("GET", where, None, query))["items"])
+        return [_slim(item) async for item in self._list(where, query, _JSON)]
+
+    async def metadata(self, where: str, **query: str) -> AsyncIterator[Manifest]:
+        async for item in self._list(where, query, _ONLY_METADATA):
+            yield item["metadata"]
+
+    async def served(self, kind: str, api_versions: Sequence[str]) -> str | None:
+        """The first of these in which the cluster has that kind."""
+        for version in api_versions:
+            found = await self.get(f"/apis/{version}")
+            if found and any(it["kind"] == kind for it in found["resources"]):
+                return version
+        return None
 
     async def create(self, manifest: Manifest) -> Manifest:
-        where = path(manifest["kind"], manifest["metadata"]["namespace"])
-        return await self._call("POST", where, manifest, {"fieldValidation": "Strict"})
+        namespace = manifest["metadata"]["namespace"]
+        where = path(manifest["kind"], namespace, api_version=manifest["apiVersion"])
+        return _slim(await self._call("POST", where, manifest, {"fieldValidation": "Strict"}))
 
-    async def replace(self, where: str, manifest: Manifest) -> None:
-        await self._call("PUT", where, manifest)
+    async def replace(self, where: str, manifest: Manifest) -> Manifest:
+        return await self._call("PUT", where, manifest)
 
     async def patch(self, where: str, patch: Manifest) -> None:
         await self._if_it_exists("PATCH", where, patch)
 
-    async def delete(self, where: str, uid: str, grace: int | None = None) -> None:
+    async def delete(self, where: str, uid: str | None = None, grace: int | None = None) -> None:
         options = {"preconditions": {"uid": uid}, "propagationPolicy": "Background"}
         await self._if_it_exists("DELETE", where, options | {"gracePeriodSeconds": grace})
+
+    async def _list(
+        self, where: str, query: dict[str, str], accept: str
+    ) -> AsyncIterator[Manifest]:
+        query = query | {"limit": str(PAGE_SIZE)}
+        while True:
+            page = await self._call("GET", where, None, query, accept)
+            for item in page["items"] or []:
+                yield item
+            if not (more := page["metadata"].get("continue")):
+                return
+            query["continue"] = more
 
     async def _if_it_exists(
         self, method: str, where: str, body: Manifest | None = None
@@ -65,23 +121,46 @@ class Kube:
             raise
 
     async def _call(
-        self, method: str, where: str, body: Manifest | None, query: dict[str, str] | None = None
+        self,
+        method: str,
+        where: str,
+        body: Manifest | None,
+        query: dict[str, str] | None = None,
+        accept: str = _JSON,
     ) -> Manifest:
-        content = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        content = "application/merge-patch+json" if method == "PATCH" else _JSON
         request = await self._api.param_serialize(
             method,
             where,
             query_params=list((query or {}).items()),
-            header_params={"Accept": "application/json", "Content-Type": content},
+            header_params={"Accept": accept, "Content-Type": content},
             body=body,
             auth_settings=["BearerToken"],
         )
-        response = await self._api.call_api(*request, _request_timeout=TIMEOUT_SECONDS)
-        data = await response.read()
-        if response.status < 300:
-            return dict(json.loads(data))
+        for tries in range(1, MAX_THROTTLINGS + 1):
+            self._guard()
+            try:
+                response = await self._api.call_api(*request, _request_timeout=TIMEOUT_SECONDS)
+                data = await response.read()
+            except (aiohttp.ClientError, TimeoutError):
+                API_ERRORS.labels("none").inc()
+                raise
+            if response.status < 300:
+                return dict(json.loads(data))
+            if response.status != 404:
+                API_ERRORS.labels(response.status).inc()
+            if response.status != 429 or tries == MAX_THROTTLINGS:
+                break
+            wait = response.headers.get("Retry-After", "")
+            await asyncio.sleep(min(int(wait), TIMEOUT_SECONDS) if wait.isdecimal() else tries)
         try:
             message = json.loads(data)["message"]
         except (ValueError, KeyError):  # from a proxy on the way
             message = f"{response.status} {response.reason}"
         raise ApiError(response.status, message)
+
+
+def _slim(manifest: Manifest) -> Manifest:
+    """Nothing here reads the record of who set which field, which is half of a pod."""
+    manifest["metadata"].pop("managedFields", None)
+    return manifest

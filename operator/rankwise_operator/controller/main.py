@@ -1,30 +1,29 @@
 """`rankwise-operator`."""
 
 import asyncio
+import contextlib
 import logging
+import re
 import secrets
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import aiohttp
 import typer
 import yaml
-from kubernetes.aio.client import ApiClient
 from kubernetes.aio.config import ConfigException
 
-from rankwise import __version__
-from rankwise_operator.api.base import API_VERSION
-from rankwise_operator.controller.kube import ApiError, Kube, load_configuration
-from rankwise_operator.controller.queue import WorkQueue
-from rankwise_operator.controller.reconcile import Reconciler
-from rankwise_operator.controller.watches import watch
-from rankwise_operator.plan.profiles import ProfileError, Profiles
+from rankwise_operator.api.base import DNS_NAME
+from rankwise_operator.controller import logs, service
+from rankwise_operator.controller.kube import ApiError
+from rankwise_operator.controller.lease import LeaseLost
+from rankwise_operator.controller.logs import LogFormat
+from rankwise_operator.plan.profiles import ProfileError
+from rankwise_operator.plan.site import Site
 
 logger = logging.getLogger(__name__)
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-
-CRD_WAIT_SECONDS = 10
 
 
 @app.command()
@@ -35,49 +34,54 @@ def main(
     ] = None,
     values: Annotated[
         Path | None,
-        typer.Option(exists=True, dir_okay=False, help="The chart's values, for their profiles."),
+        typer.Option(
+            exists=True, dir_okay=False, help="The chart's values, for profiles and networkPolicy."
+        ),
     ] = None,
-    health_port: Annotated[int, typer.Option(help="Serves /healthz; 0 for none.")] = 0,
+    namespace: Annotated[
+        list[str] | None, typer.Option(help="One to work in; may be repeated. By default all.")
+    ] = None,
+    lease: Annotated[
+        str | None, typer.Option(metavar="NAMESPACE/NAME", help="Works only while it holds this.")
+    ] = None,
+    identity: Annotated[
+        str | None, typer.Option(help="This replica's name in the Lease. By default a random one.")
+    ] = None,
+    health_port: Annotated[int, typer.Option(help="Serves /healthz and /metrics; 0 for none.")] = 0,
     health_host: Annotated[str, typer.Option(help="The address for that.")] = "127.0.0.1",
+    log_format: LogFormat = LogFormat.TEXT,
     debug: Annotated[bool, typer.Option("--debug", help="Logs tracebacks and more.")] = False,
 ) -> None:
     """Runs the Rankwise operator, under the pod's service account or else KUBECONFIG."""
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("rankwise_operator").setLevel(logging.DEBUG if debug else logging.INFO)
+    logs.set_up(log_format, debug)
+    if lease is not None and not re.fullmatch(f"{DNS_NAME}/{DNS_NAME}", lease):
+        raise typer.BadParameter("expected NAMESPACE/NAME", param_hint="--lease")
+    for name in namespace or []:
+        if not re.fullmatch(DNS_NAME, name):
+            raise typer.BadParameter(f"{name!r} is no namespace's name", param_hint="--namespace")
     if not key_file:
         logger.warning("no --key-file: after a restart, running jobs will show less detail")
-    key = key_file.read_bytes() if key_file else secrets.token_bytes()
-    host = f"[{health_host}]" if ":" in health_host else health_host
+    lease_namespace, _, lease_name = (lease or "").partition("/")
     try:
-        profiles = (
-            Profiles.from_values(yaml.safe_load(values.read_bytes())) if values else Profiles()
+        options = service.Options(
+            key_file.read_bytes() if key_file else secrets.token_bytes(),
+            Site.from_values(yaml.safe_load(values.read_bytes())) if values else Site(),
+            namespace or [],
+            (health_host, health_port) if health_port else None,
+            (lease_namespace, lease_name, identity or secrets.token_hex(8)) if lease else None,
         )
-        asyncio.run(
-            _run(key, profiles, f"http://{host}:{health_port}/healthz" if health_port else None)
-        )
+        with contextlib.suppress(asyncio.CancelledError):  # by SIGTERM
+            asyncio.run(service.run(options))
     except (ProfileError, yaml.YAMLError) as error:
-        sys.exit(f"{values}: {error}")
+        _fail(f"{values}: {error}")
     except ConfigException as error:
-        sys.exit(f"no cluster to talk to; run this in a pod or set KUBECONFIG ({error})")
+        _fail(f"no cluster to talk to; run this in a pod or set KUBECONFIG ({error})")
     except (aiohttp.ClientError, ApiError) as error:
-        sys.exit(f"cannot use the cluster: {error}")
+        _fail(f"cannot use the cluster: {error}")
+    except LeaseLost as error:
+        _fail(f"stopping: {error}")
 
 
-async def _run(key: bytes, profiles: Profiles, health_url: str | None) -> None:
-    configuration = await load_configuration()
-    async with ApiClient(configuration) as api:
-        kube = Kube(api)
-        await _wait_for_crd(kube)
-        reconciler = Reconciler(kube, key, profiles, wake=lambda job: queue.wake(job))
-        queue: WorkQueue = WorkQueue(reconciler.reconcile)
-        logger.info("rankwise-operator %s is watching all namespaces", __version__)
-        await watch(configuration, queue.wake, health_url)
-
-
-async def _wait_for_crd(kube: Kube) -> None:
-    """kopf looks for it only once, and would watch nothing for ever."""
-    for _ in range(CRD_WAIT_SECONDS):
-        if await kube.get(f"/apis/{API_VERSION}"):
-            return
-        await asyncio.sleep(1)
-    raise ApiError(404, "the TrainingJob CRD is not installed; apply the files in crds/")
+def _fail(message: str) -> NoReturn:
+    logger.error("%s", message)
+    sys.exit(1)

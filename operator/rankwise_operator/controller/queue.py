@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import logging
 import math
+import random
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextvars import ContextVar
 from typing import NamedTuple
 
 logger = logging.getLogger(__name__)
@@ -13,6 +15,12 @@ logger = logging.getLogger(__name__)
 # Wake-ups come in bursts, one for each pod. This gap makes one pass out of many.
 MIN_GAP_SECONDS = 0.05
 MAX_BACKOFF_SECONDS = 30.0
+# A conflict or a dropped connection is routine, until it has come back often enough for this.
+WARNING_BACKOFF_SECONDS = 1.0
+# Thousands at once, as after a start, would only time out while they wait for a connection.
+MAX_PASSES = 32
+# A pass that takes longer, such as a huge job's or one behind a slow webhook, gives up its turn.
+TURN_SECONDS = 1.0
 
 
 class Key(NamedTuple):
@@ -23,6 +31,9 @@ class Key(NamedTuple):
         return f"{self.namespace}/{self.name}"
 
 
+CURRENT_JOB: ContextVar[Key | None] = ContextVar("CURRENT_JOB", default=None)
+
+
 class WorkQueue:
     """`work` returns the seconds until it wants to run again, which may be infinite."""
 
@@ -30,6 +41,12 @@ class WorkQueue:
         self._work = work
         self._woken: dict[Key, asyncio.Event] = {}
         self._tasks: set[asyncio.Task[None]] = set()
+        self._turns = asyncio.Semaphore(MAX_PASSES)
+
+    @property
+    def depth(self) -> int:
+        """How many jobs are waiting for a pass."""
+        return sum(woken.is_set() for woken in self._woken.values())
 
     def wake(self, key: Key) -> None:
         if key not in self._woken:
@@ -41,16 +58,21 @@ class WorkQueue:
 
     async def _serve(self, key: Key) -> None:
         woken, backoff = self._woken[key], MIN_GAP_SECONDS
+        CURRENT_JOB.set(key)
         while True:
-            woken.clear()
-            began = time.monotonic()
+            woken.set()
             try:
-                delay, backoff = await self._work(key), MIN_GAP_SECONDS
+                async with self._turn():
+                    woken.clear()
+                    began = time.monotonic()
+                    delay, backoff = await self._work(key), MIN_GAP_SECONDS
             except Exception as error:
                 backoff = min(2 * backoff, MAX_BACKOFF_SECONDS)
-                logger.warning("%s: trying again in %.1f s after %r", key, backoff, error)
-                logger.debug("%s: the traceback", key, exc_info=True)
-                await asyncio.sleep(backoff)
+                if backoff >= WARNING_BACKOFF_SECONDS:
+                    logger.warning("trying again within %.1f s after %r", backoff, error)
+                logger.debug("a pass failed", exc_info=True)
+                woken.set()
+                await asyncio.sleep(backoff * random.uniform(0.5, 1))
                 continue
             # A large job's passes are slow, and get at most half of the time.
             gap = min(max(MIN_GAP_SECONDS, time.monotonic() - began), 1.0)
@@ -61,3 +83,11 @@ class WorkQueue:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(None if delay == math.inf else delay - gap):
                     await woken.wait()
+
+    @contextlib.asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        await self._turns.acquire()
+        with contextlib.ExitStack() as turn:
+            turn.callback(self._turns.release)
+            turn.callback(asyncio.get_running_loop().call_later(TURN_SECONDS, turn.close).cancel)
+            yield

@@ -13,27 +13,27 @@ from rankwise.text import one_line
 from rankwise_operator.api import problems
 from rankwise_operator.api.base import KIND, Manifest
 from rankwise_operator.api.job import TrainingJob
-from rankwise_operator.api.status import Status
+from rankwise_operator.api.status import SUSPENDED, Status
+from rankwise_operator.controller import removal
 from rankwise_operator.controller.creation import Creation, create
 from rankwise_operator.controller.events import post_event
-from rankwise_operator.controller.kube import ApiError, Kube, path
+from rankwise_operator.controller.kube import Kube, for_each, path
+from rankwise_operator.controller.metrics import JOBS
+from rankwise_operator.controller.observers import Observers
 from rankwise_operator.controller.queue import Key
-from rankwise_operator.decide import endings, incarnations, obstacles, silences
+from rankwise_operator.decide import endings, incarnations, obstacles, placements, silences
 from rankwise_operator.decide import status as statuses
-from rankwise_operator.decide.cleanup import cleanup
-from rankwise_operator.decide.pods import Pod, current, owned
+from rankwise_operator.decide.pods import Pod, current, orphaned, owned
 from rankwise_operator.decide.replacement import vacancies
 from rankwise_operator.decide.status import Event
 from rankwise_operator.observer import Observer
 from rankwise_operator.plan import command, names, objects
 from rankwise_operator.plan.merge import merge
-from rankwise_operator.plan.profiles import Profiles
-from rankwise_operator.plan.template import coordinator_port, overruled
+from rankwise_operator.plan.site import Site
+from rankwise_operator.plan.template import overruled
 
 logger = logging.getLogger(__name__)
 
-# kopf does not report what was deleted while a watch was down, so unfinished jobs are swept.
-SWEEP_SECONDS = 60.0
 # Nothing announces a raised quota or a new event.
 BLOCKED_SECONDS = 5.0
 
@@ -46,61 +46,71 @@ class _Step:
 
 
 class Reconciler:
-    def __init__(
-        self, kube: Kube, key: bytes, profiles: Profiles, wake: Callable[[Key], None]
-    ) -> None:
-        self._kube, self._key, self._profiles, self._wake = kube, key, profiles, wake
-        self._observers: dict[Key, tuple[str, Observer]] = {}
+    def __init__(self, kube: Kube, key: bytes, site: Site, wake: Callable[[Key], None]) -> None:
+        self._kube, self._key, self._site = kube, key, site
+        self._observers = Observers(wake)
 
     async def reconcile(self, key: Key) -> float:
         """Returns the seconds until the next pass is due."""
-        try:
-            return await self._pass(key) - time.time()
-        except ApiError as error:
-            if error.status == 409:  # somebody else wrote first
-                return 0.0
-            raise
-
-    async def _pass(self, key: Key) -> float:
         stored = await self._kube.get(path(KIND, *key))
-        if not stored or "deletionTimestamp" in stored["metadata"]:
-            self._forget(key)
+        stored = None if stored and "deletionTimestamp" in stored["metadata"] else stored
+        uid, selector = stored and stored["metadata"]["uid"], f"{names.JOB_LABEL}={key.name}"
+        listed = await self._kube.items(path("Pod", key.namespace), labelSelector=selector)
+        await removal.let_go(self._kube, key.namespace, orphaned(listed, uid or None))
+        if not stored:
+            self._observers.forget(key)
+            JOBS.forget(key)
             return math.inf
         try:
             job = TrainingJob.model_validate(stored)
         except ValidationError as error:
             await self._report_unreadable(key, stored, error)
             return math.inf
-        selector = f"{names.UID_LABEL}={names.uid(job)}"
-        listed = await self._kube.items(path("Pod", key.namespace), labelSelector=selector)
-        pods, now = owned(listed, names.uid(job)), time.time()
-        if job.status.is_final:
-            step = _Step(
-                job.status.model_copy(update={"observed_generation": job.metadata.generation})
-            )
-        else:
-            pods = await self._give_up_on_lost(key, job, pods)
-            step = await self._advance(key, job, pods, now)
+        pods = await self._give_up_on_lost(key, job, owned(listed, names.uid(job)))
+        now = time.time()
+        step = await self._step(key, job, _in_placement(job, pods), now)
         if step.status != job.status:
             await self._write_status(key, stored, step.status)
+            JOBS.count(key, job.status, step.status)
             for event in (*step.events, *statuses.events(job.status, step.status)):
                 await post_event(self._kube, job, event)
-        if step.status.is_final:
-            self._forget(key)
-        tidy_at = await self._tidy(key, job.model_copy(update={"status": step.status}), pods, now)
-        return min(step.again_at, tidy_at)
+        job = job.model_copy(update={"status": step.status})
+        JOBS.note(key, job, pods)
+        if job.status.is_final:
+            self._observers.forget(key)
+        return min(step.again_at, await removal.tidy(self._kube, job, pods, now)) - time.time()
 
     async def _give_up_on_lost(self, key: Key, job: TrainingJob, pods: list[Pod]) -> list[Pod]:
         """The pods, with a mark on those that are to be replaced."""
-        observer, marked = self._observe(key, job, current(pods).get(0)), {}
+        latest, marked = current(_in_placement(job, pods)), {}
+        observer = self._observe(key, job, latest.get(0))
         if not observer or not observer.has_tried:
             return pods
         report = observer.report if observer.is_connected else None
-        for pod, reason in silences.lost(current(pods), report):
+        for pod, reason in silences.lost(latest, report):
             mark = {"metadata": {"annotations": {names.GIVEN_UP_ANNOTATION: reason}}}
             await self._kube.patch(path("Pod", key.namespace, pod.name), mark)
             marked[pod.name] = Pod(merge(pod.manifest, mark))
         return [marked.get(pod.name, pod) for pod in pods]
+
+    async def _step(self, key: Key, job: TrainingJob, pods: list[Pod], now: float) -> _Step:
+        """Each write of status brings another pass."""
+        status = job.status
+        if status.is_final:
+            return _Step(statuses.unchanged(job))
+        if status.placed.releasing:
+            return await self._release(job, pods, now)
+        if status.phase == SUSPENDED:
+            return _Step((placements.at_rest if job.spec.suspend else placements.resume)(job, now))
+        return await self._advance(key, job, pods, now)
+
+    async def _release(self, job: TrainingJob, pods: list[Pod], now: float) -> _Step:
+        status, gone_at = placements.releasing(job, pods, now), placements.gone_at(job, pods)
+        # The pods may go along with their group, so what they had to tell is written first.
+        if status != job.status or now < gone_at:
+            return _Step(status, max(gone_at, now))
+        await removal.dissolve(self._kube, job, pods)
+        return _Step(placements.released(job, now))
 
     async def _advance(self, key: Key, job: TrainingJob, pods: list[Pod], now: float) -> _Step:
         observer = self._observe(key, job, current(pods).get(0))
@@ -108,6 +118,8 @@ class Reconciler:
         notes = [pod.note for pod in pods if pod.note]
         history = statuses.gather_history(job.status, notes, heard)
         ending = endings.from_agents(notes, heard, history) or endings.from_false_starts(job, pods)
+        if job.spec.suspend and not ending:
+            return _Step(placements.suspend(job, history, now))
         if job.status.incarnations is None and (mistake := command.mistake(job.spec)):
             ending = endings.from_mistake(mistake)
         if ending:
@@ -119,7 +131,10 @@ class Reconciler:
         deadline = endings.deadline(job, has_started=report.history.attempt >= 0)
         if deadline and now >= deadline[0]:
             return _Step(statuses.ended(job, deadline[1], history, now))
-        step = await self._keep_running(job, pods, report, now)
+        if now < placements.retry_at(job):
+            step = _Step(statuses.unchanged(job), placements.retry_at(job))
+        else:
+            step = await self._keep_running(job, pods, report, now)
         return dataclasses.replace(
             step, again_at=min(step.again_at, deadline[0] if deadline else math.inf)
         )
@@ -129,34 +144,38 @@ class Reconciler:
     ) -> _Step:
         waiting = vacancies(job, pods, report.history)
         creation = Creation(prepared=job.status.incarnations is not None)
-        if due := [vacancy.pod for vacancy in waiting if vacancy.not_before <= now]:
-            creation = await create(
-                self._kube, job, names.token(job, self._key), self._profiles, due
-            )
+        if due := [vacancy for vacancy in waiting if vacancy.not_before <= now]:
+            in_the_way = [vacancy.in_the_way for vacancy in due if vacancy.in_the_way]
+            await for_each(in_the_way, lambda pod: removal.clear_away(self._kube, pod))
+            token, wanted = names.token(job, self._key), [vacancy.pod for vacancy in due]
+            creation = await create(self._kube, job, token, self._site, wanted)
         if creation.refusal and creation.is_hopeless and report.history.attempt < 0:
             ending = endings.from_mistake(creation.refusal)
             return _Step(statuses.ended(job, ending, report.history, now))
         latest = current(pods + creation.pods)
         await self._pass_on_policy(job, latest.get(0))
 
-        events, running = [], report.phase == Phase.RUNNING
-        if (
-            obstacle := None
-            if running
-            else creation.refusal or await self._obstacle(latest.values())
-        ):
-            report = dataclasses.replace(report, message=obstacle)
+        queue = obstacle = None
+        if report.phase != Phase.RUNNING:
+            queue = obstacles.queue(job, latest.values())
+            obstacle = creation.refusal or queue or await self._obstacle(latest.values())
+            report = dataclasses.replace(report, message=obstacle or report.message)
         status = statuses.ongoing(job, report, now)
-        if obstacle and status.message != job.status.message:
-            events.append(Event("Blocked", status.message, warning=True))
+        status = placements.watch_for_gaps(job, status, latest.values(), now)
+        if now >= (timeout_at := placements.timeout_at(job, status)):
+            return _Step(placements.requeue(job, report, latest.values(), now))
         if creation.prepared:
             counts = incarnations.count(job, latest.values())
             status = status.model_copy(update={"incarnations": incarnations.encode(counts)})
-        if job.status.observed_generation is None:
+
+        events, due_at = [], [timeout_at, *(it.not_before for it in waiting if it.not_before > now)]
+        if obstacle and status.message != job.status.message:
+            events.append(Event("Queued" if queue else "Blocked", status.message, not queue))
+        if creation.prepared and job.status.incarnations is None:
             events += [Event("Overruled", text, warning=True) for text in overruled(job)]
-        sweep_at = now + (SWEEP_SECONDS if running and not creation.refusal else BLOCKED_SECONDS)
-        later = [vacancy.not_before for vacancy in waiting if vacancy.not_before > now]
-        return _Step(status, min([sweep_at, *later]), tuple(events))
+        if creation.refusal or obstacles.unexplained(latest.values()):
+            due_at.append(now + BLOCKED_SECONDS)
+        return _Step(status, min(due_at), tuple(events))
 
     async def _obstacle(self, pods: Iterable[Pod]) -> str | None:
         if found := obstacles.obstacle(pods):
@@ -176,21 +195,6 @@ class Reconciler:
             where = path("Pod", job.metadata.namespace, first.name)
             await self._kube.patch(where, {"metadata": {"annotations": wanted}})
 
-    async def _tidy(self, key: Key, job: TrainingJob, pods: list[Pod], now: float) -> float:
-        chores = cleanup(job, pods, now)
-        for pod in chores.end:
-            where = path("Pod", key.namespace, pod.name)
-            await self._kube.patch(where, {"spec": {"activeDeadlineSeconds": 1}})
-        for pod in chores.delete:
-            where = path("Pod", key.namespace, pod.name)
-            # The next attempt waits no longer than this for its ranks. Zero would not wait at all.
-            grace = max(job.spec.failure_policy.stop_grace_seconds, 1) if pod.given_up else None
-            await self._kube.delete(where, pod.manifest["metadata"]["uid"], grace)
-        if chores.delete_job:
-            logger.info("%s: deleting it after ttlSecondsAfterFinished", key)
-            await self._kube.delete(path(KIND, *key), names.uid(job))
-        return chores.again_at
-
     async def _write_status(self, key: Key, stored: Manifest, status: Status) -> None:
         """It carries the version that was read, so a stale pass cannot undo an outcome."""
         await self._kube.replace(
@@ -202,24 +206,13 @@ class Reconciler:
         text = f"the operator cannot read this job: {'; '.join(problems.describe(error))}"
         message = one_line(text, statuses.STATUS_MESSAGE_BYTES)
         if stored.get("status", {}).get("message") != message:
-            logger.warning("%s: %s", key, message)
+            logger.warning("%s", message)
             await self._kube.patch(f"{path(KIND, *key)}/status", {"status": {"message": message}})
 
     def _observe(self, key: Key, job: TrainingJob, first: Pod | None) -> Observer | None:
-        """Node 0's observer. An ended pod's stays until it is replaced, for its last report."""
-        pod_uid = first.manifest["metadata"]["uid"] if first else None
-        if key in self._observers:
-            followed, observer = self._observers[key]
-            if followed == pod_uid:
-                return observer
-            self._forget(key)
-        if first and pod_uid and first.is_running and (address := first.status.get("podIP")):
-            port, token = coordinator_port(first.manifest), names.token(job, self._key)
-            observer = Observer(address, port, token, lambda: self._wake(key))
-            self._observers[key] = pod_uid, observer
-            return observer
-        return None
+        is_live = not (job.status.is_final or job.status.placed.releasing)
+        return self._observers.follow(key, first if is_live else None, names.token(job, self._key))
 
-    def _forget(self, key: Key) -> None:
-        if key in self._observers:
-            self._observers.pop(key)[1].close()
+
+def _in_placement(job: TrainingJob, pods: Iterable[Pod]) -> list[Pod]:
+    return [pod for pod in pods if pod.placement == job.status.placed.number]

@@ -1,19 +1,17 @@
-"""kopf's part: it watches jobs and their pods, and does nothing but wake their keys."""
+"""kopf's part: it watches jobs and their pods, and does nothing but tell the ledger."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, cast
 
 import kopf
 from kubernetes.aio.client import Configuration
 
-from rankwise_operator.api.base import GROUP, PLURAL, VERSION
-from rankwise_operator.controller.queue import Key
+from rankwise_operator.api.base import GROUP, KIND, PLURAL, VERSION
+from rankwise_operator.controller.ledger import Ledger
 from rankwise_operator.plan.names import JOB_LABEL
 
 
-async def watch(
-    configuration: Configuration, wake: Callable[[Key], None], health_url: str | None
-) -> None:
+async def watch(configuration: Configuration, ledger: Ledger, namespaces: Sequence[str]) -> None:
     """Returns when the process is told to stop, or when a watch has failed for good."""
     registry = kopf.OperatorRegistry()
 
@@ -31,19 +29,19 @@ async def watch(
         )
 
     @kopf.on.event(GROUP, VERSION, PLURAL, registry=registry)
-    async def job_changed(meta: kopf.Meta, **_: Any) -> None:
-        wake(Key(meta["namespace"], meta["name"]))
+    async def job_changed(event: kopf.RawEvent, **_: Any) -> None:
+        ledger.hear(KIND, event["object"]["metadata"], event["type"] == "DELETED")
 
     @kopf.on.event("", "v1", "pods", labels={JOB_LABEL: kopf.PRESENT}, registry=registry)
-    async def pod_changed(meta: kopf.Meta, **_: Any) -> None:
-        wake(Key(meta["namespace"], meta["labels"][JOB_LABEL]))
+    async def pod_changed(event: kopf.RawEvent, **_: Any) -> None:
+        ledger.hear("Pod", event["object"]["metadata"], event["type"] == "DELETED")
 
     await kopf.operator(
         registry=registry,
         settings=_settings(),
-        clusterwide=True,
+        clusterwide=not namespaces,
+        namespaces=namespaces,
         standalone=True,
-        liveness_endpoint=health_url,
         # By default kopf looks up the user's name, and a container's user has none.
         identity=cast(Any, "rankwise-operator"),
     )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rankwise.protocol.messages import Phase
 from rankwise_operator.api.job import TrainingJob
@@ -23,31 +23,51 @@ class Cleanup:
 
 
 def cleanup(job: TrainingJob, pods: Sequence[Pod], now: float) -> Cleanup:
+    """`pods` are those of every placement."""
     status, ttl = job.status, job.spec.ttl_seconds_after_finished
+    if status.placed.releasing:
+        return _free(pods)
     if not status.completion_time:
-        previous, older = superseded(pods)
-        # Not only once it has a successor, which may need the quota that its sidecar holds.
-        spent = [it for it in current(pods).values() if it.has_ended and now >= it.explained_at]
-        # No kubelet is going to end these.
-        stranded = [
-            it
-            for it in pods
-            if it.holds_resources and (it.given_up or (it in previous and not it.machine))
-        ]
-        ending = [it for it in previous + spent if it not in stranded]
-        return Cleanup(_to_end(ending), _to_delete(older + stranded))
+        return _keep_up(job, pods, now)
     finished = times.parse(status.completion_time)
     expiry = math.inf if ttl is None else finished + ttl
     if now >= expiry:
         return Cleanup(delete_job=True)
-    lingering = [pod for pod in pods if pod.holds_resources]
     patience = finished + SUCCESS_GRACE_SECONDS
-    if status.phase == Phase.SUCCEEDED and lingering and now < patience:
+    is_lingering = any(pod.holds_resources for pod in pods)
+    if status.phase == Phase.SUCCEEDED and is_lingering and now < patience:
         return Cleanup(again_at=min(patience, expiry))
+    return replace(_free(pods), again_at=expiry)
+
+
+def _keep_up(job: TrainingJob, everything: Sequence[Pod], now: float) -> Cleanup:
+    number = job.status.placed.number
+    pods = [it for it in everything if it.placement == number]
+    previous, older = superseded(pods)
+    # Not only once it has a successor, which may need the quota that its sidecar holds.
+    ended = [it for it in current(pods).values() if it.has_ended]
+    spent = [it for it in ended if now >= it.explained_at]
+    again_at = min((it.explained_at for it in ended if now < it.explained_at), default=math.inf)
+    # No kubelet is going to end these.
+    stranded = [
+        it
+        for it in pods
+        if it.holds_resources and (it.given_up or (it in previous and not it.machine))
+    ]
+    # An earlier placement's logs are kept until there are new ones.
+    has_logs = any(it.has_logs for it in pods)
+    released = [
+        it for it in everything if it.placement < number and (has_logs or it.holds_resources)
+    ]
+    ending = [it for it in previous + spent if it not in stranded]
+    return Cleanup(_to_end(ending), _to_delete(older + stranded + released), again_at=again_at)
+
+
+def _free(pods: Sequence[Pod]) -> Cleanup:
+    lingering = [pod for pod in pods if pod.holds_resources]
     return Cleanup(
         end=_to_end([pod for pod in lingering if pod.has_logs and not pod.given_up]),
         delete=_to_delete([pod for pod in lingering if pod.given_up or not pod.has_logs]),
-        again_at=expiry,
     )
 
 

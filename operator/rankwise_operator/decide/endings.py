@@ -55,18 +55,27 @@ def from_false_starts(job: TrainingJob, pods: Sequence[Pod]) -> Ending | None:
     return None
 
 
+def from_lost_attempt(job: TrainingJob, history: History, verdict: Verdict) -> Ending | None:
+    """For an attempt that no coordinator is going to settle."""
+    objection = history.objection_to_retry(verdict, job.spec.failure_policy.for_worker())
+    if objection:
+        return Ending(Phase.FAILED, verdict.cause, f"{objection}: {verdict}", verdict)
+    return None
+
+
 def deadline(job: TrainingJob, has_started: bool) -> tuple[float, Ending] | None:
     """The deadline that applies now, and the end that it would bring."""
     spec, status = job.spec, job.status
+    allowance = status.placed.suspended_seconds + _ROUNDING
     if status.start_time and (limit := spec.active_deadline_seconds):
         message = f"stopped after activeDeadlineSeconds, {limit} s"
         ending = Ending(Phase.FAILED, "ActiveDeadlineExceeded", message)
-        return times.parse(status.start_time) + limit + _ROUNDING, ending
+        return times.parse(status.start_time) + limit + allowance, ending
     created = job.metadata.creation_timestamp
     if not has_started and created and (limit := spec.start_deadline_seconds):
         message = f"not started within startDeadlineSeconds, {limit} s: {status.message}"
         ending = Ending(Phase.FAILED, "StartDeadlineExceeded", message.removesuffix(": "))
-        return times.parse(created) + limit + _ROUNDING, ending
+        return times.parse(created) + limit + allowance, ending
     return None
 
 

@@ -28,7 +28,8 @@ def explain_loss(pod: Pod) -> Verdict:
 
 def _diagnose(pod: Pod) -> tuple[str, str]:
     end, container, who = pod.termination, pod.container, f"pod {pod.name}"
-    disruption = pod.condition("DisruptionTarget")
+    # The first is Kueue's.
+    disruption = pod.condition("TerminationTarget") or pod.condition("DisruptionTarget")
     if pod.status.get("reason") == "Evicted":
         words = pod.status.get("message", "")
         if _OWN_MEMORY.search(words):

@@ -1,11 +1,13 @@
 """What keeps a job's pods from running."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from rankwise_operator.api.base import Manifest
+from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.decide.losses import explain_loss
 from rankwise_operator.decide.pods import Pod
 
+QUEUED = "waiting in"
 _UNDER_WAY = ("ContainerCreating", "PodInitializing")
 
 
@@ -14,6 +16,16 @@ def obstacle(pods: Iterable[Pod]) -> str | None:
     if len(found) > 1:
         return f"{found[0]} (and {len(found) - 1} more)"
     return found[0] if found else None
+
+
+def queue(job: TrainingJob, pods: Collection[Pod]) -> str | None:
+    """Says so if every pod waits to be admitted, with the scheduler's reason if it gives one."""
+    queues = [pod.gang.queue(job, pod.manifest) for pod in pods]
+    if len(queues) < job.spec.nodes or not all(queues):
+        return None
+    scheduled = min(pods, key=lambda it: it.node).condition("PodScheduled")
+    reason = scheduled.get("reason") == "Unschedulable" and scheduled.get("message")
+    return f"{QUEUED} {queues[0]}" + (f": {reason}" if reason else "")
 
 
 def unexplained(pods: Iterable[Pod]) -> Pod | None:

@@ -1,6 +1,7 @@
 """Reads a pod. The trainer container is what counts, since a sidecar can keep the pod running."""
 
 import contextlib
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,11 +12,10 @@ from rankwise.protocol import codec
 from rankwise.protocol.config import Handover
 from rankwise.protocol.messages import Note
 from rankwise_operator.api.base import Manifest
-from rankwise_operator.api.pod import TRAINER
+from rankwise_operator.api.pod import TRAINER, trainer
 from rankwise_operator.decide import times
-from rankwise_operator.plan import names
+from rankwise_operator.plan import gangs, names
 from rankwise_operator.plan.affinity import Avoidance
-from rankwise_operator.plan.template import trainer
 
 _EXPLANATION_SECONDS = 5
 
@@ -35,6 +35,19 @@ class Pod:
     @property
     def incarnation(self) -> int:
         return int(self.manifest["metadata"]["labels"][names.INCARNATION_LABEL])
+
+    @property
+    def placement(self) -> int:
+        return int(self.manifest["metadata"]["labels"].get(names.PLACEMENT_LABEL, 0))
+
+    @property
+    def stem(self) -> str:
+        labels = self.manifest["metadata"]["labels"]
+        return names.stem_of(labels[names.JOB_LABEL], labels[names.UID_LABEL], self.placement)
+
+    @property
+    def gang(self) -> gangs.Gang:
+        return gangs.of_pod(self.manifest)
 
     @property
     def machine(self) -> str | None:
@@ -78,6 +91,13 @@ class Pod:
         return times.parse(stamp) if stamp else None
 
     @property
+    def stop_deadline(self) -> float:
+        """The same, also for a pod that the operator has ended and kept."""
+        stamp = self.annotations.get(names.ENDED_ANNOTATION)
+        grace = int(self.manifest["spec"].get("terminationGracePeriodSeconds", 30))
+        return self.deletion_deadline or (times.parse(stamp) + grace if stamp else math.inf)
+
+    @property
     def status(self) -> Manifest:
         return dict(self.manifest.get("status", {}))
 
@@ -110,6 +130,10 @@ class Pod:
     @property
     def holds_resources(self) -> bool:
         return self.status.get("phase") not in ("Succeeded", "Failed")
+
+    @property
+    def holds_a_machine(self) -> bool:
+        return self.holds_resources and bool(self.machine)
 
     @property
     def has_ended(self) -> bool:
@@ -148,6 +172,16 @@ def owned(manifests: Iterable[Manifest], uid: str) -> list[Pod]:
         if any(owner["uid"] == uid for owner in manifest["metadata"].get("ownerReferences", []))
     ]
     return sorted(pods, key=lambda pod: (pod.node, pod.incarnation))
+
+
+def orphaned(manifests: Iterable[Manifest], uid: str | None) -> list[Pod]:
+    """Those that are being deleted along with an earlier job of this name."""
+    return [
+        Pod(it)
+        for it in manifests
+        if "deletionTimestamp" in it["metadata"]
+        and it["metadata"]["labels"].get(names.UID_LABEL, uid) != uid
+    ]
 
 
 def current(pods: Iterable[Pod]) -> dict[int, Pod]:

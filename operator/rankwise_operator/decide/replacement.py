@@ -25,6 +25,7 @@ MAX_BACKOFF_SECONDS = 60
 class Vacancy:
     pod: NewPod
     not_before: float = 0.0
+    in_the_way: Pod | None = None  # its gang counts it, so it has to go by force first
 
 
 def vacancies(job: TrainingJob, pods: Sequence[Pod], history: History) -> list[Vacancy]:
@@ -32,7 +33,9 @@ def vacancies(job: TrainingJob, pods: Sequence[Pod], history: History) -> list[V
     for node, incarnation in enumerate(incarnations.count(job, pods)):
         pod = latest.get(node)
         if incarnation == 0:
-            found.append(Vacancy(NewPod(node)))
+            # The coordinator keeps the verdicts, which are too long to give to thousands of pods.
+            handover = Handover(history.brief() if node else history)
+            found.append(Vacancy(NewPod(node, 0, handover, 0, avoidance(None, history))))
         elif pod is None or pod.incarnation < incarnation - 1:
             message = f"pod {names.pod_name(job, node, incarnation - 1)} was deleted"
             verdict = Verdict(Cause.DISRUPTED.value, message, node_index=node)
@@ -73,7 +76,12 @@ def _succeed(pod: Pod, history: History) -> Vacancy:
         not_before = pod.deletion_deadline + TERMINATING_MARGIN_SECONDS
     handover = Handover(history, predecessor)
     new = NewPod(pod.node, pod.incarnation + 1, handover, false_starts, avoidance(pod, history))
-    return Vacancy(new, max(not_before, pod.explained_at))
+    not_before = max(not_before, pod.explained_at)
+    if not (pod.gang.finalizer and pod.holds_resources):
+        return Vacancy(new, not_before)
+    if pod.has_ended and not pod.given_up:  # it is about to fail, and can then keep its logs
+        not_before = max(not_before, pod.stop_deadline + TERMINATING_MARGIN_SECONDS)
+    return Vacancy(new, not_before, in_the_way=pod)
 
 
 def _has_exited(pod: Pod) -> bool:

@@ -16,7 +16,7 @@ from rankwise.protocol.verdict import (
 )
 from rankwise.text import abridge, clip, count, one_line, plain
 from rankwise_operator.api.job import TrainingJob
-from rankwise_operator.api.status import Condition, Failure, Progress, Status
+from rankwise_operator.api.status import SUSPENDED, Condition, Failure, Progress, Status
 from rankwise_operator.decide import times
 from rankwise_operator.decide.endings import Ending
 from rankwise_operator.decide.pods import Pod
@@ -38,7 +38,9 @@ def gather_history(status: Status, notes: Iterable[Note], report: Report | None)
         status.restarts,
         status.disruptions,
         tuple(Verdict(**failure.model_dump()) for failure in status.failures),
-        has_stepped=bool(status.progress and status.progress.goodput is not None),
+        has_stepped=status.placed.has_stepped
+        or bool(status.progress and status.progress.goodput is not None),
+        suspended=status.placed.suspended_attempt,
     )
     for note in notes:
         history = history.merge(note.history)
@@ -62,8 +64,23 @@ def infer_report(job: TrainingJob, pods: dict[int, Pod], history: History) -> Re
     return Report(phase, f"{ready} of {count(nodes, 'pod')} ready", history)
 
 
+def unchanged(job: TrainingJob) -> Status:
+    return job.status.model_copy(update={"observed_generation": job.metadata.generation})
+
+
 def ongoing(job: TrainingJob, report: Report, now: float) -> Status:
     return _status(job, report, str(report.phase), now)
+
+
+def suspended(
+    job: TrainingJob, message: str, history: History, is_done: bool, now: float
+) -> Status:
+    status = _status(job, Report(Phase.PENDING, message, history), SUSPENDED, now, is_done)
+    progress = status.progress
+    if progress and progress.steps_per_second:
+        progress = progress.model_copy(update={"steps_per_second": 0.0})
+    status = status.model_copy(update={"phase": SUSPENDED, "progress": progress})
+    return status.with_placement(suspended_attempt=history.attempt)
 
 
 def ended(job: TrainingJob, ending: Ending, history: History, now: float) -> Status:
@@ -76,27 +93,39 @@ def ended(job: TrainingJob, ending: Ending, history: History, now: float) -> Sta
 
 
 def events(old: Status, new: Status) -> Iterator[Event]:
-    known = {(failure.attempt, failure.cause) for failure in old.failures}
-    for failure in new.failures:
-        if (failure.attempt, failure.cause) not in known:
-            message = f"attempt {failure.attempt}: {Verdict(**failure.model_dump()).with_hint}"
-            yield Event(failure.cause, one_line(message, STATUS_MESSAGE_BYTES), warning=True)
+    for failure in new_failures(old, new):
+        message = f"attempt {failure.attempt}: {Verdict(**failure.model_dump()).with_hint}"
+        yield Event(failure.cause, one_line(message, STATUS_MESSAGE_BYTES), warning=True)
     if new.is_final and not old.is_final:
         yield Event(new.phase, new.message, warning=new.phase == Phase.FAILED)
     elif new.phase == Phase.RUNNING and new.attempt != old.attempt:
         yield Event("Restarted" if new.attempt else "Started", new.message)
-    if _is_stalled(new) and not _is_stalled(old):
-        yield Event(STALLED, new.message, warning=True)
+    elif old.phase == SUSPENDED != new.phase:
+        yield Event("Resumed", "making new pods")
+    elif new.placed.releasing and not old.placed.releasing and new.phase != SUSPENDED:
+        yield Event("Requeued", new.message, warning=True)
+    for kind in (STALLED, SUSPENDED):
+        if is_true(new, kind) and not is_true(old, kind):
+            yield Event(kind, new.message, warning=kind == STALLED)
 
 
-def _is_stalled(status: Status) -> bool:
-    return any((it.type, it.status) == (STALLED, "True") for it in status.conditions)
+def new_failures(old: Status, new: Status) -> list[Failure]:
+    known = {(failure.attempt, failure.cause) for failure in old.failures}
+    return [it for it in new.failures if (it.attempt, it.cause) not in known]
 
 
-def _status(job: TrainingJob, report: Report, reason: str, now: float) -> Status:
+def is_true(status: Status, condition: str) -> bool:
+    return any((it.type, it.status) == (condition, "True") for it in status.conditions)
+
+
+def _status(
+    job: TrainingJob, report: Report, reason: str, now: float, is_suspended: bool = False
+) -> Status:
     old, history, stamp = job.status, report.history, times.show(now)
     message, started = one_line(report.message, STATUS_MESSAGE_BYTES), history.attempt >= 0
     facts = {str(Phase.RUNNING): report.phase == Phase.RUNNING, STALLED: report.is_stalled}
+    if is_suspended or any(it.type == SUSPENDED for it in old.conditions):
+        facts[SUSPENDED] = is_suspended
     if report.phase in (Phase.SUCCEEDED, Phase.FAILED):
         facts[str(report.phase)] = True
     since = {(it.type, it.status): it.last_transition_time for it in old.conditions}
@@ -105,12 +134,12 @@ def _status(job: TrainingJob, report: Report, reason: str, now: float) -> Status
             type=kind,
             status=str(holds),
             reason=one_line("NoProgress" if kind == STALLED and holds else reason, 63),
-            message=message if holds or kind != STALLED else "",
+            message=message if holds or kind not in (STALLED, SUSPENDED) else "",
             last_transition_time=since.get((kind, str(holds)), stamp),
         )
         for kind, holds in facts.items()
     ]
-    return Status(
+    status = Status(
         phase=report.phase.value,
         message=message,
         conditions=conditions,
@@ -123,7 +152,10 @@ def _status(job: TrainingJob, report: Report, reason: str, now: float) -> Status
         failures=[_failure(verdict) for verdict in history.failures],
         start_time=old.start_time or (stamp if started else None),
         incarnations=old.incarnations,
+        placement=old.placement,
     )
+    # The start deadline had the use of them so far, and the active deadline begins afresh.
+    return status.with_placement(suspended_seconds=0) if started and not old.start_time else status
 
 
 def _progress(progress: signs.Progress) -> Progress:

@@ -10,12 +10,15 @@ JOB_LABEL = f"{GROUP}/job"
 UID_LABEL = f"{GROUP}/job-uid"
 NODE_LABEL = f"{GROUP}/node-index"
 INCARNATION_LABEL = f"{GROUP}/incarnation"
+PLACEMENT_LABEL = f"{GROUP}/placement"
 
 POLICY_ANNOTATION = f"{GROUP}/policy"
 HANDOVER_ANNOTATION = f"{GROUP}/handover"
 FALSE_STARTS_ANNOTATION = f"{GROUP}/false-starts"
 AVOIDANCE_ANNOTATION = f"{GROUP}/avoids"
 GIVEN_UP_ANNOTATION = f"{GROUP}/given-up"
+ENDED_ANNOTATION = f"{GROUP}/ended-at"
+GANG_ANNOTATION = f"{GROUP}/gang"
 
 
 def uid(job: TrainingJob) -> str:
@@ -23,19 +26,30 @@ def uid(job: TrainingJob) -> str:
     return job.metadata.uid or "00000000-0000-0000-0000-000000000000"
 
 
-def fingerprint(job: TrainingJob) -> str:
-    return hashlib.sha256(uid(job).encode()).hexdigest()[:5]
-
-
 def stem(job: TrainingJob) -> str:
-    """The name of the Service, ConfigMap and Secret, and the start of each pod's.
+    """The name of this placement's Service, ConfigMap and group, and the start of each pod's."""
+    return stem_of(job.metadata.name, uid(job), job.status.placed.number)
 
-    It is a legal Service name for any job. The fingerprint keeps it clear of the user's own
-    objects, and of an earlier job of the same name whose pods are still terminating.
+
+def lasting_name(job: TrainingJob) -> str:
+    """Of the Secret and the NetworkPolicy, which serve every placement."""
+    return stem_of(job.metadata.name, uid(job), 0)
+
+
+def fingerprint(job: TrainingJob) -> str:
+    return stem(job).rpartition("-")[2]
+
+
+def stem_of(name: str, job_uid: str, placement: int) -> str:
+    """A legal Service name for any job.
+
+    The fingerprint keeps it clear of the user's own objects, and of an earlier job or placement
+    whose pods are still terminating.
     """
-    name = job.metadata.name.replace(".", "-")
+    name = name.replace(".", "-")
     name = name if name[0].isalpha() else f"job-{name}"
-    return f"{name[:44].rstrip('-')}-{fingerprint(job)}"
+    digest = hashlib.sha256(f"{job_uid}{placement or ''}".encode()).hexdigest()
+    return f"{name[:44].rstrip('-')}-{digest[:5]}"
 
 
 def pod_name(job: TrainingJob, node: int, incarnation: int) -> str:
@@ -43,7 +57,12 @@ def pod_name(job: TrainingJob, node: int, incarnation: int) -> str:
 
 
 def pod_labels(job: TrainingJob, node: int, incarnation: int) -> dict[str, str]:
-    return {UID_LABEL: uid(job), NODE_LABEL: str(node), INCARNATION_LABEL: str(incarnation)}
+    return {
+        UID_LABEL: uid(job),
+        PLACEMENT_LABEL: str(job.status.placed.number),
+        NODE_LABEL: str(node),
+        INCARNATION_LABEL: str(incarnation),
+    }
 
 
 def metadata(job: TrainingJob, name: str) -> Manifest:

@@ -10,13 +10,14 @@ from rankwise.protocol import codec, config
 from rankwise.protocol.config import AutoInit, Handover, JobConfig, LaunchMode, Variable
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
-from rankwise_operator.api.pod import PodTemplate
-from rankwise_operator.plan import names
+from rankwise_operator.api.pod import trainer
+from rankwise_operator.plan import gangs, names
 from rankwise_operator.plan.affinity import Avoidance, avoid
 from rankwise_operator.plan.bundle import worker_zip
 from rankwise_operator.plan.gpus import whole_nvidia_gpus
 from rankwise_operator.plan.merge import merge
-from rankwise_operator.plan.template import coordinator_port, pod_template, trainer
+from rankwise_operator.plan.site import Site
+from rankwise_operator.plan.template import coordinator_port, pod_template
 
 # Replacements are made from this stored copy, so that an operator upgrade changes no running job.
 TEMPLATE_FILE = "pod.json"
@@ -31,11 +32,18 @@ class NewPod:
     avoidance: Avoidance = Avoidance()
 
 
-def all_objects(job: TrainingJob, token: str, profile: PodTemplate) -> list[Manifest]:
+def all_objects(job: TrainingJob, token: str, site: Site) -> list[Manifest]:
     """What a new job gets. The Service's name stands in for its IP, which is not known yet."""
-    template = pod_template(job, names.stem(job), profile)
+    template = pod_template(job, names.stem(job), site.profiles.choose(job))
     pods = [pod(job, template, NewPod(node)) for node in range(job.spec.nodes)]
-    return [service(job, template), config_map(job, template), secret(job, token), *pods]
+    shared = [service(job, template), config_map(job, template), secret(job, token)]
+    return [*shared, *filter(None, [site.network_policy(job), group(job, template)]), *pods]
+
+
+def group(job: TrainingJob, template: Manifest) -> Manifest | None:
+    gang = gangs.of_pod(template)
+    spec = gang.group_spec(job, template)
+    return spec and _object(job, gang.kind) | {"apiVersion": gang.api_versions[0], "spec": spec}
 
 
 def service(job: TrainingJob, template: Manifest) -> Manifest:
@@ -75,7 +83,11 @@ def config_map(job: TrainingJob, template: Manifest) -> Manifest:
 
 
 def secret(job: TrainingJob, token: str) -> Manifest:
-    return _object(job, "Secret") | {"immutable": True, "stringData": {config.TOKEN_FILE: token}}
+    return _object(job, "Secret") | {
+        "metadata": names.metadata(job, names.lasting_name(job)),
+        "immutable": True,
+        "stringData": {config.TOKEN_FILE: token},
+    }
 
 
 def policy_annotation(job: TrainingJob) -> dict[str, str]:

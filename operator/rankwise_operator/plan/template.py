@@ -8,8 +8,8 @@ from rankwise.protocol import config
 from rankwise.protocol.config import Variable
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
-from rankwise_operator.api.pod import TRAINER, PodTemplate
-from rankwise_operator.plan import command, names
+from rankwise_operator.api.pod import TRAINER, PodTemplate, trainer
+from rankwise_operator.plan import command, gangs, names
 from rankwise_operator.plan.gpus import hide_ungranted_gpus
 from rankwise_operator.plan.merge import merge
 
@@ -20,7 +20,13 @@ NOTE_PATH = "/dev/rankwise-note"
 # Isolated and without site-packages, so nothing in the image can disturb the agent.
 AGENT_FLAGS = ("-I", "-S")
 
-_COORDINATOR_PORT = 24000
+COORDINATOR_PORT = 24000
+_ANNOTATIONS = {
+    "kubectl.kubernetes.io/default-container": TRAINER,
+    # To save one machine, these would stop every rank of the job.
+    "karpenter.sh/do-not-disrupt": "true",
+    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+}
 _SHM_VOLUME = "rankwise-shm"
 _RESERVED_VARIABLES = IDENTITY | set(Variable)
 
@@ -31,11 +37,15 @@ def pod_template(
     job: TrainingJob, coordinator: str, profile: PodTemplate = _NO_PROFILE
 ) -> Manifest:
     """`coordinator` is the address at which agents find node 0."""
-    layers = _layers(job, profile)
+    layers, gang = _layers(job, profile), gangs.of_job(job)
     template = _defaults(job, coordinator, functools.reduce(merge, layers)["spec"])
+    template = merge(template, gang.pod_layer(job))
     for layer in layers:
         template = merge(template, _without_reserved_variables(layer))
     template = merge(template, _with_trainer(_fixed_in_trainer(job), restartPolicy="Never"))
+    template = merge(
+        template, {"metadata": {"annotations": {names.GANG_ANNOTATION: gang.name or None}}}
+    )
     if all(mount.get("name") != _SHM_VOLUME for mount in trainer(template)["volumeMounts"]):
         volumes = template["spec"]["volumes"]
         template["spec"]["volumes"] = [it for it in volumes if it.get("name") != _SHM_VOLUME]
@@ -64,18 +74,13 @@ def overruled(job: TrainingJob) -> list[str]:
     return warnings
 
 
-def trainer(pod: Manifest) -> Manifest:
-    containers: list[Manifest] = pod["spec"]["containers"]
-    return next(it for it in containers if it["name"] == TRAINER)
-
-
 def coordinator_port(pod: Manifest) -> int:
     return next(int(it["value"]) for it in trainer(pod)["env"] if it["name"] == Variable.PORT)
 
 
 def _port(job: TrainingJob, wanted: Manifest) -> int:
     if not wanted.get("hostNetwork"):
-        return _COORDINATOR_PORT
+        return COORDINATOR_PORT
     # Jobs on one machine now share its ports. With the nodes' readiness ports, which follow this
     # one, the range stays below those of NodePorts and of outgoing connections.
     return 20000 + int(names.fingerprint(job), 16) % 5000
@@ -149,7 +154,7 @@ def _defaults(job: TrainingJob, coordinator: str, wanted: Manifest) -> Manifest:
         {"name": _SHM_VOLUME, "emptyDir": {"medium": "Memory"}},
     ]
     return {
-        "metadata": {"annotations": {"kubectl.kubernetes.io/default-container": TRAINER}},
+        "metadata": {"annotations": dict(_ANNOTATIONS)},
         **_with_trainer(
             container,
             volumes=volumes,
@@ -173,7 +178,7 @@ def _config_sources(job: TrainingJob) -> list[Manifest]:
     ]
     return [
         {"configMap": {"name": names.stem(job)}},
-        {"secret": {"name": names.stem(job)}},
+        {"secret": {"name": names.lasting_name(job)}},
         {"downwardAPI": {"items": items}},
     ]
 

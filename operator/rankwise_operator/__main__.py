@@ -1,0 +1,17 @@
+"""Starts `rankwise-operator`."""
+
+import signal
+import sys
+
+
+def main() -> None:
+    # A container's first process ignores a signal that it has no handler for, and the imports
+    # take seconds. A replica that missed its SIGTERM could win the Lease, and be killed with it.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    from rankwise_operator.controller.main import app
+
+    app()
+
+
+if __name__ == "__main__":
+    main()

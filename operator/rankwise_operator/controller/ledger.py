@@ -1,0 +1,81 @@
+"""Checks what the watches have delivered against what exists.
+
+kopf does not report what was deleted while a watch was down, and gives no sign of one that is dead.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from rankwise_operator.api.base import KIND
+from rankwise_operator.controller.kube import Kube, path
+from rankwise_operator.controller.queue import Key
+from rankwise_operator.plan.names import JOB_LABEL
+
+logger = logging.getLogger(__name__)
+
+AUDIT_SECONDS = 60.0
+# kopf gives up on a silent connection after 70 s, and these leave it time to make a new one.
+MAX_AUDITS_BEHIND = 3
+
+
+class Entry(NamedTuple):
+    key: Key
+    version: str
+
+
+Entries = dict[str, Entry]  # by the object's UID
+
+
+class Ledger:
+    def __init__(self, wake: Callable[[Key], None]) -> None:
+        self._wake = wake
+        self.heard: Entries = {}
+        self._behind: dict[tuple[str, Entry | None], int] = {}
+
+    @property
+    def is_healthy(self) -> bool:
+        return all(audits < MAX_AUDITS_BEHIND for audits in self._behind.values())
+
+    def hear(self, kind: str, metadata: Mapping[str, Any], is_deleted: bool) -> None:
+        entry = self.heard[metadata["uid"]] = _entry(kind, metadata)
+        if is_deleted:
+            del self.heard[metadata["uid"]]
+        self._wake(entry.key)
+
+    def audit(self, before: Entries, listed: Entries) -> None:
+        """`before` is what had been heard when the list began."""
+        missed = {
+            uid: entry
+            for uid, entry in (before | listed).items()
+            if self.heard.get(uid) == before.get(uid) != listed.get(uid)
+        }
+        lags = [(uid, before.get(uid)) for uid in missed if uid in listed]
+        self._behind = {lag: self._behind.get(lag, 0) + 1 for lag in lags}
+        for uid, entry in missed.items():
+            if uid not in listed:
+                del self.heard[uid]
+            self._wake(entry.key)
+
+    async def keep_auditing(self, kube: Kube, namespaces: Sequence[str]) -> None:
+        while True:
+            await asyncio.sleep(AUDIT_SECONDS)
+            try:
+                self.audit(dict(self.heard), await _list(kube, namespaces))
+            except Exception as error:
+                logger.warning("cannot check the watches: %r", error)
+
+
+async def _list(kube: Kube, namespaces: Sequence[str]) -> Entries:
+    return {
+        metadata["uid"]: _entry(kind, metadata)
+        for namespace in namespaces or [""]
+        for kind, selector in ((KIND, ""), ("Pod", JOB_LABEL))
+        async for metadata in kube.metadata(path(kind, namespace), labelSelector=selector)
+    }
+
+
+def _entry(kind: str, metadata: Mapping[str, Any]) -> Entry:
+    name = metadata["name"] if kind == KIND else metadata["labels"][JOB_LABEL]
+    return Entry(Key(metadata["namespace"], name), metadata["resourceVersion"])

@@ -1,0 +1,92 @@
+"""What Prometheus can scrape. docs/operator.md lists the names, which users rely on."""
+
+import collections
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from prometheus_client import REGISTRY, Counter, Gauge, disable_created_metrics
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from rankwise.protocol.verdict import Cause
+from rankwise_operator.api.job import TrainingJob
+from rankwise_operator.api.status import Status
+from rankwise_operator.controller.queue import Key
+from rankwise_operator.decide import obstacles
+from rankwise_operator.decide import status as statuses
+from rankwise_operator.decide.pods import Pod
+
+disable_created_metrics()  # type: ignore[no-untyped-call]
+
+LEADER = Gauge("rankwise_leader", "1 in the replica that is at work.")
+QUEUE_DEPTH = Gauge("rankwise_work_queue_depth", "Jobs that wait for the operator's attention.")
+API_ERRORS = Counter("rankwise_api_errors", "Failed requests to the API server.", ["code"])
+_RESTARTS = Counter("rankwise_restarts", "Failures that led to a restart.", ["namespace", "cause"])
+_STALLS = Counter("rankwise_stalls", "Times that a job became stalled.", ["namespace"])
+
+_PER_JOB = {
+    "gpus": "GPUs that the job's pods hold on machines.",
+    "restarts": "How much of maxRestarts the job has spent.",
+    "recovery_seconds": "From the job's latest failure to the next attempt's first step.",
+    "goodput": "The share of its running time in which the job took steps.",
+    "stalled": "1 while the job is stalled.",
+    "queued": "1 while the job waits in a gang scheduler's queue.",
+}
+# A job can write its own verdicts, and each label value is a series for ever.
+_CAUSES, _OTHER = frozenset(map(str, Cause)), "Other"
+
+
+@dataclass(frozen=True)
+class _Facts:
+    phase: str
+    values: dict[str, float | None]
+
+
+class Jobs(Collector):
+    def __init__(self) -> None:
+        self._jobs: dict[Key, _Facts] = {}
+
+    def note(self, key: Key, job: TrainingJob, pods: Sequence[Pod]) -> None:
+        status = job.status
+        recoveries = [it.recovery_seconds for it in status.failures]
+        values: dict[str, float | None] = {
+            "gpus": job.spec.gpus_per_node * sum(pod.holds_a_machine for pod in pods),
+            "restarts": status.restarts,
+            "recovery_seconds": next((it for it in recoveries[::-1] if it is not None), None),
+            "goodput": status.progress.goodput if status.progress else None,
+            "stalled": statuses.is_true(status, statuses.STALLED),
+            "queued": status.message.startswith(obstacles.QUEUED),
+        }
+        self._jobs[key] = _Facts(status.phase, {} if status.is_final else values)
+        # A counter that is born at 1 shows no increase.
+        _STALLS.labels(key.namespace)
+        for cause in _CAUSES:
+            _RESTARTS.labels(key.namespace, cause)
+
+    def count(self, key: Key, old: Status, new: Status) -> None:
+        for failure in statuses.new_failures(old, new):
+            if not new.is_final or failure.attempt < (new.attempt or 0):
+                cause = failure.cause if failure.cause in _CAUSES else _OTHER
+                _RESTARTS.labels(key.namespace, cause).inc()
+        if statuses.is_true(new, statuses.STALLED) and not statuses.is_true(old, statuses.STALLED):
+            _STALLS.labels(key.namespace).inc()
+
+    def forget(self, key: Key) -> None:
+        self._jobs.pop(key, None)
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        jobs = GaugeMetricFamily("rankwise_jobs", "Jobs by phase.", labels=["namespace", "phase"])
+        phases = collections.Counter((key.namespace, it.phase) for key, it in self._jobs.items())
+        for labels, number in phases.items():
+            jobs.add_metric(labels, number)
+        yield jobs
+        for name, meaning in _PER_JOB.items():
+            family = GaugeMetricFamily(f"rankwise_job_{name}", meaning, labels=Key._fields)
+            for key, facts in self._jobs.items():
+                if (value := facts.values.get(name)) is not None:
+                    family.add_metric(key, value)
+            yield family
+
+
+JOBS = Jobs()
+REGISTRY.register(JOBS)

@@ -1,0 +1,86 @@
+"""One replica's life: it waits for the Lease, works, and hands the Lease on."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from kubernetes.aio.client import ApiClient
+
+from rankwise import __version__
+from rankwise_operator.api.base import API_VERSION, KIND
+from rankwise_operator.controller import health, metrics
+from rankwise_operator.controller.kube import ApiError, Kube, load_configuration
+from rankwise_operator.controller.lease import Lease
+from rankwise_operator.controller.ledger import Ledger
+from rankwise_operator.controller.queue import WorkQueue
+from rankwise_operator.controller.reconcile import Reconciler
+from rankwise_operator.controller.watches import watch
+from rankwise_operator.plan.site import Site
+
+logger = logging.getLogger(__name__)
+
+CRD_WAIT_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Options:
+    key: bytes
+    site: Site
+    namespaces: Sequence[str]
+    address: tuple[str, int] | None  # for /healthz and /metrics
+    lease: tuple[str, str, str] | None  # its namespace and name, and this replica's own
+
+
+async def run(options: Options) -> None:
+    # Once kopf runs, it takes the signal over.
+    if task := asyncio.current_task():
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+    configuration = await load_configuration()
+    async with contextlib.AsyncExitStack() as stack:
+
+        async def connect(guard: Callable[[], None] = lambda: None) -> Kube:
+            return Kube(await stack.enter_async_context(ApiClient(configuration)), guard)
+
+        # With connections of its own, so that a busy operator can still renew it.
+        lease = Lease(await connect(), *options.lease) if options.lease else None
+        kube = await (connect(lease.check) if lease else connect())
+        reconciler = Reconciler(kube, options.key, options.site, lambda job: queue.wake(job))
+        queue: WorkQueue = WorkQueue(reconciler.reconcile)
+        ledger = Ledger(queue.wake)
+        metrics.QUEUE_DEPTH.set_function(lambda: queue.depth)
+        if options.address:
+            server = health.serving(*options.address, lambda: ledger.is_healthy)
+            await stack.enter_async_context(server)
+        if lease:
+            logger.info("rankwise-operator %s is waiting for the Lease", __version__)
+            stack.push_async_callback(lease.release)
+            await lease.acquire()
+        metrics.LEADER.set(1)
+
+        async def work() -> None:
+            await _wait_for_crd(kube)
+            scope = ", ".join(options.namespaces) or "all namespaces"
+            logger.info("rankwise-operator %s is watching %s", __version__, scope)
+            await watch(configuration, ledger, options.namespaces)
+
+        duties = [ledger.keep_auditing(kube, options.namespaces), work()]
+        tasks = [asyncio.create_task(it) for it in [*duties, *([lease.keep()] if lease else [])]]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
+        finally:
+            for it in tasks:
+                it.cancel()
+            await asyncio.wait(tasks)
+
+
+async def _wait_for_crd(kube: Kube) -> None:
+    """kopf looks for it only once, and would watch nothing for ever."""
+    for _ in range(CRD_WAIT_SECONDS):
+        if await kube.served(KIND, [API_VERSION]):
+            return
+        await asyncio.sleep(1)
+    raise ApiError(404, "the TrainingJob CRD is not installed; apply the files in crds/")

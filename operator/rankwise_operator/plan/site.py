@@ -1,0 +1,53 @@
+"""What the cluster's admin has chosen for every job, in the chart's values."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ValidationError
+
+from rankwise_operator.api.base import Manifest, Model
+from rankwise_operator.api.job import TrainingJob
+from rankwise_operator.plan import names
+from rankwise_operator.plan.profiles import ProfileError, Profiles
+from rankwise_operator.plan.template import COORDINATOR_PORT
+
+
+class Isolation(Model):
+    enabled: bool = False
+    allow_from: list[Manifest] = []
+
+
+@dataclass(frozen=True)
+class Site:
+    profiles: Profiles = Profiles()
+    isolation: Isolation = Isolation()
+    namespace: str = "rankwise"  # the operator's own
+
+    @classmethod
+    def from_values(cls, values: Any) -> "Site":
+        profiles = Profiles.from_values(values)
+        try:
+            isolation = Isolation.model_validate(values.get("networkPolicy") or {})
+        except ValidationError as error:
+            found = "; ".join(f"{it['msg']}: {it['input']!r}" for it in error.errors())
+            raise ProfileError(f"networkPolicy: {found}") from None
+        return cls(profiles, isolation, str(values.get("releaseNamespace") or cls.namespace))
+
+    def network_policy(self, job: TrainingJob) -> Manifest | None:
+        if not self.isolation.enabled:
+            return None
+        own = {"matchLabels": {names.UID_LABEL: names.uid(job)}}
+        operator = {
+            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": self.namespace}},
+            "podSelector": {"matchLabels": {"app.kubernetes.io/name": "rankwise"}},
+        }
+        ingress = [
+            {"from": [{"podSelector": own}, *self.isolation.allow_from]},
+            {"from": [operator], "ports": [{"port": COORDINATOR_PORT}]},
+        ]
+        return {
+            "apiVersion": "networking.k8s.io/v1",
+            "kind": "NetworkPolicy",
+            "metadata": names.metadata(job, names.lasting_name(job)),
+            "spec": {"podSelector": own, "policyTypes": ["Ingress"], "ingress": ingress},
+        }

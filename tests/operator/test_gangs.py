@@ -1,0 +1,95 @@
+import math
+
+import pytest
+
+from rankwise.protocol.history import History
+from rankwise_operator.decide.losses import explain_loss
+from rankwise_operator.decide.replacement import vacancies
+from rankwise_operator.plan import gangs, names, objects
+from rankwise_operator.plan.site import Site
+from tests.support.jobs import stored
+from tests.support.pods import JOB, exited, pod
+
+QUEUE = "kueue.x-k8s.io/queue-name"
+
+
+def planned(job, values=None):
+    site = Site.from_values(values or {})
+    return {it["kind"]: it for it in objects.all_objects(job, "token", site)}
+
+
+def labelled(job, **labels):
+    return job.model_copy(update={"metadata": job.metadata.model_copy(update={"labels": labels})})
+
+
+def in_kueue(it):
+    it.manifest["metadata"]["annotations"][names.GANG_ANNOTATION] = "Kueue"
+    return it
+
+
+@pytest.mark.parametrize(
+    ("scheduling", "labels", "gang", "queue"),
+    [
+        ({}, {}, "", None),
+        ({}, {QUEUE: "a"}, "Kueue", "a"),
+        ({"gang": "Kueue"}, {}, "Kueue", "default"),
+        ({"gang": "Kueue", "queue": "b"}, {QUEUE: "a"}, "Kueue", "b"),
+        ({"gang": "Volcano"}, {QUEUE: "a"}, "Volcano", None),
+    ],
+)
+def test_the_spec_or_else_the_label_chooses(scheduling, labels, gang, queue):
+    made = planned(labelled(stored(scheduling=scheduling), **labels))["Pod"]
+    assert (gangs.of_pod(made).name, made["metadata"]["labels"].get(QUEUE)) == (gang, queue)
+
+
+def test_a_pod_group_asks_for_all_of_the_job_and_the_template_wins():
+    job = stored(
+        nodes=3,
+        gpusPerNode=8,
+        resources={"requests": {"cpu": 0.5}, "limits": {"cpu": 4, "memory": "1.5Gi", "a/b": "1e3"}},
+        scheduling={"gang": "Volcano"},
+        template={"spec": {"priorityClassName": "high", "schedulerName": "mine"}},
+    )
+    made = planned(job)
+    assert made["PodGroup"]["spec"] == {
+        "minMember": 3,
+        "minResources": {"nvidia.com/gpu": "24", "cpu": "1.5", "memory": "4.5Gi", "a/b": "3e3"},
+        "queue": "default",
+        "priorityClassName": "high",
+    }
+    assert made["Pod"]["spec"]["schedulerName"] == "mine"
+
+
+def test_kueue_never_sees_a_replacement_beside_a_pod_that_it_counts():
+    def vacancy(old):
+        [found] = vacancies(JOB, [in_kueue(old)], History(attempt=0))
+        return found.not_before, found.in_the_way is old
+
+    assert vacancy(pod(exited(), phase="Failed")) == (0, False)
+    assert vacancy(pod(exited())) == (math.inf, True)  # until its sidecar has been ended
+    assert vacancy(pod({"running": {}}, deleted=30)) == (40, True)
+
+
+def test_a_preemption_by_kueue_is_a_disruption_with_its_reason():
+    condition = {"type": "TerminationTarget", "status": "True", "reason": "Preempted"}
+    verdict = explain_loss(pod(exited(), deleted=30, conditions=[condition]))
+    assert (verdict.cause, verdict.message.endswith("Preempted")) == ("Disrupted", True)
+
+
+def test_autoscalers_are_told_to_keep_away_unless_the_user_says_otherwise():
+    key = "karpenter.sh/do-not-disrupt"
+    job = stored(template={"metadata": {"annotations": {key: "false"}}})
+    assert planned(JOB)["Pod"]["metadata"]["annotations"][key] == "true"
+    annotations = planned(job)["Pod"]["metadata"]["annotations"]
+    assert annotations[key] == annotations["cluster-autoscaler.kubernetes.io/safe-to-evict"]
+
+
+def test_a_network_policy_admits_the_job_the_operator_and_the_admins_choice():
+    assert "NetworkPolicy" not in planned(JOB)
+    extra = {"ipBlock": {"cidr": "10.0.0.0/8"}}
+    values = {"networkPolicy": {"enabled": True, "allowFrom": [extra]}, "releaseNamespace": "ops"}
+    made = planned(JOB, values)
+    peers, operator = made["NetworkPolicy"]["spec"]["ingress"]
+    assert peers == {"from": [{"podSelector": made["NetworkPolicy"]["spec"]["podSelector"]}, extra]}
+    assert operator["ports"] == [{"port": made["Service"]["spec"]["ports"][0]["port"]}]
+    assert "ops" in operator["from"][0]["namespaceSelector"]["matchLabels"].values()

@@ -1,0 +1,59 @@
+import json
+import re
+
+from prometheus_client import REGISTRY
+
+from rankwise_operator.controller.metrics import Jobs
+from rankwise_operator.controller.queue import Key
+from tests.support.jobs import ROOT, stored
+from tests.support.pods import exited, pod
+
+KEY = Key("metered", "job")
+
+
+def samples(jobs):
+    return {it.name: it.value for family in jobs.collect() for it in family.samples}
+
+
+def test_a_jobs_series_last_until_it_has_finished():
+    jobs, pods = Jobs(), [pod({"running": {}}), pod(exited(), phase="Failed")]
+    status = {
+        "phase": "Running",
+        "restarts": 2,
+        "progress": {"goodput": 0.9},
+        "conditions": [{"type": "Stalled", "status": "True"}],
+        "failures": [{"attempt": 0, "cause": "Signal", "recoverySeconds": 0.4}],
+    }
+    jobs.note(KEY, stored(gpusPerNode=8, status=status), pods)
+    assert samples(jobs) == {
+        "rankwise_jobs": 1,
+        "rankwise_job_gpus": 8,
+        "rankwise_job_restarts": 2,
+        "rankwise_job_recovery_seconds": 0.4,
+        "rankwise_job_goodput": 0.9,
+        "rankwise_job_stalled": 1,
+        "rankwise_job_queued": 0,
+    }
+    jobs.note(KEY, stored(status=status | {"phase": "Failed"}), pods)
+    assert samples(jobs) == {"rankwise_jobs": 1}
+    jobs.forget(KEY)
+    assert samples(jobs) == {}
+
+
+def test_the_last_failure_is_no_restart_and_a_job_cannot_invent_a_series():
+    failures = [{"attempt": 0, "cause": "Invented"}, {"attempt": 1, "cause": "Invented"}]
+    failed = stored(status={"phase": "Failed", "attempt": 1, "failures": failures})
+    Jobs().count(KEY, stored().status, failed.status)
+    labels = {"namespace": KEY.namespace, "cause": "Other"}
+    assert REGISTRY.get_sample_value("rankwise_restarts_total", labels) == 1
+
+
+def test_alerts_and_the_dashboard_use_metrics_that_exist_and_the_docs_list_them_all():
+    def named(text):
+        return {it.removesuffix("_total") for it in re.findall(r"\brankwise_[a-z_]+", text)}
+
+    real = {it.name for it in REGISTRY.collect() if it.name.startswith("rankwise_")}
+    files = ROOT / "charts" / "rankwise" / "files"
+    assert json.loads(dashboard := (files / "dashboard.json").read_text())["panels"]
+    assert named(dashboard + (files / "alerts.yaml").read_text()) <= real
+    assert named((ROOT / "docs" / "operator.md").read_text()) == real

@@ -1,0 +1,124 @@
+"""Stand-ins for Kueue and the gang schedulers, whose controllers cannot be installed here."""
+
+import json
+
+KUEUE = "kueue.x-k8s.io"
+GATE, FINALIZER = {"name": f"{KUEUE}/admission"}, f"{KUEUE}/managed"
+
+
+def crd(api_version, kind, folder=None):
+    """The real one if the folder has it, and else one that takes any field."""
+    group, version = api_version.split("/")
+    plural = f"{kind.lower()}s"
+    for file in folder.glob("*.yaml") if folder else []:
+        if f"name: {plural}.{group}" in file.read_text():
+            return file.read_text()
+    schema = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+    served = {"name": version, "served": True, "storage": True}
+    manifest = {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {
+            "name": f"{plural}.{group}",
+            "annotations": {"api-approved.kubernetes.io": "unapproved"},
+        },
+        "spec": {
+            "group": group,
+            "scope": "Namespaced",
+            "names": {"kind": kind, "plural": plural},
+            "versions": [served | {"schema": {"openAPIV3Schema": schema}}],
+        },
+    }
+    return json.dumps(manifest)
+
+
+def patch(ns, pod, change, *flags):
+    name = pod["metadata"]["name"]
+    ns.kubectl("patch", "pod", name, "--type=merge", "-p", json.dumps(change), *flags, check=False)
+
+
+def ungate(ns, pod):
+    if pod["spec"].get("schedulingGates"):
+        patch(ns, pod, {"spec": {"schedulingGates": None}})
+
+
+def bind(ns, pod, machine):
+    name = pod["metadata"]["name"]
+    binding = {"apiVersion": "v1", "kind": "Binding", "metadata": {"name": name}}
+    path = f"/api/v1/namespaces/{ns.name}/pods/{name}/binding"
+    text = json.dumps(binding | {"target": {"name": machine}})
+    ns.kubectl("create", "--raw", path, "-f", "-", stdin=text)
+
+
+class Kueue:
+    """Its rules for groups of pods, applied each time that `step` is called.
+
+    A job's template has to bring the gate, which Kueue's webhook would add.
+    """
+
+    def __init__(self, ns):
+        self._ns, self._known, self._held = ns, set(), set()
+        self.has_quota = False
+
+    def workloads(self):
+        return {it["metadata"]["name"] for it in self._ns.get(f"workloads.{KUEUE}")}
+
+    def step(self):
+        workloads, groups = self.workloads(), {}
+        for pod in self._ns.get("pods"):
+            groups.setdefault(pod["metadata"]["labels"][f"{KUEUE}/pod-group-name"], []).append(pod)
+        for name, pods in groups.items():
+            if name in self._known - workloads:
+                self._delete(pods)
+                self._finalize(pods)
+            else:
+                self._manage(name, pods)
+
+    def preempt(self):
+        self.has_quota = False
+        condition = {"type": "TerminationTarget", "status": "True", "reason": "Preempted"}
+        for pod in (pods := [it for it in self._ns.get("pods") if _is_active(it)]):
+            change = json.dumps({"status": {"conditions": [condition]}})
+            name = pod["metadata"]["name"]
+            self._ns.kubectl("patch", "pod", name, "--subresource=status", "-p", change)
+        self._delete(pods)
+
+    def _manage(self, name, pods):
+        notes = [pod["metadata"]["annotations"] for pod in pods]
+        [total] = {int(it[f"{KUEUE}/pod-group-total-count"]) for it in notes}
+        assert len({it[f"{KUEUE}/role-hash"] for it in notes}) == 1
+        active = [pod for pod in pods if _is_active(pod)]
+        assert len(active) <= total, "Kueue would delete a replacement as excess"
+        for pod in pods:
+            if pod["metadata"]["uid"] not in self._held:
+                self._held.add(pod["metadata"]["uid"])
+                patch(self._ns, pod, {"metadata": {"finalizers": [FINALIZER]}})
+        phases = [pod["status"]["phase"] for pod in pods]
+        is_final = any(it.get(f"{KUEUE}/retriable-in-group") == "false" for it in notes)
+        if phases.count("Succeeded") == total or (is_final and not set(phases) - _ENDED):
+            self._finalize(pods)
+        elif len(active) == total:
+            self._finalize([pod for pod in pods if pod not in active])
+            workload = {"apiVersion": f"{KUEUE}/v1beta1", "kind": "Workload"}
+            if name not in self._known:
+                self._known.add(name)
+                self._ns.create(workload | {"metadata": {"name": name}})
+            for pod in active if self.has_quota else []:
+                ungate(self._ns, pod)
+
+    def _delete(self, pods):
+        names = [pod["metadata"]["name"] for pod in pods]
+        self._ns.kubectl("delete", "pods", *names, "--wait=false", "--ignore-not-found")
+
+    def _finalize(self, pods):
+        for pod in pods:
+            if pod["metadata"].get("finalizers"):
+                patch(self._ns, pod, {"metadata": {"finalizers": None}})
+
+
+_ENDED = {"Succeeded", "Failed"}
+
+
+def _is_active(pod):
+    is_withdrawn = "deletionTimestamp" in pod["metadata"] and not pod["spec"].get("nodeName")
+    return not is_withdrawn and pod["status"]["phase"] != "Failed"
