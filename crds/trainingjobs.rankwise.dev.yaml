@@ -644,11 +644,15 @@ spec:
                   retryTime:
                     type: string
                     description: When it makes new ones, after `scheduling.timeoutSeconds`.
+                  hasSecret:
+                    description: Whether an earlier placement made the job's Secret.
+                    type: boolean
                   hasStepped:
                     description: Whether an earlier placement took steps, so that `resumeArgs` apply.
                     type: boolean
                   suspendedAttempt:
-                    description: The latest attempt as of the last suspension, or -1.
+                    description: The latest attempt that needs no recovery, since the job was stopped
+                      on purpose, or -1.
                     type: integer
                   suspendedSeconds:
                     description: For how long it has been suspended, since `startTime` if there is one.

@@ -62,7 +62,10 @@ def test_a_frozen_leader_is_succeeded_and_stops_when_it_thaws(ns, start):
     second = start(lease).says("is waiting for the Lease")
     first.process.send_signal(signal.SIGSTOP)
     assert "is watching" not in second.output
-    job = ns.apply(jobs.script("pass"))
+    manifest = jobs.script("pass")
+    # kopf would skip an object on which it cannot parse this.
+    manifest["metadata"]["annotations"] = {"kopf.zalando.org/last-handled-configuration": "x"}
+    job = ns.apply(manifest)
     second.says("is watching")
     first.process.send_signal(signal.SIGCONT)
     assert first.process.wait(120) == 1

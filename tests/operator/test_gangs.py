@@ -3,6 +3,7 @@ import math
 import pytest
 
 from rankwise.protocol.history import History
+from rankwise_operator.decide.cleanup import cleanup
 from rankwise_operator.decide.losses import explain_loss
 from rankwise_operator.decide.replacement import vacancies
 from rankwise_operator.plan import gangs, names, objects
@@ -93,3 +94,10 @@ def test_a_network_policy_admits_the_job_the_operator_and_the_admins_choice():
     assert peers == {"from": [{"podSelector": made["NetworkPolicy"]["spec"]["podSelector"]}, extra]}
     assert operator["ports"] == [{"port": made["Service"]["spec"]["ports"][0]["port"]}]
     assert "ops" in operator["from"][0]["namespaceSelector"]["matchLabels"].values()
+
+
+def test_a_finished_job_does_not_leave_kueue_waiting_for_a_dead_machine():
+    job = stored(status={"phase": "Failed", "completionTime": "1970-01-01T00:00:00Z"})
+    stuck = in_kueue(pod({"running": {}}, deleted=30))
+    assert (cleanup(job, [stuck], 39).clear_away, cleanup(job, [stuck], 39).again_at) == ([], 40)
+    assert cleanup(job, [stuck], 40).clear_away == [stuck]

@@ -140,3 +140,24 @@ def test_an_earlier_placements_logs_stay_until_there_are_new_ones():
     new = pod(RUNNING)
     new.manifest["metadata"]["labels"][names.PLACEMENT_LABEL] = "1"
     assert (cleanup(job, [old], 0).delete, cleanup(job, [old, new], 0).delete) == ([], [old])
+
+
+def test_an_attempt_that_began_unseen_during_a_requeue_is_not_left_to_be_charged():
+    job = stored(nodes=2)
+    job = after(job, placements.requeue(job, Report(Phase.PENDING, "", History()), [], 0))
+    status = placements.releasing(job, [ended(history=STOPPED)], 0)
+    history = statuses.gather_history(status, [], None)
+    assert (history.attempt, history.is_open, history.disruptions) == (0, False, 0)
+
+
+def test_old_pods_make_way_when_a_quota_counts_them():
+    message = "Kubernetes refused: exceeded quota: q, requested: count/pods=1"
+    job, old = stored(status={"placement": {"number": 1}, "message": message}), ended()
+    assert cleanup(job, [old], 0).delete == [old]
+
+
+@pytest.mark.parametrize(("incarnations", "has_secret"), [(None, False), ("0x1", True)])
+def test_a_secret_that_was_made_is_remembered(incarnations, has_secret):
+    job = stored(status={"incarnations": incarnations})
+    job = after(job, placements.released(job, 0))
+    assert placements.released(job, 0).placed.has_secret == has_secret

@@ -81,10 +81,12 @@ class Placement(_Written):
     """Whether its pods are being stopped."""
     retry_time: str | None = None
     """When it makes new ones, after `scheduling.timeoutSeconds`."""
+    has_secret: bool = False
+    """Whether an earlier placement made the job's Secret."""
     has_stepped: bool = False
     """Whether an earlier placement took steps, so that `resumeArgs` apply."""
     suspended_attempt: int = -1
-    """The latest attempt as of the last suspension, or -1."""
+    """The latest attempt that needs no recovery, since the job was stopped on purpose, or -1."""
     suspended_seconds: int = 0
     """For how long it has been suspended, since `startTime` if there is one."""
 

@@ -1,6 +1,5 @@
 """Creates a job's objects, and tells what the API server refused."""
 
-import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -64,7 +63,7 @@ async def _prepare_template(
     """Makes sure of the Service and the ConfigMap, and returns the template stored there."""
     namespace, name = job.metadata.namespace, names.stem(job)
     stored = await kube.get(path("ConfigMap", namespace, name))
-    template: Manifest | None = stored and json.loads(stored["data"][objects.TEMPLATE_FILE])
+    template = stored and objects.stored_template(stored)
     gang = gangs.of_pod(template) if template else gangs.of_job(job)
     if gang.kind and not await kube.served(gang.kind, gang.api_versions):
         raise _Unavailable(
@@ -95,11 +94,10 @@ async def _prepare_the_rest(
     kube: Kube, job: TrainingJob, token: str, site: Site, template: Manifest
 ) -> None:
     is_new = job.status.incarnations is None
-    has_never_run = is_new and job.status.attempt is None
     for manifest, is_needed in (
-        (objects.secret(job, token), has_never_run),
+        (objects.secret(job, token), is_new and not job.status.placed.has_secret),
         # Not around pods that are running: a policy could cut off what they were talking to.
-        (site.network_policy(job) if is_new else None, is_new),
+        (site.network_policy(job) if is_new else None, True),
         (objects.group(job, template), is_new),
     ):
         try:

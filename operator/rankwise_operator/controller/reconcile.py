@@ -52,6 +52,8 @@ class Reconciler:
 
     async def reconcile(self, key: Key) -> float:
         """Returns the seconds until the next pass is due."""
+        if not key.name:  # somebody's pod has our label, with no value
+            return math.inf
         stored = await self._kube.get(path(KIND, *key))
         stored = None if stored and "deletionTimestamp" in stored["metadata"] else stored
         uid, selector = stored and stored["metadata"]["uid"], f"{names.JOB_LABEL}={key.name}"
@@ -84,7 +86,7 @@ class Reconciler:
         """The pods, with a mark on those that are to be replaced."""
         latest, marked = current(_in_placement(job, pods)), {}
         observer = self._observe(key, job, latest.get(0))
-        if not observer or not observer.has_tried:
+        if not observer or not observer.has_tried or job.status.placed.releasing:
             return pods
         report = observer.report if observer.is_connected else None
         for pod, reason in silences.lost(latest, report):
@@ -99,16 +101,21 @@ class Reconciler:
         if status.is_final:
             return _Step(statuses.unchanged(job))
         if status.placed.releasing:
-            return await self._release(job, pods, now)
+            return await self._release(key, job, pods, now)
         if status.phase == SUSPENDED:
             return _Step((placements.at_rest if job.spec.suspend else placements.resume)(job, now))
         return await self._advance(key, job, pods, now)
 
-    async def _release(self, job: TrainingJob, pods: list[Pod], now: float) -> _Step:
+    async def _release(self, key: Key, job: TrainingJob, pods: list[Pod], now: float) -> _Step:
         status, gone_at = placements.releasing(job, pods, now), placements.gone_at(job, pods)
         # The pods may go along with their group, so what they had to tell is written first.
         if status != job.status or now < gone_at:
             return _Step(status, max(gone_at, now))
+        # Node 0 needs no lease, so it trains on for as long as its kubelet has not stopped it.
+        observer = self._observe(key, job, current(pods).get(0))
+        heard = observer.report if observer and observer.is_connected else None
+        if observer and (not observer.has_tried or (heard and heard.phase == Phase.RUNNING)):
+            return _Step(status)
         await removal.dissolve(self._kube, job, pods)
         return _Step(placements.released(job, now))
 
@@ -143,7 +150,7 @@ class Reconciler:
         self, job: TrainingJob, pods: list[Pod], report: Report, now: float
     ) -> _Step:
         waiting = vacancies(job, pods, report.history)
-        creation = Creation(prepared=job.status.incarnations is not None)
+        creation = Creation(prepared=job.status.incarnations is not None or bool(pods))
         if due := [vacancy for vacancy in waiting if vacancy.not_before <= now]:
             in_the_way = [vacancy.in_the_way for vacancy in due if vacancy.in_the_way]
             await for_each(in_the_way, lambda pod: removal.clear_away(self._kube, pod))
@@ -210,8 +217,8 @@ class Reconciler:
             await self._kube.patch(f"{path(KIND, *key)}/status", {"status": {"message": message}})
 
     def _observe(self, key: Key, job: TrainingJob, first: Pod | None) -> Observer | None:
-        is_live = not (job.status.is_final or job.status.placed.releasing)
-        return self._observers.follow(key, first if is_live else None, names.token(job, self._key))
+        first = None if job.status.is_final else first
+        return self._observers.follow(key, first, names.token(job, self._key))
 
 
 def _in_placement(job: TrainingJob, pods: Iterable[Pod]) -> list[Pod]:

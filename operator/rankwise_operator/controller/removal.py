@@ -9,7 +9,7 @@ from rankwise_operator.controller.kube import Kube, for_each, path
 from rankwise_operator.decide import times
 from rankwise_operator.decide.cleanup import cleanup
 from rankwise_operator.decide.pods import Pod, current
-from rankwise_operator.plan import gangs, names
+from rankwise_operator.plan import gangs, names, objects
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +29,7 @@ async def tidy(kube: Kube, job: TrainingJob, pods: Sequence[Pod], now: float) ->
 
     await for_each(chores.end, lambda pod: kube.patch(_where(pod), ending))
     await for_each(chores.delete, delete)
+    await for_each(chores.clear_away, lambda pod: clear_away(kube, pod))
     if job.status.is_final:
         await _leave_the_gang(kube, job, [it for it in pods if it.stem == names.stem(job)])
     if chores.delete_job:
@@ -40,7 +41,10 @@ async def tidy(kube: Kube, job: TrainingJob, pods: Sequence[Pod], now: float) ->
 async def dissolve(kube: Kube, job: TrainingJob, pods: Sequence[Pod]) -> None:
     """Deletes what a placement had beside its pods."""
     namespace, name = job.metadata.namespace, names.stem(job)
-    await _delete_group(kube, _gang(job, pods), namespace, name)
+    # The spec may name another gang by now.
+    stored = await kube.get(path("ConfigMap", namespace, name))
+    gang = gangs.of_pod(objects.stored_template(stored)) if stored else _gang(job, pods)
+    await _delete_group(kube, gang, namespace, name)
     for kind in ("Service", "ConfigMap"):
         await kube.delete(path(kind, namespace, name))
 

@@ -56,4 +56,18 @@ def _settings() -> kopf.OperatorSettings:
     settings.networking.connect_timeout = 10
     # Under its default name, kopf would strip other kopf operators' finalizers from these pods.
     settings.persistence.finalizer = f"{GROUP}/never-set"
+    settings.persistence.diffbase_storage = _NoMemory()
     return settings
+
+
+class _NoMemory(kopf.DiffBaseStorage):
+    """kopf would parse an annotation that anybody can set, and skip an object if that fails."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}  # and not a deep copy of each object, for a comparison that nothing reads
+
+    def fetch(self, **_: Any) -> None:
+        return None
+
+    def store(self, **_: Any) -> None:
+        """Only handlers of other kinds than `on.event` have anything to store."""

@@ -8,7 +8,7 @@ from rankwise.protocol.messages import Phase
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.decide import times
 from rankwise_operator.decide.pods import Pod, current
-from rankwise_operator.decide.replacement import superseded
+from rankwise_operator.decide.replacement import TERMINATING_MARGIN_SECONDS, superseded
 
 # Agents exit by themselves on success. Ending a pod sooner would mark it as failed.
 SUCCESS_GRACE_SECONDS = 10
@@ -18,6 +18,7 @@ SUCCESS_GRACE_SECONDS = 10
 class Cleanup:
     end: list[Pod] = field(default_factory=list)  # stop its containers but keep the pod
     delete: list[Pod] = field(default_factory=list)
+    clear_away: list[Pod] = field(default_factory=list)  # by force
     delete_job: bool = False
     again_at: float = math.inf
 
@@ -37,7 +38,14 @@ def cleanup(job: TrainingJob, pods: Sequence[Pod], now: float) -> Cleanup:
     is_lingering = any(pod.holds_resources for pod in pods)
     if status.phase == Phase.SUCCEEDED and is_lingering and now < patience:
         return Cleanup(again_at=min(patience, expiry))
-    return replace(_free(pods), again_at=expiry)
+    # A gang would keep the job's quota for as long as a dead machine's pod seems to run.
+    held = [pod for pod in pods if pod.gang.finalizer and pod.holds_a_machine]
+    ends = [(pod, pod.stop_deadline + TERMINATING_MARGIN_SECONDS) for pod in held]
+    return replace(
+        _free(pods),
+        clear_away=[pod for pod, end in ends if now >= end],
+        again_at=min([expiry, *(end for _, end in ends if now < end)]),
+    )
 
 
 def _keep_up(job: TrainingJob, everything: Sequence[Pod], now: float) -> Cleanup:
@@ -54,10 +62,10 @@ def _keep_up(job: TrainingJob, everything: Sequence[Pod], now: float) -> Cleanup
         for it in pods
         if it.holds_resources and (it.given_up or (it in previous and not it.machine))
     ]
-    # An earlier placement's logs are kept until there are new ones.
-    has_logs = any(it.has_logs for it in pods)
+    # An earlier placement's logs are kept until there are new ones, unless a quota counts its pods.
+    are_spare = any(it.has_logs for it in pods) or "count/pods" in job.status.message
     released = [
-        it for it in everything if it.placement < number and (has_logs or it.holds_resources)
+        it for it in everything if it.placement < number and (are_spare or it.holds_resources)
     ]
     ending = [it for it in previous + spent if it not in stranded]
     return Cleanup(_to_end(ending), _to_delete(older + stranded + released), again_at=again_at)

@@ -75,11 +75,13 @@ def releasing(job: TrainingJob, pods: Sequence[Pod], now: float) -> Status:
         status = suspend(job, history, now)
     else:
         status = _waiting(job, job.status.message, history, now)
+        if history.is_open:  # it began unseen, and the next coordinator must not count it as lost
+            status = status.with_placement(suspended_attempt=history.attempt)
     return status.with_placement(has_stepped=history.has_stepped)
 
 
 def gone_at(job: TrainingJob, pods: Iterable[Pod]) -> float:
-    """When no rank can be left. A dead machine never says so, but its agent's lease runs out."""
+    """When no rank can be left. A dead machine never says so, and gets a lease's time."""
     patience = fence(job.spec.failure_policy.stop_grace_seconds)
     ends = (it.stop_deadline + patience for it in pods if it.holds_a_machine or _may_start(it))
     return max(ends, default=-math.inf)
@@ -95,8 +97,9 @@ def released(job: TrainingJob, now: float) -> Status:
         message = f"trying again at {retry}; {status.message}"
         history = statuses.gather_history(status, [], None)
         status = _waiting(job, message, history, now).with_placement(retry_time=retry)
+    has_secret = status.placed.has_secret or status.incarnations is not None
     status = status.model_copy(update={"incarnations": None})
-    return status.with_placement(number=number + 1, releasing=False)
+    return status.with_placement(number=number + 1, releasing=False, has_secret=has_secret)
 
 
 def at_rest(job: TrainingJob, now: float) -> Status:

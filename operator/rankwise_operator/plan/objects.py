@@ -82,6 +82,10 @@ def config_map(job: TrainingJob, template: Manifest) -> Manifest:
     }
 
 
+def stored_template(stored_config_map: Manifest) -> Manifest:
+    return dict(json.loads(stored_config_map["data"][TEMPLATE_FILE]))
+
+
 def secret(job: TrainingJob, token: str) -> Manifest:
     return _object(job, "Secret") | {
         "metadata": names.metadata(job, names.lasting_name(job)),

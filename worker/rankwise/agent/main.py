@@ -32,9 +32,12 @@ T = TypeVar("T")
 
 def main() -> None:
     notes = NoteFile(os.environ.get(Variable.NOTE))
+    has_started = os.environ.get(Variable.INCARNATION, "0") != "0"
     try:
         if Variable.CONFIG in os.environ:
-            succeeded = asyncio.run(run_node(from_config(os.environ), notes))
+            settings = from_config(os.environ)
+            has_started |= settings.handover.history.attempt >= 0
+            succeeded = asyncio.run(run_node(settings, notes))
         elif sys.argv[1:2] in ([], ["-h"], ["--help"], ["--version"]):
             print(rankwise.__version__ if "--version" in sys.argv else USAGE)
             sys.exit(0 if sys.argv[1:] else 2)
@@ -44,13 +47,13 @@ def main() -> None:
                 succeeded = asyncio.run(run_node(settings, notes))
     except SetupError as error:
         log(str(error))
-        notes.write(_last_word(one_line(str(error), MESSAGE_BYTES)))
+        notes.write(_last_word(one_line(str(error), MESSAGE_BYTES), has_started))
         sys.exit(2)
     sys.exit(0 if succeeded else 1)
 
 
-def _last_word(problem: str) -> Note:
-    if os.environ.get(Variable.INCARNATION, "0") != "0":
+def _last_word(problem: str, has_started: bool) -> Note:
+    if has_started:
         # The job has started before, so this is the machine: its predecessor may hold the port.
         return Note(unfit=Verdict(Cause.DISRUPTED, problem))
     history = History().record(Verdict(Cause.SETUP, problem))
