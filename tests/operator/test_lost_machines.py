@@ -10,11 +10,14 @@ from rankwise.protocol.messages import Note, Phase, Report, Silence
 from rankwise.protocol.verdict import Cause, Verdict
 from rankwise_operator.decide import silences, times
 from rankwise_operator.decide.avoidance import BAR_SECONDS
+from rankwise_operator.decide.cleanup import cleanup
 from rankwise_operator.decide.losses import explain_loss
 from rankwise_operator.decide.replacement import vacancies
 from rankwise_operator.plan.affinity import Avoidance, avoid
 from rankwise_operator.plan.objects import NewPod
 from tests.support.pods import JOB, exited, pod
+
+RUNNING = {"running": {}}
 
 
 def agent(node, machine, unready_since=None):
@@ -83,6 +86,20 @@ def test_an_operator_that_cannot_reach_node_0_needs_every_other_node_as_a_witnes
 def test_an_eviction_for_the_pods_own_use_is_the_jobs_fault(words, cause):
     evicted = pod(exited(), phase="Failed", reason="Evicted", message=words)
     assert explain_loss(evicted).cause == cause
+
+
+def test_a_replacement_waits_for_a_slow_kubelet_to_say_why_the_pod_ended():
+    end = exited()
+    end["terminated"]["finishedAt"] = times.show(100)
+
+    def replaced_at(ended):
+        [vacancy] = vacancies(JOB, [ended], History(attempt=0))
+        return vacancy.not_before
+
+    assert replaced_at(pod(end)) == 130
+    assert cleanup(JOB, [pod(end)], 110).end == []
+    assert replaced_at(pod(end, initContainerStatuses=[{"name": "a", "state": RUNNING}])) == 105
+    assert replaced_at(pod(end, phase="Failed", reason="Evicted")) == 0
 
 
 def test_a_machine_with_a_gpu_fault_is_barred_until_no_other_has_had_room_for_long():

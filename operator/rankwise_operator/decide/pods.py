@@ -17,7 +17,9 @@ from rankwise_operator.decide import times
 from rankwise_operator.plan import gangs, names
 from rankwise_operator.plan.affinity import Avoidance
 
-_EXPLANATION_SECONDS = 5
+# After the trainer's end. An eviction ends a sidecar within the first, and a busy kubelet may need
+# the second to take down a pod in which nothing runs.
+_SIDECAR_SECONDS, _TEARDOWN_SECONDS = 5, 30
 
 
 @dataclass(frozen=True)
@@ -144,7 +146,9 @@ class Pod:
         """The kubelet gives an eviction's reason only with the pod's end, after the trainer's."""
         stamp = self.termination.get("finishedAt")
         is_open = stamp and self.holds_resources and self.deletion_deadline is None
-        return times.parse(str(stamp)) + _EXPLANATION_SECONDS if is_open else 0.0
+        has_sidecar = any("running" in it.get("state", {}) for it in self.containers)
+        patience = _SIDECAR_SECONDS if has_sidecar else _TEARDOWN_SECONDS
+        return times.parse(str(stamp)) + patience if is_open else 0.0
 
     @property
     def has_logs(self) -> bool:
