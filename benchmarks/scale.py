@@ -18,7 +18,7 @@ from kubernetes.aio.client import ApiClient
 
 from rankwise_operator.api.base import KIND, Manifest
 from rankwise_operator.api.job import TrainingJob
-from rankwise_operator.controller.kube import MAX_IN_FLIGHT, Kube, load_configuration, path
+from rankwise_operator.controller.kube import Kube, load_configuration, path
 from rankwise_operator.plan import objects
 from rankwise_operator.plan.objects import NewPod
 from rankwise_operator.plan.template import pod_template
@@ -27,6 +27,7 @@ from tests.support import jobs
 NAMESPACE, PORT = "rankwise-scale", 18080
 GATED = {"spec": {"schedulingGates": [{"name": "benchmark"}]}}
 SIZES, FLEET, FLEET_NODES, REST_SECONDS = (512, 4096), 1000, 8, 60
+RAW_IN_FLIGHT, IDLE_SECONDS = 32, 0.5
 PODS, JOBS = path("Pod", NAMESPACE), path(KIND, NAMESPACE)
 
 
@@ -65,7 +66,7 @@ async def create_all(kube: Kube, manifests: list[Manifest]) -> None:
             await kube.create(manifest)
 
     shared = iter(manifests)
-    await asyncio.gather(*(work(shared) for _ in range(MAX_IN_FLIGHT)))
+    await asyncio.gather(*(work(shared) for _ in range(RAW_IN_FLIGHT)))
 
 
 async def apply(kube: Kube, name: str, nodes: int) -> None:
@@ -108,6 +109,11 @@ class Operator:
     def cpu_seconds(self) -> float:
         ticks = (self._folder / "stat").read_text().split()[13:15]
         return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+
+    async def is_idle(self) -> bool:
+        before = self.cpu_seconds
+        await asyncio.sleep(IDLE_SECONDS)
+        return self.cpu_seconds - before < IDLE_SECONDS / 10
 
     async def has(self, *samples: str) -> bool:
         with contextlib.suppress(aiohttp.ClientError):
@@ -166,10 +172,12 @@ async def fleet(kube: Kube) -> None:
     caught_up = (done, "rankwise_work_queue_depth 0.0")
     await create_all(kube, [job(f"job-{number}", FLEET_NODES) for number in range(FLEET)])
     async with running() as operator:
-        await until(lambda: operator.has(*caught_up), 1)
+        first = await timed(until(lambda: operator.has(*caught_up), 1))
+        print(f"{FLEET} new jobs of {FLEET_NODES} nodes have their pods in {first:.0f} s")
     listing = await timed(kube.get(JOBS)) + await timed(kube.get(PODS))
     async with running() as operator:
         start = await timed(until(lambda: operator.has(*caught_up), 0.5))
+        start += await timed(until(operator.is_idle, 0)) - IDLE_SECONDS
         print(f"start with {FLEET} jobs: {start:.1f} s, where a plain list takes {listing:.1f} s")
         await asyncio.sleep(REST_SECONDS / 4)
         before, cpu = writes(), operator.cpu_seconds

@@ -27,6 +27,14 @@ def test_a_job_at_rest_is_left_alone():
     assert woken == []
 
 
+def test_only_what_no_pass_has_read_wakes_a_job():
+    ledger, woken = heard("1")
+    for version, is_deleted, wakes in (("2", False, 0), ("3", False, 1), ("2", True, 2)):
+        ledger.note_read([{"metadata": {"uid": "u", "resourceVersion": "2"}}])
+        hear(ledger, version, is_deleted)
+        assert len(woken) == wakes
+
+
 def test_a_deletion_that_no_watch_reported_wakes_its_job_once():
     ledger, woken = heard("1")
     audit(ledger), audit(ledger)

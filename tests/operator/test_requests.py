@@ -46,6 +46,29 @@ def test_a_list_is_read_to_its_last_page():
     assert [it["metadata"]["name"] for it in found] == [0, 1, 2]
 
 
+def test_pods_come_from_the_cache_but_never_older_than_our_own_writes():
+    asked = []
+
+    async def answer(request):
+        if request.method == "POST":
+            return web.json_response({"kind": "Pod", "metadata": {"resourceVersion": "10"}})
+        asked.append(request.query.get("resourceVersion"))
+        if asked[-1] == "11":
+            return web.json_response({"message": "Too large resource version: 11"}, status=504)
+        return web.json_response(
+            {"metadata": {}, "items": [{"metadata": {"resourceVersion": "9"}}]}
+        )
+
+    async def scenario(kube):
+        await kube.create({"apiVersion": "v1", "kind": "Pod", "metadata": {"namespace": "ns"}})
+        await kube.pods("ns", "a=b"), await kube.pods("ns", "a=b")
+        kube.note_pod({"resourceVersion": "11"})
+        return await kube.pods("ns", "a=b")
+
+    assert len(against(answer, scenario)) == 1
+    assert asked == ["10", "10", "11", None]
+
+
 def test_a_leader_that_cannot_renew_has_stopped_before_another_starts():
     stored, timing = {"spec": {}}, Timing(duration=2, tenure=1.5, period=0.05)
     barred = set()

@@ -3,8 +3,8 @@
 import asyncio
 import json
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from typing import TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import aiohttp
 from kubernetes.aio import client, config
@@ -15,7 +15,10 @@ from rankwise_operator.controller.metrics import API_ERRORS
 T = TypeVar("T")
 
 TIMEOUT_SECONDS = 30
-MAX_IN_FLIGHT = 32  # for one job
+# For one job. More would only lengthen the queue in which other jobs' requests wait.
+MAX_IN_FLIGHT = 8
+# Each looks at every pod of a namespace, and a slow server must not be sent ever more of them.
+MAX_POD_LISTS = 8
 # Parsing a page holds up every other job.
 PAGE_SIZE = 500
 # After this many answers of 429, a request fails, and its pass backs off.
@@ -34,7 +37,7 @@ class ApiError(Exception):
 async def load_configuration() -> client.Configuration:
     configuration = client.Configuration()
     # So that a few large jobs behind a slow webhook leave connections for the others.
-    configuration.connection_pool_maxsize = 32 * MAX_IN_FLIGHT
+    configuration.connection_pool_maxsize = 128 * MAX_IN_FLIGHT
     if "KUBERNETES_SERVICE_HOST" in os.environ:
         config.load_incluster_config(configuration)
     else:
@@ -64,6 +67,31 @@ class Kube:
     def __init__(self, api: client.ApiClient, guard: Callable[[], None] = lambda: None) -> None:
         """`guard` is called before each request, and can raise to prevent it."""
         self._api, self._guard = api, guard
+        self._pod_version, self._pod_lists = 0, asyncio.Semaphore(MAX_POD_LISTS)
+
+    def note_pod(self, metadata: Mapping[str, Any]) -> None:
+        """From now on `pods` gives nothing older than this."""
+        self._pod_version = max(self._pod_version, int(metadata["resourceVersion"]))
+
+    async def pods(self, namespace: str, selector: str) -> list[Manifest]:
+        """From the server's cache. Otherwise it may read the whole namespace from etcd."""
+        where, query = path("Pod", namespace), {"labelSelector": selector}
+        async with self._pod_lists:
+            age = {
+                "resourceVersion": str(self._pod_version),
+                "resourceVersionMatch": "NotOlderThan",
+            }
+            try:
+                found = list(
+                    map(_slim, (await self._call("GET", where, None, query | age))["items"])
+                )
+            except ApiError as error:
+                if "Too large resource version" not in str(error):
+                    raise
+                found = await self.items(where, **query)  # the cache lags, or etcd was restored
+        for pod in found:
+            self.note_pod(pod["metadata"])
+        return found
 
     async def get(self, where: str) -> Manifest | None:
         return await self._if_it_exists("GET", where)
@@ -146,7 +174,10 @@ class Kube:
                 API_ERRORS.labels("none").inc()
                 raise
             if response.status < 300:
-                return dict(json.loads(data))
+                answer: Manifest = json.loads(data)
+                if answer.get("kind") == "Pod":
+                    self.note_pod(answer["metadata"])
+                return answer
             if response.status != 404:
                 API_ERRORS.labels(response.status).inc()
             if response.status != 429 or tries == MAX_THROTTLINGS:

@@ -5,10 +5,10 @@ kopf does not report what was deleted while a watch was down, and gives no sign 
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rankwise_operator.api.base import KIND
+from rankwise_operator.api.base import KIND, Manifest
 from rankwise_operator.controller.kube import Kube, path
 from rankwise_operator.controller.queue import Key
 from rankwise_operator.plan.names import JOB_LABEL
@@ -30,8 +30,9 @@ Entries = dict[str, Entry]  # by the object's UID
 
 class Ledger:
     def __init__(self, wake: Callable[[Key], None]) -> None:
-        self._wake = wake
+        self.wake = wake
         self.heard: Entries = {}
+        self._read: dict[str, str] = {}  # the versions of pods that a pass has had, by UID
         self._behind: dict[tuple[str, Entry | None], int] = {}
 
     @property
@@ -42,7 +43,12 @@ class Ledger:
         entry = self.heard[metadata["uid"]] = _entry(kind, metadata)
         if is_deleted:
             del self.heard[metadata["uid"]]
-        self._wake(entry.key)
+        if self._read.pop(metadata["uid"], None) != entry.version or is_deleted:
+            self.wake(entry.key)
+
+    def note_read(self, pods: Iterable[Manifest]) -> None:
+        """A watch that is behind the passes, as after a start, need not cause them again."""
+        self._read |= {it["metadata"]["uid"]: it["metadata"]["resourceVersion"] for it in pods}
 
     def audit(self, before: Entries, listed: Entries) -> None:
         """`before` is what had been heard when the list began."""
@@ -51,29 +57,33 @@ class Ledger:
             for uid, entry in (before | listed).items()
             if self.heard.get(uid) == before.get(uid) != listed.get(uid)
         }
+        self._read.clear()
         lags = [(uid, before.get(uid)) for uid in missed if uid in listed]
         self._behind = {lag: self._behind.get(lag, 0) + 1 for lag in lags}
         for uid, entry in missed.items():
             if uid not in listed:
                 del self.heard[uid]
-            self._wake(entry.key)
+            self.wake(entry.key)
 
     async def keep_auditing(self, kube: Kube, namespaces: Sequence[str]) -> None:
         while True:
             await asyncio.sleep(AUDIT_SECONDS)
             try:
-                self.audit(dict(self.heard), await _list(kube, namespaces))
+                self.audit(dict(self.heard), await take_stock(kube, namespaces))
             except Exception as error:
                 logger.warning("cannot check the watches: %r", error)
 
 
-async def _list(kube: Kube, namespaces: Sequence[str]) -> Entries:
-    return {
-        metadata["uid"]: _entry(kind, metadata)
-        for namespace in namespaces or [""]
-        for kind, selector in ((KIND, ""), ("Pod", JOB_LABEL))
-        async for metadata in kube.metadata(path(kind, namespace), labelSelector=selector)
-    }
+async def take_stock(kube: Kube, namespaces: Sequence[str]) -> Entries:
+    """What exists. No pass that begins after this sees older pods."""
+    entries = {}
+    for namespace in namespaces or [""]:
+        for kind, selector in ((KIND, ""), ("Pod", JOB_LABEL)):
+            async for metadata in kube.metadata(path(kind, namespace), labelSelector=selector):
+                entries[metadata["uid"]] = _entry(kind, metadata)
+                if kind == "Pod":
+                    kube.note_pod(metadata)
+    return entries
 
 
 def _entry(kind: str, metadata: Mapping[str, Any]) -> Entry:

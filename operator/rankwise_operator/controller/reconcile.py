@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from pydantic import ValidationError
 
@@ -18,6 +18,7 @@ from rankwise_operator.controller import removal
 from rankwise_operator.controller.creation import Creation, create
 from rankwise_operator.controller.events import post_event
 from rankwise_operator.controller.kube import Kube, for_each, path
+from rankwise_operator.controller.ledger import Ledger
 from rankwise_operator.controller.metrics import JOBS
 from rankwise_operator.controller.observers import Observers
 from rankwise_operator.controller.queue import Key
@@ -46,9 +47,9 @@ class _Step:
 
 
 class Reconciler:
-    def __init__(self, kube: Kube, key: bytes, site: Site, wake: Callable[[Key], None]) -> None:
-        self._kube, self._key, self._site = kube, key, site
-        self._observers = Observers(wake)
+    def __init__(self, kube: Kube, key: bytes, site: Site, ledger: Ledger) -> None:
+        self._kube, self._key, self._site, self._ledger = kube, key, site, ledger
+        self._observers = Observers(ledger.wake)
 
     async def reconcile(self, key: Key) -> float:
         """Returns the seconds until the next pass is due."""
@@ -57,7 +58,8 @@ class Reconciler:
         stored = await self._kube.get(path(KIND, *key))
         stored = None if stored and "deletionTimestamp" in stored["metadata"] else stored
         uid, selector = stored and stored["metadata"]["uid"], f"{names.JOB_LABEL}={key.name}"
-        listed = await self._kube.items(path("Pod", key.namespace), labelSelector=selector)
+        listed = await self._kube.pods(key.namespace, selector)
+        self._ledger.note_read(listed)
         await removal.let_go(self._kube, key.namespace, orphaned(listed, uid or None))
         if not stored:
             self._observers.forget(key)

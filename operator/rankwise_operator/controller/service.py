@@ -14,7 +14,7 @@ from rankwise_operator.api.base import API_VERSION, KIND
 from rankwise_operator.controller import health, metrics
 from rankwise_operator.controller.kube import ApiError, Kube, load_configuration
 from rankwise_operator.controller.lease import Lease
-from rankwise_operator.controller.ledger import Ledger
+from rankwise_operator.controller.ledger import Ledger, take_stock
 from rankwise_operator.controller.queue import WorkQueue
 from rankwise_operator.controller.reconcile import Reconciler
 from rankwise_operator.controller.watches import watch
@@ -47,9 +47,8 @@ async def run(options: Options) -> None:
         # With connections of its own, so that a busy operator can still renew it.
         lease = Lease(await connect(), *options.lease) if options.lease else None
         kube = await (connect(lease.check) if lease else connect())
-        reconciler = Reconciler(kube, options.key, options.site, lambda job: queue.wake(job))
-        queue: WorkQueue = WorkQueue(reconciler.reconcile)
-        ledger = Ledger(queue.wake)
+        ledger = Ledger(lambda job: queue.wake(job))
+        queue: WorkQueue = WorkQueue(Reconciler(kube, options.key, options.site, ledger).reconcile)
         metrics.QUEUE_DEPTH.set_function(lambda: queue.depth)
         if options.address:
             server = health.serving(*options.address, lambda: ledger.is_healthy)
@@ -64,7 +63,8 @@ async def run(options: Options) -> None:
             await _wait_for_crd(kube)
             scope = ", ".join(options.namespaces) or "all namespaces"
             logger.info("rankwise-operator %s is watching %s", __version__, scope)
-            await watch(configuration, ledger, options.namespaces)
+            await take_stock(kube, options.namespaces)  # of what an earlier leader has made
+            await watch(configuration, kube, ledger, options.namespaces)
 
         duties = [ledger.keep_auditing(kube, options.namespaces), work()]
         tasks = [asyncio.create_task(it) for it in [*duties, *([lease.keep()] if lease else [])]]

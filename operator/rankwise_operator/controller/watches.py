@@ -1,4 +1,4 @@
-"""kopf's part: it watches jobs and their pods, and does nothing but tell the ledger."""
+"""kopf's part: it watches jobs and their pods, and only tells of what has changed."""
 
 from collections.abc import Sequence
 from typing import Any, cast
@@ -7,11 +7,14 @@ import kopf
 from kubernetes.aio.client import Configuration
 
 from rankwise_operator.api.base import GROUP, KIND, PLURAL, VERSION
+from rankwise_operator.controller.kube import Kube
 from rankwise_operator.controller.ledger import Ledger
 from rankwise_operator.plan.names import JOB_LABEL
 
 
-async def watch(configuration: Configuration, ledger: Ledger, namespaces: Sequence[str]) -> None:
+async def watch(
+    configuration: Configuration, kube: Kube, ledger: Ledger, namespaces: Sequence[str]
+) -> None:
     """Returns when the process is told to stop, or when a watch has failed for good."""
     registry = kopf.OperatorRegistry()
 
@@ -34,6 +37,7 @@ async def watch(configuration: Configuration, ledger: Ledger, namespaces: Sequen
 
     @kopf.on.event("", "v1", "pods", labels={JOB_LABEL: kopf.PRESENT}, registry=registry)
     async def pod_changed(event: kopf.RawEvent, **_: Any) -> None:
+        kube.note_pod(event["object"]["metadata"])
         ledger.hear("Pod", event["object"]["metadata"], event["type"] == "DELETED")
 
     await kopf.operator(
