@@ -18,7 +18,8 @@ from kubernetes.aio.client import ApiClient
 
 from rankwise_operator.api.base import KIND, Manifest
 from rankwise_operator.api.job import TrainingJob
-from rankwise_operator.controller.kube import Kube, load_configuration, path
+from rankwise_operator.api.paths import path
+from rankwise_operator.controller.kube import Kube, load_configuration
 from rankwise_operator.plan import objects
 from rankwise_operator.plan.objects import NewPod
 from rankwise_operator.plan.template import pod_template

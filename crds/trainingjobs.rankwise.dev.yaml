@@ -133,8 +133,8 @@ spec:
                   type: string
               workingDir:
                 type: string
-                description: Where the ranks start. By default the folder of `files` if there are any,
-                  else the image's. A relative path starts from there.
+                description: Where the ranks start. By default the folder of `code` and `files` if there
+                  are any, else the image's. A relative path starts from there.
                 minLength: 1
               files:
                 description: Text files by relative path, 200 KiB in all. They are unpacked into a writable
@@ -146,11 +146,24 @@ spec:
                   rule: self.all(name, name.matches(r'^(\.?[^/.\x00][^/\x00]*|\.\.[^/\x00]+)(/(\.?[^/.\x00][^/\x00]*|\.\.[^/\x00]+))*$'))
                 - message: a file cannot have the name of another file's folder
                   rule: self.all(a, self.all(b, !b.startsWith(a + '/')))
-                - message: files may hold 200 KiB in all; put larger code in the image
+                - message: files may hold 200 KiB in all; ship more with `rankwise run`
                   rule: self.map(name, size(bytes(self[name]))).sum() <= 204800
                 additionalProperties:
                   type: string
                   maxLength: 204800
+              code:
+                type: object
+                description: A folder that `rankwise run` has uploaded. It is unpacked where `files` are,
+                  before them.
+                properties:
+                  secrets:
+                    description: Secrets whose keys `part`, joined in this order, are a `.tar.gz`.
+                    type: array
+                    items:
+                      type: string
+                      maxLength: 253
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    maxItems: 16
               env:
                 description: Environment variables, as in a container. Those that identify a rank cannot
                   be set.
@@ -710,6 +723,10 @@ spec:
             : !has(oldSelf.spec.files)) || oldSelf.spec.suspend && oldSelf.?status.?phase.orValue('''')
             == ''Suspended'''
           message: files cannot be changed until the job is Suspended; first set suspend to true
+        - rule: '(has(self.spec.code) ? has(oldSelf.spec.code) && self.spec.code == oldSelf.spec.code
+            : !has(oldSelf.spec.code)) || oldSelf.spec.suspend && oldSelf.?status.?phase.orValue('''')
+            == ''Suspended'''
+          message: code cannot be changed until the job is Suspended; first set suspend to true
         - rule: '(has(self.spec.env) ? has(oldSelf.spec.env) && self.spec.env == oldSelf.spec.env : !has(oldSelf.spec.env))
             || oldSelf.spec.suspend && oldSelf.?status.?phase.orValue('''') == ''Suspended'''
           message: env cannot be changed until the job is Suspended; first set suspend to true

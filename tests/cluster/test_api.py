@@ -57,6 +57,7 @@ def test_only_the_policy_and_deadlines_can_change_until_the_job_is_suspended(ns)
         "workingDir": "/app",
         "profile": "",
         "files": None,
+        "code": {"secrets": ["part"]},
         "env": [{"name": "A"}],
         "resources": {"limits": {"cpu": 0.6}},
         "gpuResource": "",

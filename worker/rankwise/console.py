@@ -9,7 +9,10 @@ from rankwise.text import plain
 
 STDOUT, STDERR = 1, 2
 
-_lock = threading.Lock()  # one for both streams, which are often the same pipe
+HEADING = "[rankwise] output of attempt "
+
+_headings: dict[int, str] = {}
+_lock = threading.RLock()  # one for both streams, which are often the same pipe
 # A stalled log reader must not stop the event loop, and with it the heartbeats.
 _logger = ThreadPoolExecutor(max_workers=1)
 
@@ -20,6 +23,16 @@ def write(stream: int, text: str) -> None:
     with _lock, contextlib.suppress(OSError):
         while data:
             data = data[os.write(stream, data) :]
+
+
+def head_output(attempt: int) -> None:
+    """For `rankwise logs --attempt`. On each stream, since a pod's log mixes them in any order."""
+    _headings.update(dict.fromkeys((STDOUT, STDERR), f"{HEADING}{attempt}\n"))
+
+
+def write_output(stream: int, text: str) -> None:
+    with _lock:
+        write(stream, _headings.pop(stream, "") + text)
 
 
 def log(message: str) -> None:

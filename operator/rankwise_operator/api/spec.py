@@ -17,6 +17,8 @@ MAX_PROCS = 256
 MAX_FILES = 64
 # `kubectl apply` copies the whole manifest into an annotation, and those hold 256 KiB.
 MAX_FILES_BYTES = 200 * 1024
+# A Secret holds 1 MiB.
+CODE_KEY, CODE_PART_BYTES, MAX_CODE_PARTS = "part", 2**20, 16
 MAX_INT = 2**31 - 1
 
 # Slash-separated names, none of which is empty, `.` or `..`.
@@ -24,7 +26,7 @@ _NAME = r"(\.?[^/.\x00][^/\x00]*|\.\.[^/\x00]+)"
 _FILE_PATH = f"^{_NAME}(/{_NAME})*$"
 _BAD_PATH = "each file's name must be a relative path without . or .., such as data/labels.txt"
 _CLASH = "a file cannot have the name of another file's folder"
-_TOO_BIG = f"files may hold {MAX_FILES_BYTES // 1024} KiB in all; put larger code in the image"
+_TOO_BIG = f"files may hold {MAX_FILES_BYTES // 1024} KiB in all; ship more with `rankwise run`"
 _NO_PROGRAM = "the first item of command is the program, and cannot be empty"
 _SHARED_GPU = "procsPerNode cannot exceed gpusPerNode, because two ranks cannot share a GPU"
 NO_IMAGE = "image is required on a cluster; use any image that has python3 and your libraries"
@@ -112,6 +114,14 @@ class Scheduling(Model):
         return self
 
 
+class Code(Model):
+    secrets: list[Annotated[str, Field(max_length=253, pattern=f"^{DNS_NAME}$")]] = Field(
+        default=[],
+        max_length=MAX_CODE_PARTS,
+        description=f"Secrets whose keys `{CODE_KEY}`, joined in this order, are a `.tar.gz`.",
+    )
+
+
 class Spec(Model):
     nodes: int = Field(default=1, ge=1, le=MAX_NODES)
     """How many pods the job runs on."""
@@ -142,8 +152,8 @@ class Spec(Model):
     """Goes in front of the agent, such as the image's own entrypoint or `uv run`. It must end by
     running its arguments, and pass SIGTERM on to them."""
     working_dir: str | None = Field(default=None, min_length=1)
-    """Where the ranks start. By default the folder of `files` if there are any, else the image's.
-    A relative path starts from there."""
+    """Where the ranks start. By default the folder of `code` and `files` if there are any, else the
+    image's. A relative path starts from there."""
     files: dict[str, Annotated[str, Field(max_length=MAX_FILES_BYTES)]] = Field(
         default={},
         max_length=MAX_FILES,
@@ -156,6 +166,8 @@ class Spec(Model):
             (f"self.map(name, size(bytes(self[name]))).sum() <= {MAX_FILES_BYTES}", _TOO_BIG),
         ),
     )
+    code: Code = Code()
+    """A folder that `rankwise run` has uploaded. It is unpacked where `files` are, before them."""
     env: list[EnvVar] = Field(default=[], max_length=1000)
     """Environment variables, as in a container. Those that identify a rank cannot be set."""
     resources: Resources = Resources()

@@ -3,6 +3,7 @@
 from pydantic import ConfigDict, Field
 
 from rankwise.protocol.messages import FINAL_PHASES, Phase
+from rankwise.protocol.verdict import Verdict
 from rankwise_operator.api.base import Model
 
 SUSPENDED = "Suspended"  # a phase and a condition, which only the operator can declare
@@ -57,6 +58,9 @@ class Failure(_Written):
     """From the failure to the next attempt's first step, or to its start until it takes one."""
     warm: bool | None = None
     """Whether every rank of the next attempt started from a standby."""
+
+    def verdict(self) -> Verdict:
+        return Verdict(**self.model_dump(include=set(Failure.model_fields)))
 
 
 class Progress(_Written):

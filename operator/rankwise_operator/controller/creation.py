@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from rankwise.protocol.config import Variable
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
+from rankwise_operator.api.paths import path
 from rankwise_operator.api.pod import trainer
-from rankwise_operator.controller.kube import ApiError, Kube, for_each, path
+from rankwise_operator.controller.kube import ApiError, Kube, for_each
 from rankwise_operator.decide.pods import Pod
 from rankwise_operator.plan import gangs, names, objects
 from rankwise_operator.plan.merge import merge

@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import aiohttp
 from kubernetes.aio import client, config
 
-from rankwise_operator.api.base import API_VERSION, KIND, Manifest
+from rankwise_operator.api.base import Manifest
+from rankwise_operator.api.paths import path
 from rankwise_operator.controller.metrics import API_ERRORS
 
 T = TypeVar("T")
@@ -43,14 +44,6 @@ async def load_configuration() -> client.Configuration:
     else:
         await config.load_kube_config(client_configuration=configuration)
     return configuration
-
-
-def path(kind: str, namespace: str | None, name: str = "", api_version: str = "v1") -> str:
-    """Without a namespace, it covers them all."""
-    api_version = API_VERSION if kind == KIND else api_version
-    root = f"/apis/{api_version}" if "/" in api_version else f"/api/{api_version}"
-    plural = (f"{kind[:-1]}ies" if kind.endswith("y") else f"{kind}s").lower()
-    return "/".join(filter(None, [root, namespace and f"namespaces/{namespace}", plural, name]))
 
 
 async def for_each(items: Sequence[T], act: Callable[[T], Awaitable[object]]) -> None:

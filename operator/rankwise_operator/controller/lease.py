@@ -15,7 +15,8 @@ from datetime import UTC, datetime
 import aiohttp
 
 from rankwise_operator.api.base import Manifest
-from rankwise_operator.controller.kube import ApiError, Kube, path
+from rankwise_operator.api.paths import path
+from rankwise_operator.controller.kube import ApiError, Kube
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rankwise_operator.api.base import KIND, Manifest
-from rankwise_operator.controller.kube import Kube, path
+from rankwise_operator.api.paths import path
+from rankwise_operator.controller.kube import Kube
 from rankwise_operator.controller.queue import Key
 from rankwise_operator.plan.names import JOB_LABEL
 

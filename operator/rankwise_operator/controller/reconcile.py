@@ -13,11 +13,12 @@ from rankwise.text import one_line
 from rankwise_operator.api import problems
 from rankwise_operator.api.base import KIND, Manifest
 from rankwise_operator.api.job import TrainingJob
+from rankwise_operator.api.paths import path
 from rankwise_operator.api.status import SUSPENDED, Status
 from rankwise_operator.controller import removal
 from rankwise_operator.controller.creation import Creation, create
 from rankwise_operator.controller.events import post_event
-from rankwise_operator.controller.kube import Kube, for_each, path
+from rankwise_operator.controller.kube import Kube, for_each
 from rankwise_operator.controller.ledger import Ledger
 from rankwise_operator.controller.metrics import JOBS
 from rankwise_operator.controller.observers import Observers

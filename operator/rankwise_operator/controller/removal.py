@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from rankwise_operator.api.base import KIND
 from rankwise_operator.api.job import TrainingJob
-from rankwise_operator.controller.kube import Kube, for_each, path
+from rankwise_operator.api.paths import path
+from rankwise_operator.controller.kube import Kube, for_each
 from rankwise_operator.decide import times
 from rankwise_operator.decide.cleanup import cleanup
 from rankwise_operator.decide.pods import Pod, current

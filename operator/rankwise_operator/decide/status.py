@@ -37,7 +37,7 @@ def gather_history(status: Status, notes: Iterable[Note], report: Report | None)
         -1 if status.attempt is None else status.attempt,
         status.restarts,
         status.disruptions,
-        tuple(Verdict(**failure.model_dump()) for failure in status.failures),
+        tuple(failure.verdict() for failure in status.failures),
         has_stepped=status.placed.has_stepped
         or bool(status.progress and status.progress.goodput is not None),
         suspended=status.placed.suspended_attempt,
@@ -94,7 +94,7 @@ def ended(job: TrainingJob, ending: Ending, history: History, now: float) -> Sta
 
 def events(old: Status, new: Status) -> Iterator[Event]:
     for failure in new_failures(old, new):
-        message = f"attempt {failure.attempt}: {Verdict(**failure.model_dump()).with_hint}"
+        message = f"attempt {failure.attempt}: {failure.verdict().with_hint}"
         yield Event(failure.cause, one_line(message, STATUS_MESSAGE_BYTES), warning=True)
     if new.is_final and not old.is_final:
         yield Event(new.phase, new.message, warning=new.phase == Phase.FAILED)

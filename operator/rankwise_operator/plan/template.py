@@ -9,6 +9,7 @@ from rankwise.protocol.config import Variable
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.pod import TRAINER, PodTemplate, trainer
+from rankwise_operator.api.spec import CODE_KEY
 from rankwise_operator.plan import command, gangs, names
 from rankwise_operator.plan.gpus import hide_ungranted_gpus
 from rankwise_operator.plan.merge import merge
@@ -176,10 +177,15 @@ def _config_sources(job: TrainingJob) -> list[Manifest]:
         {"path": file, **_field(f"metadata.annotations['{key}']")}
         for file, key in annotations.items()
     ]
+    code = [
+        {"name": name, "items": [{"key": CODE_KEY, "path": f"{config.CODE_PREFIX}{number:02}"}]}
+        for number, name in enumerate(job.spec.code.secrets)
+    ]
     return [
         {"configMap": {"name": names.stem(job)}},
         {"secret": {"name": names.lasting_name(job)}},
         {"downwardAPI": {"items": items}},
+        *({"secret": part} for part in code),
     ]
 
 

@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from rankwise.agent.settings import Settings
 from rankwise.console import log
 from rankwise.protocol import channel as wire
 from rankwise.protocol.channel import Channel
+from rankwise.protocol.inquiries import Inquiry, Stacks
 from rankwise.protocol.messages import (
     HEARTBEAT_SECONDS,
     LEASE_SECONDS,
@@ -35,10 +36,12 @@ class Link:
         address: tuple[str, int],
         introduce: Callable[[], Join],
         deliver: Callable[[Order | Dismissal], None],
+        take_stacks: Callable[[], Awaitable[Stacks]],
     ) -> None:
         self.host = address[0]  # as an IP, once connected
         self._settings, self._address = settings, address
-        self._introduce, self._deliver = introduce, deliver
+        self._introduce, self._deliver, self._take_stacks = introduce, deliver, take_stacks
+        self._answering: asyncio.Task[None] | None = None
         self._channel: Channel | None = None
         self._incarnation = -1  # the newest coordinator seen
         self._acknowledged = -math.inf  # when we sent the latest message known to have arrived
@@ -108,9 +111,14 @@ class Link:
                     return  # this process was frozen, and what it reads now is stale
                 if isinstance(message, Order | Dismissal):
                     self._deliver(message)
+                elif isinstance(message, Inquiry):
+                    self._answering = asyncio.create_task(self._answer(channel))
         finally:
             self._channel = None
             beating.cancel()
+
+    async def _answer(self, channel: Channel) -> None:
+        channel.send(await self._take_stacks())
 
 
 async def _beat(channel: Channel) -> None:

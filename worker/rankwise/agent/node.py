@@ -17,10 +17,11 @@ from rankwise.agent.reaper import Reaper
 from rankwise.agent.settings import Settings
 from rankwise.agent.standbys import Outlook, Standbys
 from rankwise.agent.watch import Watch
-from rankwise.console import log
+from rankwise.console import head_output, log
 from rankwise.errors import SetupError
 from rankwise.protocol.config import Handover, LaunchMode
 from rankwise.protocol.history import SUSPECT_FAILURES
+from rankwise.protocol.inquiries import Stacks
 from rankwise.protocol.messages import (
     Action,
     Dismissal,
@@ -40,9 +41,9 @@ _OUTCOMES = {Action.SUCCEED: Phase.SUCCEEDED, Action.FAIL: Phase.FAILED}
 
 class Agent:
     def __init__(self, settings: Settings, coordinator: tuple[str, int], notes: NoteFile) -> None:
-        self.link = Link(settings, coordinator, self._introduce, self._obey)
+        self.link = Link(settings, coordinator, self._introduce, self._obey, self._stacks)
         self._settings, self._notes = settings, notes
-        self._workspace = workspace.unpack(settings.job, settings.home)
+        self._workspace = workspace.unpack(settings.job, settings.home, settings.code)
         self._instance = secrets.token_hex(8)
         self.reaper = Reaper()
         self._readiness = Readiness(settings.ready_port)
@@ -160,6 +161,8 @@ class Agent:
         if self._is_over:
             self._interruption = Verdict(Cause.DISRUPTED, "was told to stop")
             return
+        if self._attempt and self._settings.ready_port is not None:  # in a pod
+            head_output(self._attempt)
         if self._ports:
             self._ports.take(hold=self._settings.job.launch == LaunchMode.PER_RANK)
         self._note = replace(self._note, ran=True)
@@ -181,6 +184,9 @@ class Agent:
                 self._ranks_changed,
                 lambda probed: self.standbys.release(probed, is_restart=self._attempt > 0),
             )
+
+    async def _stacks(self) -> Stacks:
+        return await self._watch.stacks() if self._watch and self._is_busy else Stacks()
 
     def _outlook(self) -> Outlook:
         order, inspection = self._order, self._preparation.inspection

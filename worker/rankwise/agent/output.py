@@ -132,4 +132,4 @@ class Output:
     def _show(self) -> None:
         with self._lock:
             while self._unshown and not self._is_held:
-                console.write(*self._unshown.popleft())
+                console.write_output(*self._unshown.popleft())

@@ -38,6 +38,7 @@ class Subject:
     asked: float = -math.inf  # for a dump
     moves: int = 0  # samples that showed progress, counted afresh from its first step
     recipe: Recipe | None = None
+    glimpse: Sighting | None = None
 
     @property
     def is_connected(self) -> bool:
@@ -66,7 +67,7 @@ class Subject:
             is_first_step = self.sample.pulse.step is None and sample.pulse.step is not None
             self.pauses = [] if is_first_step else sorted([*self.pauses, now - self.moved])[-2:]
             self.moved, self.moves = now, 1 if is_first_step else self.moves + 1
-        self.recipe = sample.recipe or self.recipe
+        self.recipe, self.glimpse = sample.recipe or self.recipe, sample.glimpse or self.glimpse
         if sample.ending or sample.is_goodbye:
             self.ended = min(self.ended, now)
         self.has_raised |= bool(sample.ending and not sample.is_goodbye)

@@ -27,6 +27,7 @@ class Settings:
     policy: Policy = Policy()
     policy_file: Path | None = None
     handover: Handover = Handover()
+    code: tuple[Path, ...] = ()
     incarnation: int = 0
     address: str | None = None
     machine: str | None = None
@@ -58,6 +59,7 @@ def from_config(env: Mapping[str, str]) -> Settings:
         home=Path(env[Variable.HOME]),
         policy_file=folder / config.POLICY_FILE,
         handover=codec.loads(Handover, (folder / config.HANDOVER_FILE).read_bytes()),
+        code=tuple(sorted(folder.glob(f"{config.CODE_PREFIX}*"))),
         incarnation=int(env[Variable.INCARNATION]),
         address=env[Variable.ADDRESS],
         machine=env.get(Variable.MACHINE),

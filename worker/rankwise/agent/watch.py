@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from rankwise.agent import evidence, rest, sightings
+from rankwise.agent import evidence, glimpses, rest, sightings
 from rankwise.agent.environment import Place
 from rankwise.agent.lookout import LOOKOUT_SECONDS, Lookout
 from rankwise.agent.probes import Probes, Subject
@@ -17,6 +17,7 @@ from rankwise.diagnosis import deaths, hints
 from rankwise.diagnosis.blame import blame
 from rankwise.machine.limits import oom_kills
 from rankwise.protocol import samples
+from rankwise.protocol.inquiries import Stacks
 from rankwise.protocol.messages import Inquest
 from rankwise.protocol.recipes import Recipe
 from rankwise.protocol.signs import STILL_SECONDS, Pulse, Sighting, Stance, combine
@@ -84,6 +85,9 @@ class Watch:
         if all(it.is_steady for it in direct) and not all(it.recipe for it in direct):
             self._probes.ask(samples.RECIPE)
         return {it.hello.rank: it.recipe for it in direct if it.recipe}
+
+    async def stacks(self) -> Stacks:
+        return await glimpses.take(self._probes, self.ranks.running)
 
     def start_afresh(self) -> None:
         """For a new connection, on which the coordinator has forgotten all sightings."""

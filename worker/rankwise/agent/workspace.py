@@ -1,11 +1,15 @@
-"""The job's files, and the folder that ranks start in."""
+"""The job's code and files, and the folder that ranks start in."""
 
+import contextlib
+import io
 import os
+import shutil
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from rankwise.errors import SetupError
-from rankwise.protocol.config import WORK_FOLDER, JobConfig
+from rankwise.protocol.config import MAX_UNPACKED_BYTES, WORK_FOLDER, JobConfig
 
 
 @dataclass(frozen=True)
@@ -20,18 +24,56 @@ class Workspace:
         return self.folder if self.folder and os.path.isdir(self.folder) else self.files
 
 
-def unpack(job: JobConfig, home: Path) -> Workspace:
-    if not job.files:
+def unpack(job: JobConfig, home: Path, code: Sequence[Path] = ()) -> Workspace:
+    if not job.files and not code:
         return Workspace(home, folder=job.working_dir)
     folder = (home / WORK_FOLDER).resolve()
+    folder.mkdir(exist_ok=True)
+    if code:
+        _unpack_code(b"".join(part.read_bytes() for part in code), folder)
     for name, text in job.files.items():
-        path = (folder / name).resolve()
-        if folder not in path.parents:
-            raise SetupError(f"the file {name!r} would be outside the work folder")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+        with _creating(folder, name) as path:
             path.write_bytes(text.encode())
             path.chmod(0o755 if text.startswith("#!") else 0o644)
-        except OSError as error:
-            raise SetupError(f"cannot write the file {name!r}: {error.strerror}") from None
     return Workspace(home, str(folder), str(folder / (job.working_dir or "")))
+
+
+def _unpack_code(packed: bytes, folder: Path) -> None:
+    """Not `extractall`, which has no filter in early releases of Python 3.10."""
+    import tarfile  # most jobs do without, and an agent should be small
+    import zlib
+
+    room = MAX_UNPACKED_BYTES
+    try:
+        with tarfile.open(fileobj=io.BytesIO(packed), mode="r:gz") as archive:
+            for member in archive:
+                if (room := room - member.size) < 0:
+                    raise SetupError(f"the code is over {MAX_UNPACKED_BYTES >> 20} MiB unpacked")
+                if member.isdir() and Path(member.name) == Path():
+                    continue
+                with _creating(folder, member.name) as path:
+                    if member.isdir():
+                        path.mkdir(exist_ok=True)
+                    elif member.issym():
+                        path.symlink_to(member.linkname)
+                    elif member.isfile() and (content := archive.extractfile(member)):
+                        with path.open("wb") as file:
+                            shutil.copyfileobj(content, file)
+                        path.chmod(0o755 if member.mode & 0o100 else 0o644)
+                    else:
+                        raise SetupError(f"{member.name!r} in the code is no file, folder or link")
+    except (tarfile.TarError, zlib.error, EOFError, OSError) as error:
+        raise SetupError(f"the code is not a whole .tar.gz: {error}") from None
+
+
+@contextlib.contextmanager
+def _creating(folder: Path, name: str) -> Iterator[Path]:
+    """Links may point anywhere, such as to a volume, but nothing is written through one."""
+    path = Path(os.path.realpath(folder / name))
+    if folder not in path.parents:
+        raise SetupError(f"the file {name!r} would be outside the work folder")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield path
+    except OSError as error:
+        raise SetupError(f"cannot write the file {name!r}: {error.strerror or error}") from None

@@ -9,10 +9,12 @@ from dataclasses import replace
 
 from rankwise.console import log
 from rankwise.coordinator import roster
+from rankwise.coordinator.inquiries import Desk
 from rankwise.coordinator.state import Coordinator
 from rankwise.protocol import channel as wire
 from rankwise.protocol.channel import Channel
 from rankwise.protocol.history import History, Policy
+from rankwise.protocol.inquiries import Inquiry, Stacks
 from rankwise.protocol.messages import (
     LEASE_SECONDS,
     Action,
@@ -54,6 +56,7 @@ class Server:
         self._read_policy = read_policy
         self._agents: dict[int, Channel] = {}
         self._heard: dict[Channel, float] = {}
+        self._desk = Desk(coordinator, self._agents)
         self._observers: set[Channel] = set()
         self._strangers: dict[Channel, None] = {}  # the oldest first
         self._outcome_observed = not is_observed  # on plain machines nobody will ask
@@ -104,6 +107,7 @@ class Server:
                 channel.close()
         self._coordinator.policy = self._read_policy()
         self._coordinator.tick(self._now)
+        self._desk.chronicle.note(self._coordinator.progress, self._now)
         self._publish_order()
         self._publish_report()
 
@@ -118,6 +122,8 @@ class Server:
                     await self._serve_agent(channel, join)
                 case Observe():
                     await self._serve_observer(channel)
+                case Inquiry() as inquiry:
+                    await self._desk.answer(channel, inquiry)
 
     async def _challenge(self, channel: Channel) -> None:
         if len(self._strangers) >= self._coordinator.nodes + MAX_STRANGERS:
@@ -158,6 +164,8 @@ class Server:
                         coordinator.policy = self._read_policy()
                     coordinator.update(node, message, self._now)
                     self._publish_order()
+                elif isinstance(message, Stacks):
+                    self._desk.hear(node, message)
         finally:
             del self._heard[channel]
             if self._agents.get(node) is channel:

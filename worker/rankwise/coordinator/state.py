@@ -11,6 +11,7 @@ from rankwise.coordinator.seats import Seat, Seats
 from rankwise.coordinator.vigil import Vigil
 from rankwise.diagnosis.blame import pronounce
 from rankwise.protocol.history import PROGRESS_SECONDS, STEADY_SECONDS, History, Policy
+from rankwise.protocol.inquiries import NodeView
 from rankwise.protocol.messages import (
     LEASE_SECONDS,
     Action,
@@ -48,7 +49,7 @@ class Coordinator:
         self._recovery = Recovery(epoch)
         self._replaces_pods = replaces_pods
         # As of the latest tick.
-        self._progress: Progress | None = None
+        self.progress: Progress | None = None
         self._silences: tuple[Silence, ...] = ()
 
     def has_ranks_on(self, nodes: Collection[int]) -> bool:
@@ -62,6 +63,14 @@ class Coordinator:
         """Each node's machine and hardware."""
         taken = sorted(self._seats.items())
         return {node: (seat.join.machine, seat.state.hardware) for node, seat in taken}
+
+    def view(self, node: int, is_connected: bool) -> NodeView:
+        if not (seat := self._seats.get(node)):
+            return NodeView(node)
+        attempt, state = self._attempt, seat.state
+        ranks = range(node * self.procs, (node + 1) * self.procs)
+        stances = tuple(map(attempt.vigil.stance_of, ranks)) if attempt and state.busy else ()
+        return NodeView(node, is_connected, state.hardware.gpus, state.preparing, stances)
 
     def join(self, join: Join, now: float) -> str | None:
         """Seats an agent, or gives the reason why not."""
@@ -124,7 +133,7 @@ class Coordinator:
                 self._keep_vigil(attempt, now)
         self._advance(now)
         is_stepping = bool(self._attempt and not (self._attempt.stall or self._attempt.stopping))
-        self._progress = self._meter.progress(self.history, now, is_stepping)
+        self.progress = self._meter.progress(self.history, now, is_stepping)
         self._silences = self._seats.silences(now)
 
     def order(self) -> Order:
@@ -162,7 +171,7 @@ class Coordinator:
         attempt, history = self._attempt, self.history
         if attempt and not attempt.stopping:
             message, is_stalled = attempt.describe(), bool(attempt.stall)
-            return Report(Phase.RUNNING, message, history, self._progress, is_stalled)
+            return Report(Phase.RUNNING, message, history, self.progress, is_stalled)
         if attempt:
             message = attempt.describe()
         elif self._seats.are_ready:
@@ -170,7 +179,7 @@ class Coordinator:
         else:
             message = self._seats.reason_to_wait()
         phase = Phase.PENDING if history.attempt < 0 else Phase.RESTARTING
-        return Report(phase, message, history, self._progress, silences=self._silences)
+        return Report(phase, message, history, self.progress, silences=self._silences)
 
     def _credit(self, attempt: Attempt, now: float) -> None:
         if now - attempt.started >= PROGRESS_SECONDS:

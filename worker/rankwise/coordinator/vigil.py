@@ -44,6 +44,9 @@ class Vigil:
     def node_of(self, rank: int) -> int | None:
         return self._entries[rank].node if rank in self._entries else None
 
+    def stance_of(self, rank: int) -> Stance:
+        return self._entries[rank].sighting.stance if rank in self._entries else Stance.MOVING
+
     def deadlock(self, now: float) -> Verdict | None:
         # A rank that has left its group may yet make another.
         still = self._still(now - DEADLOCK_SECONDS)

@@ -22,7 +22,7 @@ from rankwise.probe.sampler import Sampler
 from rankwise.probe.steps import STEPS
 from rankwise.probe.store import await_store
 from rankwise.protocol.recipes import Recipe
-from rankwise.protocol.samples import RECIPE, SAMPLE_SECONDS, SURVEY, Hello
+from rankwise.protocol.samples import GLIMPSE, RECIPE, SAMPLE_SECONDS, SURVEY, Hello
 from rankwise.startup import PROBED
 
 _LOCK_SECONDS = 2.0
@@ -91,7 +91,7 @@ class Probe:
                 time.sleep(SAMPLE_SECONDS)
             requests = b""
             while not self._is_over:
-                self._send(survey=SURVEY in requests, with_recipe=RECIPE in requests)
+                self._send(requests)
                 requests = self._lines[0].wait(SAMPLE_SECONDS)
         if not self._is_over:  # silence would be taken for a held GIL
             self._hang_up()
@@ -102,14 +102,16 @@ class Probe:
                 self._connect(*world)
         return self._rank is not None
 
-    def _send(self, survey: bool = False, goodbye: bool = False, with_recipe: bool = False) -> None:
+    def _send(self, requests: bytes = b"", goodbye: bool = False) -> None:
         self._is_over |= goodbye  # the thread must keep out of PyTorch as the interpreter ends
         if not self._lines or not self._lock.acquire(timeout=_LOCK_SECONDS):
             return
         try:
             if self._rank is not None and (goodbye or not self._is_over):
-                sample = self._sampler.sample(self._rank, survey, goodbye)
-                recipe = self.recipe() if with_recipe and self.recipe else None
+                sample = self._sampler.sample(self._rank, SURVEY in requests, goodbye)
+                recipe = self.recipe() if RECIPE in requests and self.recipe else None
+                if GLIMPSE in requests:
+                    sample = replace(sample, glimpse=self._sampler.glimpse(self._rank))
                 self._lines[0].send(replace(sample, thread=self._thread, recipe=recipe))
         finally:
             self._lock.release()

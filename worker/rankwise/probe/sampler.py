@@ -84,6 +84,11 @@ class Sampler:
             is_goodbye=goodbye,
         )
 
+    def glimpse(self, rank: int) -> Sighting:
+        stack = main_stack()
+        location, text = frames.own_line(stack, self._folder), frames.show(stack)
+        return Sighting(rank, _stance(stack, True), location, abridge(text, _STACK_BYTES))
+
     def read_last_collectives(self, patience: float) -> None:
         """For a process on its way out: they show which one it never entered, or failed in."""
         ending = self.exits.ending(is_goodbye=True)

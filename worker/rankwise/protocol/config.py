@@ -11,8 +11,11 @@ POLICY_FILE = "policy.json"
 HANDOVER_FILE = "handover.json"
 TOKEN_FILE = "token"
 WORKER_FILE = "worker.zip"
+CODE_PREFIX = "code-"  # of the parts of one gzipped tar, in the order of their names
 
-# The folder, inside the agent's home, that `files` are unpacked into.
+MAX_UNPACKED_BYTES = 256 * 2**20
+
+# The folder, inside the agent's home, that `code` and `files` are unpacked into.
 WORK_FOLDER = "work"
 
 

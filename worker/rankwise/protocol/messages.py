@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from rankwise.protocol.codec import Word
 from rankwise.protocol.history import History
+from rankwise.protocol.inquiries import Answered, Inquiry, NodeView, Stack, Stacks, Trend
 from rankwise.protocol.signs import Progress, Pulse, Sighting
 from rankwise.protocol.verdict import Verdict
 
@@ -164,6 +165,5 @@ class Note:
     progress: Progress | None = None  # with the outcome
 
 
-Message = (
-    Welcome | Join | Dismissal | Heartbeat | NodeState | Pulse | Sighting | Order | Observe | Report
-)
+_Routine = Welcome | Join | Dismissal | Heartbeat | NodeState | Pulse | Sighting | Order
+Message = _Routine | Observe | Report | Inquiry | NodeView | Trend | Stack | Stacks | Answered

@@ -7,7 +7,7 @@ from rankwise.protocol.signs import Pulse, Sighting
 
 SAMPLE_SECONDS = 0.5
 # The agent's requests, of one byte each.
-SAMPLE_NOW, SURVEY, RECIPE = b".", b"?", b"i"
+SAMPLE_NOW, SURVEY, RECIPE, GLIMPSE = b".", b"?", b"i", b"g"
 
 
 @dataclass(frozen=True)
@@ -43,3 +43,4 @@ class Sample:
     ending: Ending | None = None
     is_goodbye: bool = False  # the script and its exit handlers are over
     recipe: Recipe | None = None  # on request
+    glimpse: Sighting | None = None  # on request: where it is, even while it takes steps
