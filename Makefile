@@ -17,7 +17,7 @@ IN_VENV := PATH="$(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$$PATH"
 TEST_BED := tests/cluster/cluster.sh
 BUILD = $(or $(ENGINE),$(error install Docker, Podman or Buildah)) build $(BUILD_FLAGS)
 
-.PHONY: help demo test lint bench soak generate images operator-image worker-image example-image push
+.PHONY: help demo test lint bench pictures soak generate images operator-image worker-image example-image push
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
@@ -42,6 +42,11 @@ bench: .venv/.bench ## Measure the figures in docs/performance.md; the last part
 	trap '$(TEST_BED) down' EXIT; tests/cluster/images.sh && \
 	  $(TEST_BED) exec .venv/bin/python -m benchmarks.recovery && \
 	  $(TEST_BED) exec .venv/bin/python -m benchmarks.scale
+
+pictures: .venv/.test ## Draw the README's pictures from a real run, on the test bed
+	$(TEST_BED) up
+	trap '$(TEST_BED) down' EXIT; tests/cluster/images.sh && \
+	  $(IN_VENV) $(TEST_BED) exec python -m docs.pictures
 
 soak: .venv/.test ## Throw FAULTS faults at one job, and run each faulty script ROUNDS times
 	$(IN_VENV) pytest tests/cluster/test_soak.py --faults $(FAULTS) -s

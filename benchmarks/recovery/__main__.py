@@ -7,7 +7,7 @@ from collections import defaultdict
 from benchmarks.recovery import chart
 from benchmarks.recovery.launchers import IMAGE, RANKWISE, TORCHRUNS
 from benchmarks.recovery.trial import Trial, trial
-from tests.support.cluster import SYSTEM, Cluster
+from tests.support.cluster import Cluster
 from tests.support.jobs import ROOT
 
 ROUNDS = int(sys.argv[1]) if sys.argv[1:] else 5
@@ -52,13 +52,8 @@ def summary(runs: list[float | None]) -> str:
 
 def main() -> None:
     cluster = Cluster([], "testbed", "localhost/rankwise", "test", IMAGE)
-    cluster.kubectl("create", "namespace", SYSTEM)
-    try:
-        cluster.install()
+    with cluster.installed():
         figures = measure(cluster)
-    finally:
-        cluster.helm("uninstall", "rankwise")
-        cluster.kubectl("delete", "namespace", SYSTEM)
     for name, launchers in figures.items():
         for launcher, runs in launchers.items():
             print(f"{name}; {launcher}: {summary(runs)}")

@@ -1,20 +1,37 @@
 """The commands. Each imports what it needs when it runs, so that `--help` stays quick."""
 
 import contextlib
-from collections.abc import Iterator
+import logging
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from rankwise import __version__
-from rankwise_cli.messages import InputError, say
+from rankwise_cli.messages import ClusterError, InputError, say
+from rankwise_cli.options import (
+    Context,
+    File,
+    Job,
+    Jobs,
+    Kubeconfig,
+    Namespace,
+    Output,
+    number,
+    text,
+)
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+if TYPE_CHECKING:
+    from rankwise_cli.client import Client
 
-File = Annotated[
-    str, typer.Option("--filename", "-f", metavar="FILE", help="A manifest, or - for stdin.")
-]
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 
 
 def _show_version(wanted: bool) -> None:
@@ -25,63 +42,298 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def rankwise(
+    ctx: typer.Context,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
     """Multi-node PyTorch training on Kubernetes, or on this machine."""
+    # As with kubectl, these can stand before the command too.
+    given = {"namespace": namespace, "context": context, "kubeconfig": kubeconfig}
+    ctx.default_map = {str(ctx.invoked_subcommand): {k: v for k, v in given.items() if v}}
+    logging.basicConfig(level=logging.ERROR, format="rankwise: %(message)s")  # a login plugin's
+    if reconfigure := getattr(sys.stdout, "reconfigure", None):
+        reconfigure(errors="replace")
+    ctx.with_resource(_refusing())
 
 
-@app.command()
+@app.command(context_settings={"allow_interspersed_args": False})
 def run(
-    file: File,
+    command: Annotated[list[str] | None, typer.Argument(metavar="[-- COMMAND...]")] = None,
+    file: Annotated[
+        str | None, text("FILE", "A manifest, or - for stdin.", "--filename", "-f")
+    ] = None,
+    name: Annotated[str | None, text("NAME", "Default: the script's, and a suffix.")] = None,
+    image: Annotated[str | None, text("IMAGE", "Any with python3 and your libraries.")] = None,
+    nodes: Annotated[int | None, number(1, "How many pods. Default: 1.")] = None,
+    gpus: Annotated[int | None, number(0, "GPUs for each node.")] = None,
+    procs: Annotated[int | None, number(1, "Ranks on each node. Default: one per GPU.")] = None,
+    cpu: Annotated[str | None, text("CORES", "For each node, such as 16.")] = None,
+    memory: Annotated[str | None, text("SIZE", "For each node, such as 64Gi.")] = None,
+    env: Annotated[
+        list[str] | None, text("NAME[=VALUE]", "A variable; without a value, yours.", "--env", "-e")
+    ] = None,
+    secret: Annotated[
+        list[str] | None,
+        text("SECRET", "Its keys become variables. NAME=SECRET/KEY takes just one."),
+    ] = None,
+    volume: Annotated[
+        list[str] | None, text("CLAIM:PATH[:ro]", "Mounts a PersistentVolumeClaim.")
+    ] = None,
+    queue: Annotated[str | None, text("NAME", "Kueue's, unless --gang says otherwise.")] = None,
+    gang: Annotated[str | None, text("NAME", "Kueue, Volcano or Coscheduling.")] = None,
+    profile: Annotated[str | None, text("NAME", "One that the admin has defined.")] = None,
+    prepare: Annotated[str | None, text("SCRIPT", "Shell, run once in each pod.")] = None,
+    per_node: Annotated[
+        bool, typer.Option("--per-node", help="The command starts the ranks itself.")
+    ] = False,
+    max_restarts: Annotated[int | None, number(0, "Default: 3.")] = None,
+    code: Annotated[
+        bool | None,
+        typer.Option(help="Ship the current folder. Default: with flags, not with a manifest."),
+    ] = None,
+    include: Annotated[
+        list[str] | None, text("PATH", "Ship it although it is ignored or secret.")
+    ] = None,
+    exclude: Annotated[list[str] | None, text("PATTERN", "As a line of .gitignore.")] = None,
     local: Annotated[bool, typer.Option("--local", help="Run on this machine.")] = False,
+    detach: Annotated[bool, typer.Option("--detach", "-d", help="Do not follow it.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only print the job, and what would be shipped.")
+    ] = False,
     result: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the final job here, as JSON.")
     ] = None,
+    output: Output = None,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
 ) -> None:
-    """Run a job. Exits 0 if it succeeds, 1 if it fails, and 2 for bad input."""
-    from rankwise_cli.local.run import run_locally
-    from rankwise_cli.manifests import read_job
+    """Run a job, from a manifest or from flags and a command.
 
-    with _refusing_bad_input():
-        if not local:
-            raise InputError(f"add --local, or for a cluster use: kubectl apply -f {file}")
-        raise typer.Exit(run_locally(read_job(file), file, result))
+    Exits 0 if it succeeds, 1 if it fails, and 2 for bad input or trouble with the cluster.
+    """
+    from rankwise_cli import results
+    from rankwise_cli.flags import Flags
+
+    flags = Flags(
+        *(command or [], image, nodes, gpus, procs, cpu, memory, env or [], secret or []),
+        *(volume or [], queue, gang, profile, prepare, per_node, max_restarts),
+    )
+    job = flags.job(file, name)
+    if detach and (local or result):
+        raise InputError("--detach goes with neither --local nor --result; remove one")
+    if output and not (dry_run or detach):
+        raise InputError("--output needs --dry-run or --detach; for the end, use --result FILE")
+    results.check(result, file)
+    if local and not dry_run:
+        from rankwise_cli.local.run import run_locally
+
+        raise typer.Exit(run_locally(job, file or "the flags", result))
+    from rankwise_cli import remote
+    from rankwise_cli.views.terminal import dump
+
+    archive = None
+    if not local:
+        archive = remote.prepare(job, not file if code is None else code, include, exclude)
+    if dry_run:
+        raise typer.Exit(remote.rehearse(job, archive, output))
+    client = _client(namespace or job.metadata.namespace, context, kubeconfig)
+    job = client.submit(job, archive)
+    if detach:
+        dump(job.manifest(), output) if output else print(job.metadata.name)
+        raise typer.Exit(remote.leave(client, job))
+    raise typer.Exit(remote.attend(client, job, result))
+
+
+@app.command("list")
+def list_jobs(
+    everywhere: Annotated[bool, typer.Option("--all-namespaces", "-A")] = False,
+    output: Output = None,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+) -> None:
+    """List jobs."""
+    from rankwise_cli.commands import list_jobs
+
+    list_jobs(_client(namespace, context, kubeconfig), everywhere, output)
+
+
+@app.command()
+def status(
+    job: Job,
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Until the job ends.")] = False,
+    output: Output = None,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+) -> None:
+    """Show a job's progress, nodes and attempts."""
+    from rankwise_cli.commands import status
+
+    status(_client(namespace, context, kubeconfig), job, watch, output)
+
+
+@app.command()
+def logs(
+    job: Job,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Until the job ends.")] = False,
+    rank: Annotated[list[int] | None, number(0, "Only this rank's; may be repeated.")] = None,
+    attempt: Annotated[int | None, number(0, "Only this attempt's, counted from 0.")] = None,
+    tail: Annotated[int | None, number(-1, "Only the last lines, of all nodes together.")] = None,
+    timestamps: Annotated[bool, typer.Option("--timestamps", help="In UTC.")] = False,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+) -> None:
+    """Print the logs of all of a job's nodes, merged."""
+    from rankwise_cli.commands import logs
+
+    client = _client(namespace, context, kubeconfig)
+    logs(client, job, follow, rank or [], attempt, None if tail == -1 else tail, timestamps)
+
+
+@app.command()
+def why(
+    job: Job,
+    output: Output = None,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+) -> None:
+    """Say why a job is waiting, stalled or failed."""
+    from rankwise_cli.commands import why
+
+    why(_client(namespace, context, kubeconfig), job, output)
+
+
+@app.command()
+def stacks(
+    job: Job,
+    output: Output = None,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+) -> None:
+    """Show where each rank is right now, the odd one first."""
+    from rankwise_cli.commands import stacks
+
+    stacks(_client(namespace, context, kubeconfig), job, output)
+
+
+@app.command()
+def suspend(
+    jobs: Jobs, namespace: Namespace = None, context: Context = None, kubeconfig: Kubeconfig = None
+) -> None:
+    """Stop jobs gracefully and free their GPUs."""
+    _for_each(jobs, _client(namespace, context, kubeconfig).suspend, "is being suspended")
+
+
+@app.command()
+def resume(
+    jobs: Jobs, namespace: Namespace = None, context: Context = None, kubeconfig: Kubeconfig = None
+) -> None:
+    """Run suspended jobs again."""
+    _for_each(jobs, _client(namespace, context, kubeconfig).resume, "is being resumed")
+
+
+@app.command()
+def delete(
+    jobs: Jobs, namespace: Namespace = None, context: Context = None, kubeconfig: Kubeconfig = None
+) -> None:
+    """Delete jobs, with their logs and code."""
+    _for_each(jobs, _client(namespace, context, kubeconfig).delete, "is deleted")
+
+
+@app.command("import")
+def import_jobs(
+    file: File,
+    runtime: Annotated[
+        str | None, text("FILE", "A TrainJob's runtime. Default: the same file, or the cluster.")
+    ] = None,
+    entrypoint: Annotated[
+        str | None, text("COMMAND", "The image's own, for a container that has no command.")
+    ] = None,
+    output: Output = None,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+) -> None:
+    """Print a Kubeflow PyTorchJob or TrainJob as a TrainingJob."""
+    from rankwise_cli.importers import import_file
+
+    def connect(its_own: str | None) -> "Client":
+        return _client(namespace or its_own, context, kubeconfig)
+
+    print(import_file(file, runtime, entrypoint, connect, output), end="")
 
 
 @app.command()
 def render(
     file: File,
-    values: Annotated[
-        str | None, typer.Option(metavar="FILE", help="The chart's values, which shape the pods.")
-    ] = None,
+    values: Annotated[str | None, text("FILE", "The chart's values, which shape the pods.")] = None,
 ) -> None:
     """Print the objects that the operator would create, as YAML."""
     from rankwise_cli.render import render_jobs
 
-    with _refusing_bad_input():
-        print(render_jobs(file, values), end="")
+    print(render_jobs(file, values), end="")
 
 
 @app.command()
 def doctor(
     ranks: Annotated[
-        int | None, typer.Option(min=1, help="How many ranks would run here; default: one per GPU.")
+        int | None, number(1, "How many would run here; default: one per GPU.")
     ] = None,
-    gpus: Annotated[int, typer.Option(min=0, help="How many GPUs there should be.")] = 0,
+    gpus: Annotated[int, number(0, "How many GPUs there should be here.")] = 0,
+    cluster: Annotated[
+        bool | None,
+        typer.Option("--cluster/--local", help="Only that. Default: both, if there is a cluster."),
+    ] = None,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
 ) -> None:
-    """Check this machine as a job's preflight would. Exits 1 if a job could not start."""
+    """Check this machine and the cluster. Exits 1 if a job could not start."""
     from rankwise_cli.doctor import examine
+    from rankwise_cli.messages import NoCluster
 
-    raise typer.Exit(0 if examine(ranks, gpus) else 1)
+    is_fit = bool(cluster) or examine(ranks, gpus)
+    if cluster or (cluster is None and not (ranks or gpus)):
+        from rankwise_cli.checkup import check_cluster
+
+        with contextlib.suppress(*(() if cluster else (NoCluster,))):
+            is_fit &= check_cluster(_client(namespace, context, kubeconfig))
+    raise typer.Exit(0 if is_fit else 1)
+
+
+def _client(namespace: str | None, context: str | None, kubeconfig: str | None) -> "Client":
+    from rankwise_cli.client import Client
+
+    return Client(namespace, context, kubeconfig)
+
+
+def _for_each(jobs: list[str], act: Callable[[str], None], outcome: str) -> None:
+    """One job's trouble does not keep the others from their turn."""
+    problems = []
+    for job in jobs:
+        try:
+            act(job)
+            print(job, outcome)
+        except (InputError, ClusterError) as error:
+            problems.append(str(error))
+    if problems:
+        raise InputError(*dict.fromkeys(problems))
 
 
 @contextlib.contextmanager
-def _refusing_bad_input() -> Iterator[None]:
+def _refusing() -> Iterator[None]:
     try:
         yield
-    except InputError as error:
+    except (InputError, ClusterError) as error:
         for problem in error.args:
             say(problem)
         raise typer.Exit(2) from None

@@ -11,7 +11,7 @@ from yaml.reader import ReaderError
 from rankwise_cli import dialect
 from rankwise_cli.messages import InputError, say
 from rankwise_operator.api import problems
-from rankwise_operator.api.base import API_VERSION, KIND
+from rankwise_operator.api.base import API_VERSION, KIND, Manifest
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.plan import command
 from rankwise_operator.plan.profiles import ProfileError
@@ -23,15 +23,22 @@ MAX_VALUES = 200_000  # with every alias expanded
 MAX_PROBLEMS = 20
 
 
+def read_objects(file: str) -> list[Manifest]:
+    """`-` is standard input."""
+    return list(_objects(_parse(file, _read(file)), file))
+
+
 def read_jobs(file: str) -> list[TrainingJob]:
-    """At least one job. `-` is standard input."""
-    documents = list(_objects(_parse(file, _read(file)), file))
+    """At least one."""
+    documents = read_objects(file)
     wanted = [it for it in documents if _is_meant_as_job(it)]
     others = ", ".join(str(it.get("kind")) for it in documents if not _is_meant_as_job(it))
     if not wanted:
         found = f"only {others}" if others else "nothing"
+        if "PyTorchJob" in others or "TrainJob" in others:
+            found += "; convert it with `rankwise import`"
         raise InputError(f"{file}: expected kind: {KIND} of {API_VERSION}, but found {found}")
-    jobs = [_validate(document, file) for document in wanted]
+    jobs = [validate(document, file) for document in wanted]
     if others:
         say(f"{file}: skipping what is not a {KIND}: {others}")
     for job in jobs:
@@ -54,6 +61,13 @@ def read_site(file: str) -> Site:
         return Site.from_values(next(filter(None, _parse(file, _read(file))), {}))
     except ProfileError as error:
         raise InputError(f"{file}: {error}") from None
+
+
+def as_written(job: TrainingJob) -> Manifest:
+    """Without defaults, and without what a cluster has added to a job that was saved from it."""
+    kept = {"name", "namespace", "labels", "annotations"}
+    parts: Any = {"api_version": True, "kind": True, "metadata": kept, "spec": True}
+    return job.model_dump(mode="json", by_alias=True, exclude_unset=True, include=parts)
 
 
 def _read(file: str) -> bytes:
@@ -138,7 +152,7 @@ def _is_meant_as_job(document: dict[str, Any]) -> bool:
     return document.get("kind") in (KIND, None) or document.get("apiVersion") == API_VERSION
 
 
-def _validate(document: dict[str, Any], file: str) -> TrainingJob:
+def validate(document: dict[str, Any], file: str) -> TrainingJob:
     try:
         # A manifest saved from a cluster has a status, which says nothing about this run.
         job = TrainingJob.model_validate(document | {"status": None})

@@ -9,6 +9,25 @@ from rankwise.text import plain
 class InputError(Exception):
     """The user has something to correct. Each argument is one problem with its remedy."""
 
+    def __str__(self) -> str:
+        return "\n".join(self.args)
+
+
+class NoCluster(InputError):
+    """None is chosen."""
+
+
+class ClusterError(Exception):
+    """`status` is the API server's HTTP status, or 0 if it gave none."""
+
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
+
+    @property
+    def may_pass(self) -> bool:
+        return self.status in (0, 429) or self.status >= 500
+
 
 def say(message: str) -> None:
     try:

@@ -103,7 +103,7 @@ SECRET = [{"name": "HF_TOKEN_", "valueFrom": {"secretKeyRef": {"name": "a", "key
 @pytest.mark.parametrize(
     ("content", "flags", "cause"),
     [
-        (CLEAN, [], "kubectl apply"),
+        (CLEAN, [], "no cluster is chosen"),
         (f"{CLEAN}---\n{CLEAN}", ["--local"], "holds 2 jobs"),
         (CLEAN, ["--local", "--result", "no/such.json"], "cannot write no/such.json"),
         (CLEAN, ["--local", "--result", "job.yaml"], "the manifest itself"),

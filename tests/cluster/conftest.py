@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.cluster import OPERATOR, SYSTEM, Cluster, Namespace, enforce_restricted
+from tests.support.users import User
 from tests.support.waiting import until
 
 HERE = Path(__file__).parent
@@ -58,6 +59,13 @@ def ns(cluster):
     until(lambda: namespace.get("serviceaccounts"))
     yield namespace
     cluster.kubectl("delete", "namespace", namespace.name, "--wait=false")
+
+
+@pytest.fixture
+def user(ns, tmp_path):
+    """With only `edit`, in that namespace."""
+    with contextlib.closing(User(ns, tmp_path)) as user:
+        yield user
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """A cluster as its users see it: through kubectl and helm."""
 
+import contextlib
 import json
 import subprocess
 from dataclasses import dataclass
@@ -41,6 +42,16 @@ class Cluster:
     def install(self, verb="install", chart=ROOT / "charts" / "rankwise", *flags):
         image = f"image.repository={self.registry}/operator,image.tag={self.tag}"
         self.helm(verb, "rankwise", chart, "--set-string", image, "--wait", "--timeout=90s", *flags)
+
+    @contextlib.contextmanager
+    def installed(self):
+        self.kubectl("create", "namespace", SYSTEM)
+        try:
+            self.install()
+            yield
+        finally:
+            self.helm("uninstall", "rankwise")
+            self.kubectl("delete", "namespace", SYSTEM)
 
 
 @dataclass

@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import json
 import os
 import secrets
 import shutil
@@ -14,9 +13,8 @@ from pathlib import Path
 
 from rankwise.agent.settings import LOOPBACK
 from rankwise.protocol.config import WORK_FOLDER, Variable
-from rankwise.protocol.messages import Phase
-from rankwise.protocol.verdict import Verdict
 from rankwise.text import count
+from rankwise_cli import results
 from rankwise_cli.local import kubelet
 from rankwise_cli.local.gpus import share_gpus
 from rankwise_cli.local.supervisor import Supervisor
@@ -33,7 +31,7 @@ MAX_RANKS = 256
 
 def run_locally(job: TrainingJob, file: str, result: Path | None) -> int:
     """Returns the exit code."""
-    _check(job, file, result)
+    _check(job, file)
     # A closed standard stream would lend its number to a socket that the agents inherit.
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
@@ -55,37 +53,25 @@ def run_locally(job: TrainingJob, file: str, result: Path | None) -> int:
         say(f"running {job.metadata.name}: {size}")
         if spec.template.model_fields_set or spec.resources.model_fields_set or spec.profile:
             say("resources, profile and template are not used here, except the trainer's env")
+        if spec.code.secrets:
+            say("code is on the cluster, so it is not used here")
         if spec.suspend or spec.scheduling != Scheduling():
             say("suspend and scheduling are not used here")
         supervisor = Supervisor(job, envs, _entrypoint(spec))
         asyncio.run(supervisor.run(listener, token))
     finally:
         _tidy(job, root)
-    job = supervisor.job
-    if job.status.phase == Phase.SUCCEEDED:
-        for failure in job.status.failures:
-            verdict = Verdict(**failure.model_dump())
-            say(f"attempt {verdict.attempt} failed ({verdict.cause}): {verdict.with_hint}")
-    say(f"{job.metadata.name} {job.status.phase.lower()}: {job.status.message}")
-    if result:
-        _write_result(job, result)
-    if job.status.phase == Phase.SUCCEEDED:
+    if results.conclude(supervisor.job, result):
         return 0
     return 128 + supervisor.signals[0] if supervisor.signals else 1
 
 
-def _check(job: TrainingJob, file: str, result: Path | None) -> None:
+def _check(job: TrainingJob, file: str) -> None:
     if job.spec.world_size > MAX_RANKS:
         raise InputError(
             f"{file}: spec.nodes: the job has {job.spec.world_size} ranks and local mode runs "
             f"at most {MAX_RANKS}; lower nodes or procsPerNode"
         )
-    if result:
-        target = result if result.exists() else result.parent
-        if result.is_dir() or not result.parent.is_dir() or not os.access(target, os.W_OK):
-            raise InputError(f"--result: cannot write {result}; name a file in a writable folder")
-        if file != "-" and result.exists() and result.samefile(file):
-            raise InputError(f"--result: {result} is the manifest itself; name another file")
 
 
 def _prepare_nodes(job: TrainingJob, root: Path, port: int, token: str) -> list[dict[str, str]]:
@@ -151,11 +137,3 @@ def _is_new(job: TrainingJob, work: Path, path: Path) -> bool:
         return False
     given = job.spec.files.get(str(path.relative_to(work)))
     return given is None or path.read_bytes() != given.encode()
-
-
-def _write_result(job: TrainingJob, result: Path) -> None:
-    text = json.dumps(job.manifest(), indent=2) + "\n"
-    try:
-        result.write_text(text)
-    except OSError as error:
-        raise InputError(f"--result: cannot write {result}: {error.strerror}") from None

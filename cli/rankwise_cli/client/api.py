@@ -1,0 +1,120 @@
+"""The API server in plain JSON, with each kind of trouble as one sentence and its remedy."""
+
+import contextlib
+import json
+import os
+import socket
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import urllib3
+import websocket
+from kubernetes.client import ApiClient, ApiException, Configuration
+from kubernetes.stream.ws_client import portforward_call
+
+from rankwise.text import one_line
+from rankwise_cli.messages import ClusterError
+from rankwise_operator.api.base import API_VERSION, Manifest
+
+CONNECT_SECONDS, READ_SECONDS = 5, 60
+MAX_CONNECTIONS = 1024
+PAGE_SIZE = 500
+
+Query = Mapping[str, object]
+_JOBS = f"/apis/{API_VERSION}"
+
+
+class NotInstalled(ClusterError):
+    pass
+
+
+class Api:
+    def __init__(self, configuration: Configuration) -> None:
+        configuration.retries, configuration.connection_pool_maxsize = False, MAX_CONNECTIONS
+        self.host, self._client = configuration.host, ApiClient(configuration)
+
+    def call(self, method: str, where: str, body: Manifest | None = None, **query: object) -> Any:
+        with self._request(method, where, body, query) as response:
+            return json.loads(response.data)
+
+    def items(self, where: str, **query: object) -> Iterator[Manifest]:
+        while True:
+            page = self.call("GET", where, None, limit=PAGE_SIZE, **query)
+            yield from page["items"]
+            if not (more := page["metadata"].get("continue")):
+                return
+            query["continue"] = more
+
+    def lines(self, where: str, **query: object) -> Iterator[bytes]:
+        """Each as soon as it is whole."""
+        with self._request("GET", where, None, query) as response:
+            yield from (line for line in response if line.endswith(b"\n"))
+
+    def forward(self, pod: str, port: int) -> socket.socket:
+        """A connection to a port of the pod at this path, as `kubectl port-forward` makes."""
+        _, url, headers, *_ = self._serialise("GET", f"{pod}/portforward", None, {"ports": port})
+        websocket.setdefaulttimeout(CONNECT_SECONDS)  # the library takes none of its own
+        try:
+            tunnel = portforward_call(self._client.configuration, "GET", url, headers=headers)
+        except ApiException as error:
+            reason = one_line(str(error.reason).partition("-+-+-")[0], 100)
+            raise ClusterError(f"cannot forward a port: {reason}") from None
+        with contextlib.closing(tunnel):
+            return socket.socket(fileno=os.dup(tunnel.socket(port).fileno()))
+
+    def _serialise(self, method: str, where: str, body: Manifest | None, query: Query) -> Any:
+        content = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        return self._client.param_serialize(
+            method,
+            where,
+            query_params=[(name, it) for name, it in query.items() if it is not None],
+            header_params={"Accept": "application/json, */*", "Content-Type": content},
+            body=body,
+            auth_settings=["BearerToken"],
+        )
+
+    @contextlib.contextmanager
+    def _request(
+        self, method: str, where: str, body: Manifest | None, query: Query
+    ) -> Iterator[urllib3.HTTPResponse]:
+        _, url, headers, content, _ = self._serialise(method, where, body, query)
+        try:
+            patience = CONNECT_SECONDS, READ_SECONDS
+            answer = self._client.call_api(method, url, headers, content, _request_timeout=patience)
+            with contextlib.closing(answer.response) as response:
+                if response.status >= 300:
+                    raise self._refusal(where, response.status, response.data)
+                yield response
+        except (urllib3.exceptions.HTTPError, ApiException, OSError, ValueError) as error:
+            cause = error.reason if isinstance(error, ApiException) else error.__cause__ or error
+            raise ClusterError(
+                f"cannot reach the cluster at {self.host} ({one_line(str(cause), 150)}); "
+                "check your network and `kubectl config current-context`"
+            ) from None
+
+    def _refusal(self, where: str, status: int, data: bytes) -> ClusterError:
+        try:
+            words = str(json.loads(data)["message"])
+        except (ValueError, KeyError, TypeError):  # from a proxy on the way
+            words = f"{status} {data.decode(errors='replace')}"
+        words = one_line(words, 1000)
+        if status == 401 or "system:anonymous" in words:
+            return ClusterError(
+                f"your login to {self.host} has expired or is not accepted; "
+                "log in again, as you would for kubectl",
+                401,
+            )
+        if status == 404 and where == _JOBS:
+            return NotInstalled(
+                f"the cluster at {self.host} has no TrainingJob CRD; "
+                "ask its admin to install Rankwise's Helm chart",
+                status,
+            )
+        if status in (403, 404) and where.startswith(f"{_JOBS}/"):
+            self.call("GET", _JOBS)  # without the chart, nobody has rights to jobs either
+        if status == 403 and " cannot " in words:
+            words = f"{words.rpartition('forbidden: ')[2]}; ask an admin for the edit role there"
+            words += ", or name your own namespace with -n"
+        elif words.startswith("namespaces "):
+            words += "; name another with -n"
+        return ClusterError(words, status)

@@ -1,0 +1,209 @@
+"""What can be done with a job on a cluster."""
+
+import base64
+import contextlib
+import json
+import math
+import re
+import secrets
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+from rankwise_cli import manifests
+from rankwise_cli.client.api import READ_SECONDS, Api, NotInstalled
+from rankwise_cli.client.code import Archive
+from rankwise_cli.client.lines import Filter, Line
+from rankwise_cli.client.login import log_in
+from rankwise_cli.client.logs import Logs
+from rankwise_cli.messages import ClusterError, InputError
+from rankwise_operator.api.base import DNS_NAME, KIND, Manifest
+from rankwise_operator.api.job import TrainingJob
+from rankwise_operator.api.paths import path
+from rankwise_operator.api.spec import CODE_KEY
+from rankwise_operator.decide.pods import Pod, owned
+from rankwise_operator.plan import names
+
+# For how long waiting and following outlast an API server that does not answer.
+OUTAGE_SECONDS = 120
+
+
+class Client:
+    """The jobs of one namespace. Each argument's default is kubectl's."""
+
+    def __init__(
+        self,
+        namespace: str | None = None,
+        context: str | None = None,
+        kubeconfig: str | None = None,
+    ) -> None:
+        configuration, default = log_in(kubeconfig, context)
+        self.api, self.namespace = Api(configuration), _checked(namespace or default, "namespace")
+        given = {"-n": namespace, "--context": context, "--kubeconfig": kubeconfig}
+        self.flags = [word for flag in given.items() if flag[1] for word in map(str, flag)]
+
+    def submit(
+        self, job: TrainingJob | Mapping[str, Any], code: Archive | None = None
+    ) -> TrainingJob:
+        """Creates the job, with `code` in Secrets that are deleted along with it."""
+        job = job if isinstance(job, TrainingJob) else manifests.validate(dict(job), "the job")
+        name, namespace = job.metadata.name, job.metadata.namespace or self.namespace
+        if namespace != self.namespace:
+            raise InputError(f"{name} is for the namespace {namespace}, not {self.namespace}")
+        manifest, stem = manifests.as_written(job), f"{name}-code-{secrets.token_hex(3)}"
+        parts = {f"{stem}-{number}": it for number, it in enumerate(code.parts() if code else [])}
+        if parts:
+            manifest["spec"]["code"] = {"secrets": list(parts)}
+        # The job comes first, so that no Secret is ever without its owner.
+        try:
+            created = self.api.call("POST", self._path(), manifest, fieldValidation="Strict")
+        except ClusterError as error:
+            if error.status != 409:
+                raise
+            remedy = f"give another --name, or `rankwise delete {name}` first"
+            raise ClusterError(f"there is a job {name} already; {remedy}", 409) from None
+        job = _read(created)
+        try:
+            for secret, part in parts.items():
+                self.api.call("POST", path("Secret", namespace), _secret(job, secret, part))
+        except BaseException:
+            with contextlib.suppress(ClusterError):
+                self.delete(name)
+            raise
+        return job
+
+    def status(self, name: str) -> TrainingJob:
+        """The job as it is now, with its `status`."""
+        return _read(self._call("GET", name))
+
+    def jobs(self, everywhere: bool = False) -> list[TrainingJob]:
+        return [
+            _read(it) for it in self.api.items(path(KIND, None if everywhere else self.namespace))
+        ]
+
+    def wait(self, job: str | TrainingJob, timeout: float = math.inf) -> TrainingJob:
+        """The job once it has succeeded or failed. Raises TimeoutError after so many seconds."""
+        return next(it for it in self.changes(job, timeout) if it.status.is_final)
+
+    def changes(self, job: str | TrainingJob, timeout: float = math.inf) -> Iterator[TrainingJob]:
+        """The job now and after each change, up to its end."""
+        job, answered = self.status(job) if isinstance(job, str) else job, time.monotonic()
+        deadline = answered + timeout
+        yield job
+        while not job.status.is_final:
+            if (left := deadline - time.monotonic()) <= 0:
+                raise TimeoutError(
+                    f"{job.metadata.name} is still {job.status.phase}: {job.status.message}"
+                )
+            try:
+                for job in self._watch(job, math.ceil(min(left, READ_SECONDS / 2))):  # noqa: B020
+                    answered = time.monotonic()
+                    yield job
+                    if job.status.is_final:
+                        return
+            except ClusterError as error:
+                # An API server that is starting refuses for a moment.
+                is_lasting = not error.may_pass and error.status != 403
+                if is_lasting or time.monotonic() - answered > OUTAGE_SECONDS:
+                    raise
+                time.sleep(1)
+
+    def logs(
+        self,
+        job: str | TrainingJob,
+        follow: bool = False,
+        ranks: Collection[int] = (),
+        attempt: int | None = None,
+        tail: int | None = None,
+        on_status: Callable[[TrainingJob], None] = lambda _: None,
+    ) -> Iterator[Line]:
+        """All nodes' lines. While it follows, `on_status` gets the job at least each second."""
+        changes = self.changes(job)
+        found = next(changes)
+        name = found.metadata.name
+        if beyond := [it for it in ranks if not 0 <= it < found.spec.world_size]:
+            raise InputError(f"{name} has ranks 0 to {found.spec.world_size - 1}, not {beyond[0]}")
+        if (attempt or 0) > (latest := found.status.attempt or 0) and not follow:
+            raise InputError(f"the latest attempt of {name} is {latest}, not {attempt}")
+        logs = Logs(self.api, found, Filter(tuple(ranks), attempt), lambda: self.pods(found))
+        yield from logs.so_far(tail)
+        if follow:
+            yield from logs.follow(changes, on_status)
+
+    def pods(self, job: TrainingJob) -> list[Pod]:
+        """Of every placement, the oldest first for each node."""
+        selector = f"{names.UID_LABEL}={names.uid(job)}"
+        listed = self.api.items(path("Pod", self.namespace), labelSelector=selector)
+        return sorted(owned(listed, names.uid(job)), key=lambda pod: pod.placement)
+
+    def suspend(self, name: str) -> None:
+        self._set_suspend(name, True)
+
+    def resume(self, name: str) -> None:
+        self._set_suspend(name, False)
+
+    def delete(self, name: str) -> None:
+        """With its pods, their logs and its code."""
+        self._call("DELETE", name, {"propagationPolicy": "Background"})
+
+    def _set_suspend(self, name: str, suspend: bool) -> None:
+        if (status := self.status(name).status).is_final:
+            raise InputError(f"{name} has {status.phase.lower()} already; run it as a new job")
+        self._call("PATCH", name, {"spec": {"suspend": suspend}})
+
+    def _watch(self, known: TrainingJob, seconds: int) -> Iterator[TrainingJob]:
+        """A watch, since a job's TTL can delete it between two looks."""
+        name, selector = known.metadata.name, f"metadata.name={known.metadata.name}"
+        deleted = ClusterError(f"the job {name} was deleted", 410)
+        listed = self.api.call("GET", self._path(), fieldSelector=selector)
+        if [it["metadata"]["uid"] for it in listed["items"]] != [known.metadata.uid]:
+            raise deleted
+        yield _read(listed["items"][0])
+        query = {"resourceVersion": listed["metadata"]["resourceVersion"], "watch": True}
+        lines = self.api.lines(
+            self._path(), fieldSelector=selector, timeoutSeconds=seconds, **query
+        )
+        for event in map(json.loads, lines):
+            if event["type"] == "ERROR":
+                raise ClusterError(event["object"]["message"])
+            yield _read(event["object"])
+            if event["type"] == "DELETED":
+                raise deleted
+
+    def _call(self, method: str, name: str, body: Manifest | None = None) -> Any:
+        try:
+            return self.api.call(method, self._path(_checked(name, "job")), body)
+        except ClusterError as error:
+            if error.status != 404 or isinstance(error, NotInstalled):
+                raise
+            raise ClusterError(
+                f"there is no job {name} in the namespace {self.namespace}; "
+                "see `rankwise list`, or name another namespace with -n",
+                404,
+            ) from None
+
+    def _path(self, name: str = "") -> str:
+        return path(KIND, self.namespace, name)
+
+
+def _checked(name: str, kind: str) -> str:
+    if not re.fullmatch(DNS_NAME, name):
+        raise InputError(f"{name!r} is no {kind}'s name; those have a-z, digits, '-' and '.'")
+    return name
+
+
+def _read(stored: Manifest) -> TrainingJob:
+    stored["metadata"].pop("managedFields", None)
+    return TrainingJob.model_validate(stored, extra="allow")  # the cluster's release may be newer
+
+
+def _secret(job: TrainingJob, name: str, part: bytes) -> Manifest:
+    metadata = names.metadata(job, name)
+    del metadata["ownerReferences"][0]["blockOwnerDeletion"]  # it can take rights beyond `edit`
+    return {
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "metadata": metadata,
+        "immutable": True,
+        "data": {CODE_KEY: base64.b64encode(part).decode()},
+    }

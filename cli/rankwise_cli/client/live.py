@@ -1,0 +1,58 @@
+"""Asks a job's coordinator, through a forwarded port and with the job's own token."""
+
+import asyncio
+import base64
+import contextlib
+import socket
+from collections.abc import Sequence
+
+from rankwise.protocol import channel as wire
+from rankwise.protocol.config import TOKEN_FILE
+from rankwise.protocol.inquiries import GATHERING_SECONDS, Answered, Inquiry
+from rankwise.protocol.messages import Message
+from rankwise_cli.client.api import CONNECT_SECONDS
+from rankwise_cli.client.jobs import Client
+from rankwise_cli.messages import ClusterError
+from rankwise_operator.api.job import TrainingJob
+from rankwise_operator.api.paths import path
+from rankwise_operator.decide.pods import Pod
+from rankwise_operator.plan import names
+from rankwise_operator.plan.template import coordinator_port
+
+
+class Unreachable(Exception):
+    pass
+
+
+def latest_pods(job: TrainingJob, pods: Sequence[Pod]) -> dict[int, Pod]:
+    return {pod.node: pod for pod in pods if pod.placement == job.status.placed.number}
+
+
+def ask(client: Client, job: TrainingJob, first: Pod | None, inquiry: Inquiry) -> list[Message]:
+    """`first` is node 0's pod."""
+    if not first or not first.is_running:
+        raise Unreachable("node 0 is not running")
+    try:
+        secret = client.api.call("GET", path("Secret", client.namespace, names.lasting_name(job)))
+        token = base64.b64decode(secret["data"][TOKEN_FILE]).decode()
+        where, port = path("Pod", client.namespace, first.name), coordinator_port(first.manifest)
+        return asyncio.run(converse(client.api.forward(where, port), token, inquiry))
+    except ClusterError as error:
+        is_forbidden = error.status == 403
+        raise Unreachable("that takes the edit role" if is_forbidden else str(error)) from None
+    except wire.BROKEN:
+        raise Unreachable("the coordinator on node 0 does not answer") from None
+
+
+async def converse(connection: socket.socket, token: str, inquiry: Inquiry) -> list[Message]:
+    channel = wire.Channel(
+        *await asyncio.open_connection(sock=connection, limit=wire.MESSAGE_LIMIT)
+    )
+    with contextlib.closing(channel):
+        await asyncio.wait_for(channel.answer(token), CONNECT_SECONDS)
+        channel.send(inquiry)
+        answers: list[Message] = []
+        async with asyncio.timeout(4 * GATHERING_SECONDS):
+            while not isinstance(message := await channel.receive(), Answered):
+                answers.append(message)
+        return answers

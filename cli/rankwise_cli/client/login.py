@@ -1,0 +1,43 @@
+"""Finds the cluster and the namespace, as kubectl does."""
+
+import os
+from pathlib import Path
+
+import yaml
+from kubernetes.client import Configuration
+from kubernetes.config import ConfigException, load_incluster_config, load_kube_config
+
+from rankwise.text import one_line
+from rankwise_cli.messages import InputError, NoCluster
+
+_OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+
+
+def log_in(kubeconfig: str | None, context: str | None) -> tuple[Configuration, str]:
+    """The connection's settings, and the default namespace."""
+    configuration = Configuration()
+    wanted = kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
+    paths = (Path(it).expanduser() for it in wanted.split(os.pathsep) if it)
+    files = [it for it in paths if it.is_file() and it.stat().st_size]
+    try:
+        if not files and not (kubeconfig or context) and _OWN_NAMESPACE.exists():
+            load_incluster_config(configuration)
+            return configuration, _OWN_NAMESPACE.read_text().strip()
+        documents = [yaml.safe_load(it.read_bytes()) for it in files]
+        # In kubectl the first file wins, and in the library the last.
+        chosen = (it.get("current-context") for it in documents)
+        if not (context := context or next(filter(None, chosen), None)):
+            raise NoCluster(
+                f"no cluster is chosen in {wanted}; set KUBECONFIG or give --context, "
+                "or use `rankwise run --local`"
+            )
+        known = [entry for it in documents for entry in it.get("contexts") or []]
+        if not (entry := next((it for it in known if it["name"] == context), None)):
+            raise InputError(
+                f"{wanted} has no context {context}; see `kubectl config get-contexts`"
+            )
+        load_kube_config(os.pathsep.join(map(str, files)), context, configuration)
+        return configuration, entry["context"].get("namespace") or "default"
+    except (ConfigException, yaml.YAMLError, OSError, AttributeError, KeyError, TypeError) as error:
+        problem = one_line(str(error), 200)
+        raise InputError(f"cannot use {wanted} ({problem}); check `kubectl config view`") from None

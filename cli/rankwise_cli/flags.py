@@ -1,0 +1,126 @@
+"""A job from the flags of `rankwise run`."""
+
+import os
+import re
+import secrets
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from rankwise_cli import manifests
+from rankwise_cli.messages import InputError
+from rankwise_operator.api.base import API_VERSION, DNS_NAME, KIND, Manifest
+from rankwise_operator.api.job import TrainingJob
+from rankwise_operator.api.pod import TRAINER
+from rankwise_operator.plan.merge import merge
+
+
+@dataclass(frozen=True)
+class Flags:
+    command: list[str]
+    image: str | None
+    nodes: int | None
+    gpus: int | None
+    procs: int | None
+    cpu: str | None
+    memory: str | None
+    env: list[str]
+    secret: list[str]
+    volume: list[str]
+    queue: str | None
+    gang: str | None
+    profile: str | None
+    prepare: str | None
+    per_node: bool
+    max_restarts: int | None
+
+    def job(self, file: str | None, name: str | None) -> TrainingJob:
+        if file is None:
+            return manifests.validate(self._manifest(name), "the flags")
+        for field in fields(self):
+            if (value := getattr(self, field.name)) not in (None, []) and value is not False:
+                what = "a command" if field.name == "command" else f"--{field.name}"
+                raise InputError(
+                    f"{what.replace('_', '-')} does not go with a manifest; put it in {file}"
+                )
+        job = manifests.read_job(file)
+        if name is None:
+            return job
+        renamed = merge(manifests.as_written(job), {"metadata": {"name": name}})
+        return manifests.validate(renamed, "--name")
+
+    def _manifest(self, name: str | None) -> Manifest:
+        if not self.command:
+            raise InputError("give a command, as in `-- python train.py`, or a manifest with -f")
+        if self.command[0].endswith((".yaml", ".yml", ".json")):
+            raise InputError(f"{self.command[0]} looks like a manifest; put -f in front of it")
+        trainer = _given(
+            envFrom=[{"secretRef": {"name": _secret(it)}} for it in self.secret if "=" not in it],
+            volumeMounts=[mount for mount, _ in map(_volume, self.volume)],
+        )
+        pod = _given(
+            containers=trainer and [{"name": TRAINER, **trainer}],
+            volumes=list({it["name"]: it for _, it in map(_volume, self.volume)}.values()),
+        )
+        gang = self.gang.capitalize() if self.gang else self.queue and "Kueue"
+        spec = _given(
+            nodes=self.nodes,
+            gpusPerNode=self.gpus,
+            procsPerNode=self.procs,
+            image=self.image,
+            command=self.command,
+            launch="PerNode" if self.per_node else None,
+            prepare=self.prepare,
+            env=[*map(_variable, self.env), *(_key(it) for it in self.secret if "=" in it)],
+            resources=_given(limits=_given(cpu=self.cpu, memory=self.memory)),
+            profile=self.profile,
+            template=_given(spec=pod),
+            failurePolicy=_given(maxRestarts=self.max_restarts),
+            scheduling=_given(gang=gang, queue=self.queue),
+        )
+        metadata = {"name": _new_name(self.command) if name is None else name}
+        return {"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "spec": spec}
+
+
+def _given(**values: object) -> Manifest:
+    return {name: value for name, value in values.items() if value not in (None, [], {})}
+
+
+def _new_name(command: list[str]) -> str:
+    script = next((Path(it).stem for it in command if it.endswith((".py", ".sh"))), Path.cwd().name)
+    stem = re.sub("[^a-z0-9]+", "-", script.lower())[:30].strip("-")
+    return f"{stem or 'job'}-{secrets.token_hex(2)}"
+
+
+def _variable(flag: str) -> Manifest:
+    name, equals, value = flag.partition("=")
+    if not equals and name not in os.environ:
+        raise InputError(f"--env: {name} is not set here; write {name}=VALUE")
+    # Kubernetes would expand $(NAME), and read $$ as $.
+    return {"name": name, "value": (value if equals else os.environ[name]).replace("$", "$$")}
+
+
+def _secret(name: str) -> str:
+    if not re.fullmatch(DNS_NAME, name):
+        raise InputError("--secret: expected a Secret's name, or NAME=SECRET/KEY")
+    return name
+
+
+def _key(flag: str) -> Manifest:
+    """No message quotes the flag, in case somebody gave it the secret value itself."""
+    name, _, source = flag.partition("=")
+    secret, _, key = source.partition("/")
+    if not re.fullmatch(r"[\w.-]+", key):
+        raise InputError(f"--secret: expected {name}=SECRET/KEY, with a Secret of the cluster")
+    return {"name": name, "valueFrom": {"secretKeyRef": {"name": _secret(secret), "key": key}}}
+
+
+def _volume(flag: str) -> tuple[Manifest, Manifest]:
+    """The mount and the volume."""
+    if not (match := re.fullmatch(f"(?P<claim>{DNS_NAME}):(?P<path>/[^:]+)(?P<ro>:ro)?", flag)):
+        raise InputError(
+            f"--volume: expected a PersistentVolumeClaim and an absolute path, as in data:/data "
+            f"or data:/data:ro, but got {flag}"
+        )
+    name = f"claim-{match['claim'].replace('.', '-')}"[:63].rstrip("-")
+    mount = _given(name=name, mountPath=match["path"], readOnly=match["ro"] and True)
+    return mount, {"name": name, "persistentVolumeClaim": {"claimName": match["claim"]}}

@@ -1,0 +1,140 @@
+"""Kubeflow's PyTorchJob, `kubeflow.org/v1`."""
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from typing import Annotated
+
+from pydantic import Field
+
+from rankwise.text import clip
+from rankwise_cli.importers.commands import Habits, set_command
+from rankwise_cli.importers.draft import Draft, Sources
+from rankwise_cli.importers.source import Object, Template, Theirs, read
+from rankwise_cli.messages import InputError
+from rankwise_operator.api.base import Manifest
+from rankwise_operator.plan.merge import merge
+
+# Under the restart policy ExitCode, only a signal's are tried again.
+_PERMANENT_CODES = list(range(1, 128))
+
+
+class _Replicas(Theirs):
+    replicas: int = Field(default=1, ge=0)
+    restart_policy: str = "OnFailure"
+    template: Template
+
+
+class _Scheduling(Theirs):
+    queue: str | None = None
+    priority_class: str | None = None
+    min_available: int | None = None
+    schedule_timeout_seconds: int | None = None
+
+
+class _RunPolicy(Theirs):
+    backoff_limit: int | None = None
+    active_deadline_seconds: int | None = None
+    ttl_seconds_after_finished: int | None = None
+    suspend: bool = False
+    clean_pod_policy: str = "None"
+    scheduling_policy: _Scheduling | None = None
+
+
+class _Elastic(Theirs):
+    min_replicas: int | None = None
+    max_replicas: int | None = None
+    max_restarts: int | None = None
+    n_proc_per_node: int | None = None
+    rdzv_backend: str | None = None  # there is no need for one
+
+
+class _Spec(Theirs):
+    pytorch_replica_specs: Annotated[dict[str, _Replicas], Field(min_length=1)]
+    nproc_per_node: str | int = "auto"
+    elastic_policy: _Elastic | None = None
+    run_policy: _RunPolicy = _RunPolicy()
+
+
+class _Job(Object):
+    spec: _Spec
+
+
+def convert(document: Manifest, sources: Sources) -> Draft:
+    job = read(_Job, document)
+    roles = {name.capitalize(): it for name, it in job.spec.pytorch_replica_specs.items()}
+    if unknown := roles.keys() - {"Master", "Worker"}:
+        raise InputError(f"spec.pytorchReplicaSpecs: expected Master or Worker, not {min(unknown)}")
+    if not (roles := {name: it for name, it in sorted(roles.items()) if it.replicas}):
+        raise InputError("spec.pytorchReplicaSpecs: has no replicas; give it at least one")
+    nodes, elastic = sum(it.replicas for it in roles.values()), job.spec.elastic_policy
+    procs = int(text) if (text := str(job.spec.nproc_per_node)).isdecimal() else None
+    # There RANK counts pods, and so does WORLD_SIZE unless nprocPerNode is a number.
+    variables = {"RANK": "$(NODE_RANK)", "WORLD_SIZE": str(nodes * (procs or 1))}
+    habits = Habits((elastic and elastic.n_proc_per_node) or procs)
+    habits = dataclasses.replace(habits, variables=variables if "Master" in roles else {})
+    draft, *others = [_convert(job, it, nodes, habits, sources) for it in roles.values()]
+    for other in others:
+        draft.notes += [
+            f"every node is like the Master, but the Worker's {where} was {value}"
+            for where, value in _differences(draft.spec, other.spec)
+        ]
+    return draft
+
+
+def _convert(job: _Job, role: _Replicas, nodes: int, habits: Habits, sources: Sources) -> Draft:
+    draft, policy = Draft(job, {"nodes": nodes}), job.spec.run_policy
+    set_command(draft, draft.take_pod(role.template.pod(), "pytorch", sources.entrypoint), habits)
+    _set_restarts(draft, role.restart_policy, job.spec)
+    if policy.scheduling_policy:
+        _set_scheduling(draft, policy.scheduling_policy)
+    draft.spec |= {
+        "suspend": policy.suspend or None,
+        "activeDeadlineSeconds": policy.active_deadline_seconds,
+        "ttlSecondsAfterFinished": policy.ttl_seconds_after_finished,
+    }
+    if policy.clean_pod_policy == "All":
+        draft.notes.append("cleanPodPolicy is not carried over: pods stay, without their GPUs")
+    elastic = job.spec.elastic_policy
+    if elastic and {elastic.min_replicas, elastic.max_replicas} - {None, nodes}:
+        draft.notes.append(f"elasticPolicy's range is not carried over: the job has {nodes} nodes")
+    return draft
+
+
+def _set_restarts(draft: Draft, restart_policy: str, spec: _Spec) -> None:
+    in_place = spec.elastic_policy.max_restarts if spec.elastic_policy else None
+    of_pods = 0 if restart_policy == "Never" else spec.run_policy.backoff_limit
+    limit = max((it for it in (in_place, of_pods) if it is not None), default=None)
+    draft.spec["failurePolicy"] = {} if limit is None else {"maxRestarts": limit}
+    if of_pods is None:
+        draft.notes.append("without a backoffLimit it restarted for ever; now maxRestarts counts")
+    if restart_policy == "ExitCode":
+        draft.spec["failurePolicy"]["failOnExitCodes"] = _PERMANENT_CODES
+    elif restart_policy not in ("Never", "OnFailure"):
+        draft.notes.append(
+            f"restartPolicy {restart_policy} is not carried over: only failures restart"
+        )
+
+
+def _set_scheduling(draft: Draft, policy: _Scheduling) -> None:
+    gang = "Coscheduling" if policy.schedule_timeout_seconds and not policy.queue else "Volcano"
+    wanted = {
+        "gang": gang,
+        "queue": policy.queue,
+        "timeoutSeconds": policy.schedule_timeout_seconds,
+    }
+    draft.spec["scheduling"] = merge({}, wanted)
+    draft.notes.append(f"schedulingPolicy does not name its scheduler; {gang} is assumed")
+    if policy.priority_class:
+        priority = {"spec": {"priorityClassName": policy.priority_class}}
+        draft.spec["template"] = merge(priority, draft.spec["template"])
+    if policy.min_available not in (None, draft.spec["nodes"]):
+        draft.notes.append("minAvailable is not carried over: a gang has all of the job's nodes")
+
+
+def _differences(ours: object, theirs: object, where: str = "") -> Iterator[tuple[str, str]]:
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        for key in ours | theirs:
+            yield from _differences(ours.get(key), theirs.get(key), f"{where}.{key}")
+    elif ours != theirs:
+        yield where[1:], "not set" if theirs is None else clip(json.dumps(theirs), 500)

@@ -1,0 +1,199 @@
+"""Kubeflow Trainer's TrainJob, over its runtime."""
+
+import functools
+import json
+import math
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from kubernetes.utils import parse_quantity
+from pydantic import Field
+
+from rankwise_cli.importers.commands import Habits, set_command
+from rankwise_cli.importers.draft import Draft, Sources
+from rankwise_cli.importers.source import Object, Pod, Template, Theirs, leftovers, read
+from rankwise_cli.messages import InputError
+from rankwise_operator.api.base import DNS_NAME, Manifest
+from rankwise_operator.api.pod import EnvVar, Resources
+from rankwise_operator.plan.merge import merge
+
+API_VERSION = "trainer.kubeflow.org/v1alpha1"
+RUNTIMES = ("ClusterTrainingRuntime", "TrainingRuntime")
+_NODE = "node"  # the name of the replicated job that trains, and of its container
+_INDEX = "JOB_COMPLETION_INDEX"
+
+
+class _JobSpec(Theirs):
+    template: Template = Template()
+    backoff_limit: int | None = None
+    active_deadline_seconds: int | None = None
+
+
+class _JobTemplate(Theirs):
+    metadata: Any = None  # of a Job, which no pod inherits
+    spec: _JobSpec = _JobSpec()
+
+
+class _Named(Theirs):
+    name: str
+
+
+class _ReplicatedJob(_Named):
+    template: _JobTemplate = _JobTemplate()
+
+
+class _FailurePolicy(Theirs):
+    max_restarts: int | None = None
+
+
+class _JobSetSpec(Theirs):
+    replicated_jobs: list[_ReplicatedJob] = []
+    failure_policy: _FailurePolicy = _FailurePolicy()
+
+
+class _JobSet(Theirs):
+    spec: _JobSetSpec = _JobSetSpec()
+
+
+class _Torch(Theirs):
+    num_proc_per_node: str | int = "auto"
+
+
+class _MlPolicy(Theirs):
+    num_nodes: int = Field(default=1, ge=1)
+    torch: _Torch | None = None
+
+
+class _Coscheduling(Theirs):
+    schedule_timeout_seconds: int | None = None
+
+
+class _PodGroupPolicy(Theirs):
+    coscheduling: _Coscheduling | None = None
+    volcano: Theirs | None = None
+
+
+class _RuntimeSpec(Theirs):
+    ml_policy: _MlPolicy = _MlPolicy()
+    pod_group_policy: _PodGroupPolicy = _PodGroupPolicy()
+    template: _JobSet
+
+
+class _Runtime(Object):
+    spec: _RuntimeSpec
+
+
+class _RuntimeRef(Theirs):
+    name: str = Field(pattern=f"^{DNS_NAME}$")
+    kind: Literal["ClusterTrainingRuntime", "TrainingRuntime"] = "ClusterTrainingRuntime"
+    api_group: str | None = None
+
+
+class _Trainer(Theirs):
+    image: str | None = None
+    command: list[str] | None = None
+    args: list[str] | None = None
+    env: list[EnvVar] | None = None
+    num_nodes: int | None = Field(default=None, ge=1)
+    num_proc_per_node: str | int | None = None
+    resources_per_node: Resources | None = None
+
+
+class _SpecOverride(Pod):
+    target_jobs: list[_Named] = []
+
+
+class _TemplateOverride(Template):
+    target_jobs: list[_Named] = []
+
+
+class _RuntimeSpecPatch(Theirs):
+    template: _JobSet = _JobSet()
+
+
+class _RuntimePatch(Theirs):
+    manager: Any = None
+    time: Any = None
+    training_runtime_spec: _RuntimeSpecPatch = _RuntimeSpecPatch()
+
+
+class _Spec(Theirs):
+    runtime_ref: _RuntimeRef
+    trainer: _Trainer = _Trainer()
+    # Each release has had its own way to change the pod.
+    pod_spec_overrides: list[_SpecOverride] = []
+    pod_template_overrides: list[_TemplateOverride] = []
+    runtime_patches: list[_RuntimePatch] = []
+    suspend: bool = False
+    active_deadline_seconds: int | None = None
+
+
+class _Job(Object):
+    spec: _Spec
+
+
+def convert(document: Manifest, sources: Sources) -> Draft:
+    job = read(_Job, document)
+    reference, trainer = job.spec.runtime_ref, job.spec.trainer
+    runtime = read(_Runtime, sources.find(reference.kind, reference.name, job.metadata.namespace))
+    policy, job_set = runtime.spec.ml_policy, runtime.spec.template.spec
+    node = next((it.template.spec for it in job_set.replicated_jobs if it.name == _NODE), None)
+    if not node or (not policy.torch and policy.model_extra):
+        raise InputError(f"the runtime {reference.name} is not PyTorch's, so it cannot be imported")
+    draft = Draft(job, {"nodes": trainer.num_nodes or policy.num_nodes})
+    draft.notes += [f"the runtime's {it} is not carried over" for it in leftovers(runtime.spec)]
+    draft.notes += [
+        f"the runtime's job {it.name} is not carried over; do its work first, or in prepare"
+        for it in job_set.replicated_jobs
+        if it.name != _NODE
+    ]
+    pod = functools.reduce(merge, _layers(job.spec), node.template.pod())
+    words = draft.take_pod(pod, _NODE, sources.entrypoint)
+    if words[:2] == ["tune", "run"]:
+        raise InputError("Kubeflow writes torchtune's command itself; put the whole one in command")
+    procs = str(trainer.num_proc_per_node or (policy.torch and policy.torch.num_proc_per_node) or 1)
+    variables = {_INDEX: "$(NODE_RANK)"} if _INDEX in json.dumps(words) else {}
+    habits = Habits(int(procs) if procs.isdecimal() else None, _cores(draft.spec), variables)
+    set_command(draft, words, habits)
+    limits = [
+        it for it in (job_set.failure_policy.max_restarts, node.backoff_limit) if it is not None
+    ]
+    draft.spec |= {
+        "failurePolicy": {"maxRestarts": max(limits)} if limits else None,
+        "scheduling": _scheduling(runtime.spec.pod_group_policy),
+        "suspend": job.spec.suspend or None,
+        "activeDeadlineSeconds": job.spec.active_deadline_seconds or node.active_deadline_seconds,
+    }
+    return draft
+
+
+def _layers(spec: _Spec) -> Iterator[Manifest]:
+    """What the job changes in its runtime's pod."""
+    for override in spec.pod_spec_overrides:
+        if _NODE in (it.name for it in override.target_jobs):
+            yield {"spec": merge(override.manifest(), {"targetJobs": None})}
+    for template in spec.pod_template_overrides:
+        if _NODE in (it.name for it in template.target_jobs):
+            yield template.pod()
+    for patch in spec.runtime_patches:
+        jobs = patch.training_runtime_spec.template.spec.replicated_jobs
+        yield from (it.template.spec.template.pod() for it in jobs if it.name == _NODE)
+    given = spec.trainer.manifest()
+    container = {name: given[name] for name in ("image", "command", "args", "env") if name in given}
+    yield {"spec": {"containers": [{"name": _NODE, **container}]}}
+    if "resourcesPerNode" in given:
+        for resources in (None, given["resourcesPerNode"]):  # in place of the runtime's
+            yield {"spec": {"containers": [{"name": _NODE, "resources": resources}]}}
+
+
+def _cores(spec: Manifest) -> int:
+    resources = spec.get("resources", {})
+    cpu = (resources.get("limits", {}) | resources.get("requests", {})).get("cpu", 1)
+    return max(math.ceil(parse_quantity(cpu)), 1)
+
+
+def _scheduling(policy: _PodGroupPolicy) -> Manifest | None:
+    if policy.coscheduling:
+        timeout = policy.coscheduling.schedule_timeout_seconds
+        return merge({"gang": "Coscheduling"}, {"timeoutSeconds": timeout})
+    return {"gang": "Volcano"} if policy.volcano else None

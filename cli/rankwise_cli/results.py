@@ -1,0 +1,34 @@
+"""The end of `rankwise run`: its last words, and `--result`."""
+
+import json
+import os
+from pathlib import Path
+
+from rankwise.protocol.messages import Phase
+from rankwise_cli.messages import InputError, say
+from rankwise_operator.api.job import TrainingJob
+
+
+def check(result: Path | None, file: str | None) -> None:
+    if not result:
+        return
+    target = result if result.exists() else result.parent
+    if result.is_dir() or not result.parent.is_dir() or not os.access(target, os.W_OK):
+        raise InputError(f"--result: cannot write {result}; name a file in a writable folder")
+    if file and file != "-" and result.exists() and result.samefile(file):
+        raise InputError(f"--result: {result} is the manifest itself; name another file")
+
+
+def conclude(job: TrainingJob, result: Path | None) -> bool:
+    """Returns whether the job has succeeded."""
+    has_succeeded = job.status.phase == Phase.SUCCEEDED
+    for failure in job.status.failures if has_succeeded else ():
+        verdict = failure.verdict()
+        say(f"attempt {verdict.attempt} failed ({verdict.cause}): {verdict.with_hint}")
+    say(f"{job.metadata.name} {job.status.phase.lower()}: {job.status.message}")
+    try:
+        if result:
+            result.write_text(json.dumps(job.manifest(), indent=2) + "\n")
+    except OSError as error:
+        raise InputError(f"--result: cannot write {result}: {error.strerror}") from None
+    return has_succeeded

@@ -1,0 +1,42 @@
+"""`rankwise list`."""
+
+from collections.abc import Sequence
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from rankwise_cli.views import terminal
+from rankwise_cli.views.status import age, phase_of
+from rankwise_cli.views.terminal import words
+from rankwise_operator.api.job import TrainingJob
+
+_HEADS = ("NAMESPACE", "NAME", "PHASE", "RANKS", "RESTARTS", "STEP", "AGE", "MESSAGE")
+
+
+def view(jobs: Sequence[TrainingJob], everywhere: bool, now: float, width: int) -> RenderableType:
+    """A line for each job. Only its end is ever cut, so a name can be copied."""
+    table = [[Text(it, "bold") for it in _HEADS], *(_row(job, now) for job in jobs)]
+    table = [row[0 if everywhere else 1 :] for row in table]
+    for column in list(zip(*table, strict=True))[:-1]:
+        widest = max(cell.cell_len for cell in column)
+        for cell in column:
+            cell.align("left", widest)
+    lines = [Text("  ").join(row) for row in table]
+    for line in lines:
+        line.truncate(width, overflow="ellipsis")
+    return Group(*lines)
+
+
+def _row(job: TrainingJob, now: float) -> list[Text]:
+    status = job.status
+    step = status.progress.step if status.progress else None
+    return [
+        words(job.metadata.namespace),
+        words(job.metadata.name),
+        terminal.phase(phase_of(status)),
+        Text(f"{job.spec.nodes}x{job.spec.procs}"),
+        Text(str(status.restarts)),
+        Text("-" if step is None else str(step)),
+        Text(age(job, now)),
+        words(status.message),
+    ]

@@ -1,0 +1,84 @@
+"""The grid of nodes and ranks. Each state has its own mark, so it reads without colour."""
+
+import collections
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from rankwise.text import clip, count
+from rankwise_cli.views import snapshot
+from rankwise_cli.views.snapshot import STATES, Node
+from rankwise_cli.views.terminal import indented, ranges, rows, words
+
+MAX_ROWS, MAX_ODD_ROWS = 16, 6
+MAP_WIDTH, MAX_MARKS = 64, 16
+_MARKS = {
+    snapshot.RUNNING: ("●", "green"),
+    snapshot.WAITING: ("○", "yellow"),
+    snapshot.STILL: ("!", "bold red"),
+    snapshot.FAILED: ("x", "bold red"),
+    snapshot.LOST: ("?", "bold red"),
+    snapshot.STARTING: ("·", "yellow"),
+    snapshot.DONE: ("■", "green"),
+    snapshot.STOPPED: ("-", "dim"),
+}
+
+
+def view(nodes: Sequence[Node]) -> Iterator[RenderableType]:
+    tally = collections.Counter(state for node in nodes for state in node.ranks)
+    legend = (_marks([it]) + f" {tally[it]} {it}" for it in STATES if it in tally)
+    yield Text("  ").join([Text("Ranks", "bold"), *legend])
+    if len(nodes) <= MAX_ROWS:
+        yield rows(map(_row, nodes))
+        return
+    yield from _map(nodes)
+    usual = collections.Counter(node.state for node in nodes).most_common(1)[0][0]
+    odd = sorted((it for it in nodes if it.state != usual), key=lambda it: STATES.index(it.state))
+    if odd:
+        yield rows(map(_row, odd[:MAX_ODD_ROWS]))
+    if more := odd[MAX_ODD_ROWS:]:
+        yield indented(
+            Text(f"and {ranges(it.index for it in more)}; -o json has every node", "dim")
+        )
+
+
+def _map(nodes: Sequence[Node]) -> Iterator[RenderableType]:
+    each = math.ceil(len(nodes) / (MAP_WIDTH * MAX_ROWS))
+    cells = [
+        _worst(it.state for it in nodes[start : start + each])
+        for start in range(0, len(nodes), each)
+    ]
+    yield rows(
+        (Text(f"{start * each:>4}", "dim"), _marks(cells[start : start + MAP_WIDTH]))
+        for start in range(0, len(cells), MAP_WIDTH)
+    )
+    gpus = _gpus(gpu for node in nodes for gpu in node.gpus)
+    yield indented(words(f"a mark is {count(each, 'node')}; {gpus or 'no GPUs'}", "dim"))
+
+
+def _row(node: Node) -> list[Text]:
+    size = len(node.ranks)
+    each, first = math.ceil(size / MAX_MARKS), node.index * size
+    return [
+        Text(f"node {node.index}"),
+        _marks(_worst(node.ranks[start : start + each]) for start in range(0, size, each)),
+        Text(ranges(range(first, first + size)), "dim"),
+        words(clip(node.machine or "no machine", 28)),
+        words(_gpus(node.gpus), "dim"),
+    ]
+
+
+def _worst(states: Iterable[str]) -> str:
+    return min(states, key=STATES.index)
+
+
+def _marks(states: Iterable[str]) -> Text:
+    return Text.assemble(*(_MARKS[it] for it in states))
+
+
+def _gpus(names: Iterable[str]) -> str:
+    """By model. A name may end in the card's UUID."""
+    models = collections.Counter(it.partition(",")[0].removeprefix("NVIDIA ") for it in names)
+    return ", ".join(f"{number} x {model}" for model, number in models.items())

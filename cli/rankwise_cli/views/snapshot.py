@@ -1,0 +1,81 @@
+"""All that `status` knows of a job at one moment."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from rankwise.protocol.inquiries import NodeView, Trend
+from rankwise.protocol.messages import Phase
+from rankwise.protocol.signs import Stance
+from rankwise_operator.api.base import Manifest
+from rankwise_operator.api.job import TrainingJob
+from rankwise_operator.api.status import SUSPENDED
+from rankwise_operator.decide.pods import Pod
+
+RUNNING, WAITING, STILL, FAILED, LOST = "running", "waiting", "still", "failed", "lost"
+STARTING, DONE, STOPPED = "starting", "done", "stopped"
+# A node is shown as the first of these that any of its ranks is.
+STATES = (FAILED, LOST, STILL, STARTING, WAITING, RUNNING, STOPPED, DONE)
+_BY_STANCE = {
+    **dict.fromkeys((Stance.MOVING, Stance.UNSEEN), RUNNING),
+    **dict.fromkeys((Stance.MEETING, Stance.CALLING, Stance.EXCHANGING), WAITING),
+    **dict.fromkeys((Stance.EXITED, Stance.LEFT), DONE),
+    Stance.GAVE_UP: STOPPED,
+}
+
+
+@dataclass(frozen=True)
+class Node:
+    index: int
+    pod: str | None
+    machine: str | None
+    gpus: tuple[str, ...]
+    ranks: tuple[str, ...]  # the state of each
+
+    @property
+    def state(self) -> str:
+        return min(self.ranks, key=STATES.index)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    job: TrainingJob
+    pods: Mapping[int, Pod]
+    views: Mapping[int, NodeView] = field(default_factory=dict)
+    trend: Trend = Trend()
+    unreachable: str | None = None  # why there are no views
+
+    def nodes(self) -> list[Node]:
+        return [self._node(index) for index in range(self.job.spec.nodes)]
+
+    def data(self) -> Manifest:
+        """The TrainingJob, and what is not in its status."""
+        live = {"nodes": [vars(it) for it in self.nodes()], "trend": dataclasses.asdict(self.trend)}
+        return self.job.manifest() | {"live": live | {"unreachable": self.unreachable}}
+
+    def _node(self, index: int) -> Node:
+        pod, view, procs = self.pods.get(index), self.views.get(index), self.job.spec.procs
+        ranks = [self._state(pod, view)] * procs
+        if view and view.is_connected and len(view.stances) == procs:
+            ranks = [_BY_STANCE.get(it, STILL) for it in view.stances]
+        for failure in (
+            self.job.status.failures[-1:] if self.job.status.phase == Phase.FAILED else ()
+        ):
+            if failure.rank is not None and failure.rank // procs == index:
+                ranks[failure.rank % procs] = FAILED
+            elif failure.rank is None and failure.node_index == index:
+                ranks = [FAILED] * procs
+        gpus = (view and view.gpus) or ("GPU",) * self.job.spec.gpus_per_node
+        name, machine = (pod.name, pod.machine) if pod else (None, None)
+        return Node(index, name, machine, gpus, tuple(ranks))
+
+    def _state(self, pod: Pod | None, view: NodeView | None) -> str:
+        phase = self.job.status.phase
+        if phase in (Phase.SUCCEEDED, Phase.FAILED, SUSPENDED):
+            return DONE if phase == Phase.SUCCEEDED else STOPPED
+        if pod and (pod.has_ended or pod.given_up or pod.deletion_deadline):
+            return LOST
+        if phase == Phase.RUNNING:
+            return RUNNING if (view.is_connected if view else pod and pod.is_ready) else LOST
+        is_ready = view.is_connected and not view.preparing if view else pod and pod.is_ready
+        return WAITING if is_ready else STARTING

@@ -1,0 +1,41 @@
+"""`rankwise stacks`."""
+
+from collections.abc import Sequence
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from rankwise.protocol.inquiries import Stack
+from rankwise.protocol.signs import Stance
+from rankwise_cli.views.terminal import ranges, words
+
+_DOING = {
+    Stance.UNSEEN: "without a probe, so there is no stack",
+    Stance.HOLDS_GIL: "holding the GIL, or starved",
+    Stance.STOPPED: "stopped by a signal",
+    Stance.LOCKED: "waiting for a build lock",
+    Stance.MEETING: "waiting for peers to join",
+    Stance.CALLING: "waiting for peers",
+    Stance.EXCHANGING: "waiting for peers",
+    Stance.EXITED: "exited",
+}
+
+
+def view(stacks: Sequence[Stack], world_size: int) -> RenderableType:
+    parts = []
+    if silent := set(range(world_size)).difference(*(it.ranks for it in stacks)):
+        parts += [Text(f"{_who(sorted(silent))}: no answer", "bold red"), Text()]
+    for stack in stacks:
+        is_odd = stack is stacks[0] and len(stacks) > 1
+        title = words(_who(stack.ranks), "bold red" if is_odd else "bold")
+        title += words(f" at {stack.location}" if stack.location else "", "cyan")
+        title += f": {_DOING[stack.stance]}" if stack.stance in _DOING else ""
+        frames = (stack.text or "").partition("\n")[2]
+        parts += [title, *([words(frames)] if frames else []), Text()]
+    return Group(*parts[:-1])
+
+
+def _who(ranks: Sequence[int]) -> str:
+    if len(ranks) == 1:
+        return f"rank {ranks[0]}"
+    return f"{len(ranks)} ranks ({ranges(ranks)})"

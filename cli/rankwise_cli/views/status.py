@@ -1,0 +1,119 @@
+"""`rankwise status`."""
+
+import itertools
+import statistics
+from collections.abc import Iterator, Sequence
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from rankwise.protocol.inquiries import STEP_RATE
+from rankwise.protocol.messages import Phase
+from rankwise.protocol.verdict import seconds_since_epoch
+from rankwise.text import clip, count
+from rankwise_cli.views import nodes, terminal
+from rankwise_cli.views.snapshot import Snapshot
+from rankwise_cli.views.terminal import duration, rows, words
+from rankwise_operator.api.job import TrainingJob
+from rankwise_operator.api.status import Failure, Status
+from rankwise_operator.decide import times
+from rankwise_operator.decide.status import STALLED, is_true
+
+CHART_WIDTH = 36
+_BARS = "▁▂▃▄▅▆▇█"
+
+
+def phase_of(status: Status) -> str:
+    return STALLED if is_true(status, STALLED) else status.phase
+
+
+def age(job: TrainingJob, now: float) -> str:
+    created = job.metadata.creation_timestamp
+    return duration(now - times.parse(created)) if created else ""
+
+
+def view(snapshot: Snapshot, now: float) -> RenderableType:
+    job, status = snapshot.job, snapshot.job.status
+    facts = [
+        f"{count(job.spec.nodes, 'node')} x {count(job.spec.procs, 'rank')}",
+        f"{status.restarts} of {count(job.spec.failure_policy.max_restarts, 'restart')}",
+        f"{age(job, now)} old",
+    ]
+    title = [words(job.metadata.name, "bold"), terminal.phase(phase_of(status))]
+    parts: list[RenderableType] = [
+        Text("  ").join([*title, Text(", ".join(facts), "dim")]),
+        words(status.message or "no operator has seen this job yet"),
+    ]
+    if snapshot.unreachable:
+        parts.append(words(f"no live detail: {snapshot.unreachable}", "yellow"))
+    for section in (_progress(snapshot), nodes.view(snapshot.nodes()), _attempts(status, now)):
+        if lines := list(section):
+            parts += [Text(), *lines]
+    return Group(*parts)
+
+
+def chart(values: Sequence[float], from_zero: bool = False) -> str:
+    width = min(len(values), CHART_WIDTH)
+    edges = [len(values) * column // width for column in range(width + 1)] if values else []
+    means = [statistics.mean(values[a:b]) for a, b in itertools.pairwise(edges)]
+    low, high = 0 if from_zero else min(means, default=0), max(means, default=0)
+    # Halves, since the span of two finite numbers may be infinite.
+    shares = ((it / 2 - low / 2) / (high / 2 - low / 2 or 1) for it in means)
+    return "".join(_BARS[round(max(share, 0) * (len(_BARS) - 1))] for share in shares)
+
+
+def _progress(snapshot: Snapshot) -> Iterator[RenderableType]:
+    progress, series = snapshot.job.status.progress, snapshot.trend.series
+    if not progress:
+        return
+    facts = [] if progress.step is None else [f"step {progress.step:,}"]
+    facts += [] if progress.goodput is None else [f"goodput {progress.goodput:.0%}"]
+    facts += [f"charts cover {duration(snapshot.trend.seconds)}"] if series else []
+    yield Text.assemble(("Progress", "bold"), "  ", ", ".join(facts))
+    rate = {} if progress.steps_per_second is None else {STEP_RATE: progress.steps_per_second}
+    latest = rate | (progress.metrics or {}) | {name: it[-1] for name, it in series.items() if it}
+    yield rows(
+        (
+            words(clip(name, 24)),
+            Text(f"{value:.4g}"),
+            Text(chart(series.get(name, ()), from_zero=name == STEP_RATE), "cyan"),
+        )
+        for name, value in latest.items()
+    )
+
+
+def _attempts(status: Status, now: float) -> Iterator[RenderableType]:
+    lines, following = [], 0
+    for failure in status.failures:
+        lines += _gap(following, failure.attempt)
+        lines.append([Text(str(failure.attempt)), _ago(failure.time, now), _failure(failure)])
+        following = failure.attempt + 1
+    if status.attempt is not None and status.attempt >= following:
+        is_current = status.phase not in (Phase.PENDING, Phase.RESTARTING)
+        last = terminal.phase(phase_of(status)) if is_current else Text("ended", "dim")
+        lines += _gap(following, status.attempt)
+        lines.append([Text(str(status.attempt)), _ago(status.completion_time, now), last])
+    if lines:
+        started = Text(f"  the first began {_ago(status.start_time, now)}", "dim")
+        yield Text.assemble(("Attempts", "bold"), started if status.start_time else "")
+        yield rows(lines)
+
+
+def _gap(first: int, following: int) -> list[list[Text]]:
+    """Status keeps only ten failures, and nothing of an attempt that was suspended."""
+    label = str(first) if following == first + 1 else f"{first}-{following - 1}"
+    what = Text("suspended, or no longer on record", "dim")
+    return [[Text(label), Text(), what]] if first < following else []
+
+
+def _failure(failure: Failure) -> Text:
+    text = Text.assemble(words(failure.cause, "red"), " ", words(failure.verdict()))
+    if failure.recovery_seconds is not None:
+        warmth = "warm" if failure.warm else "cold"
+        text.append(f"\nback in {failure.recovery_seconds:g} s, {warmth}", "dim")
+    return text
+
+
+def _ago(stamp: str | None, now: float) -> Text:
+    then = seconds_since_epoch(stamp or "")
+    return Text(f"{duration(now - then)} ago" if then else "", "dim")

@@ -1,0 +1,104 @@
+"""Prints views and data, to a terminal or a pipe."""
+
+import json
+import shlex
+import sys
+from collections.abc import Iterable
+
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from rankwise.text import plain
+from rankwise_cli import dialect
+from rankwise_cli.client import Client
+from rankwise_cli.options import Format
+
+PHASES = {
+    "Running": "green",
+    "Succeeded": "green",
+    "Failed": "red",
+    "Stalled": "red",
+    "Suspended": "blue",
+}
+_UNWRAPPED = 100_000
+
+
+def console() -> Console:
+    return Console(markup=False, emoji=False, width=None if sys.stdout.isatty() else _UNWRAPPED)
+
+
+def show(view: RenderableType) -> None:
+    terminal = console()
+    with terminal.capture() as captured:
+        terminal.print(view)
+    print("\n".join(line.rstrip() for line in captured.get().split("\n")), end="", flush=True)
+
+
+def animate(views: Iterable[RenderableType]) -> None:
+    """In place, or in a pipe one after the other."""
+    if not sys.stdout.isatty():
+        for view in views:
+            show(view)
+            print()
+        return
+    with Live(console=console(), auto_refresh=False) as screen:
+        for view in views:
+            screen.update(view, refresh=True)
+
+
+def dump(data: object, form: Format, is_first: bool = True) -> None:
+    text = json.dumps(data, indent=2)
+    if form == Format.YAML:
+        text = "---\n" * (not is_first) + dialect.dump_all([json.loads(text)]).removesuffix("\n")
+    print(text, flush=True)
+
+
+def invocation(client: Client, command: str, *arguments: str) -> str:
+    """A command for the user to type, on the same cluster."""
+    return f"rankwise {command} {shlex.join([*arguments, *client.flags])}".rstrip()
+
+
+def words(text: object, style: str = "") -> Text:
+    """Never markup, nor a command to the terminal."""
+    return Text(plain(str(text)).encode(errors="replace").decode(), style)
+
+
+def phase(name: str) -> Text:
+    return words(name, f"bold {PHASES.get(name, 'yellow')}")
+
+
+def indented(view: RenderableType) -> Padding:
+    return Padding(view, (0, 0, 0, 2), expand=False)
+
+
+def rows(cells: Iterable[Iterable[RenderableType]]) -> RenderableType:
+    """Aligned, and only the last column wraps."""
+    table = Table.grid(padding=(0, 2, 0, 0))
+    for row in cells:
+        table.add_row(*row)
+    for column in table.columns:
+        column.no_wrap, column.overflow = column is not table.columns[-1], "fold"
+    return indented(table)
+
+
+def duration(seconds: float) -> str:
+    """As kubectl writes an age."""
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds // size:.0f}{unit}"
+    return f"{max(seconds, 0):.0f}s"
+
+
+def ranges(numbers: Iterable[int], most: int = 8) -> str:
+    """Such as 0-4, 6."""
+    runs: list[list[int]] = []
+    for number in sorted(numbers):
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    shown = (str(first) if first == last else f"{first}-{last}" for first, last in runs[:most])
+    return ", ".join([*shown, *(["..."] if runs[most:] else [])])

@@ -1,0 +1,87 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from tests.support.jobs import manifest
+
+
+def test_flags_become_a_manifest_that_render_accepts(rankwise, monkeypatch, tmp_path):
+    monkeypatch.setenv("MINE", "a$b")
+    flags = """--nodes 2 --gpus 4 --image i -e MINE --env EMPTY= --secret hub --secret T=hub/token
+        --volume data:/data:ro --volume data:/again --queue team --prepare true --cpu 8
+        --memory 1Gi --max-restarts 0"""
+    printed = rankwise("run", "--dry-run", *flags.split(), "python", "My_Net.py", "--lr", "3e-4")
+    job = yaml.safe_load(printed.stdout)
+    assert job["metadata"]["name"].startswith("my-net-")
+    mounts = [
+        {"name": "claim-data", "mountPath": "/data", "readOnly": True},
+        {"name": "claim-data", "mountPath": "/again"},
+    ]
+    trainer = {"name": "trainer", "envFrom": [{"secretRef": {"name": "hub"}}]}
+    volume = {"name": "claim-data", "persistentVolumeClaim": {"claimName": "data"}}
+    assert job["spec"] == {
+        "nodes": 2,
+        "gpusPerNode": 4,
+        "image": "i",
+        "command": ["python", "My_Net.py", "--lr", "3e-4"],
+        "prepare": "true",
+        "env": [
+            {"name": "MINE", "value": "a$$b"},
+            {"name": "EMPTY", "value": ""},
+            {"name": "T", "valueFrom": {"secretKeyRef": {"name": "hub", "key": "token"}}},
+        ],
+        "resources": {"limits": {"cpu": "8", "memory": "1Gi"}},
+        "template": {
+            "spec": {"containers": [trainer | {"volumeMounts": mounts}], "volumes": [volume]}
+        },
+        "failurePolicy": {"maxRestarts": 0},
+        "scheduling": {"gang": "Kueue", "queue": "team"},
+    }
+    (tmp_path / "job.yaml").write_text(printed.stdout)
+    rankwise("render", "-f", "job.yaml")
+
+
+def test_a_job_saved_from_a_cluster_runs_under_another_name(rankwise, tmp_path):
+    saved = manifest() | {"status": {"phase": "Failed"}}
+    saved["metadata"] |= {"uid": "u", "resourceVersion": "7"}
+    (tmp_path / "job.yaml").write_text(json.dumps(saved))
+    printed = rankwise("run", "-f", "job.yaml", "--name=again", "--dry-run", "-o", "json").stdout
+    assert json.loads(printed) == manifest("again")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("", "give a command"),
+        ("job.yaml", "put -f in front"),
+        ("python", "image is required"),
+        ("-f job.yaml --gpus 0", "--gpus does not go with a manifest"),
+        ("-f job.yaml python", "a command does not go with a manifest"),
+        ("-f job.yaml --include a", "add --code"),
+        ("--env NOT_SET_HERE a", "write NOT_SET_HERE=VALUE"),
+        ("--secret T=hf_value a", "expected T=SECRET/KEY"),
+        ("--volume ./data:/data a", "expected a PersistentVolumeClaim"),
+        ("--name Big a", "lower-case"),
+        ("--memory 64GB a", "is not a quantity"),
+        ("--local --detach a", "--detach goes with neither"),
+    ],
+)
+def test_a_mistake_is_named_with_its_remedy(rankwise, tmp_path, arguments, words):
+    (tmp_path / "job.yaml").write_text(json.dumps(manifest()))
+    assert words in rankwise("run", *arguments.split(), code=2).stderr
+
+
+def test_local_mode_takes_the_same_flags(local, tmp_path):
+    (tmp_path / "train.py").write_text("import os; print(os.environ['A'], os.environ['T'])")
+    flags = "--nodes=2 --procs=2 --image=i -e A=$(RANK)$$ --secret=T=hub/t --volume=a:/a --queue=q"
+    run = local.spawn("rankwise", "run", "--local", *flags.split(), "python", "train.py", T="mine")
+    assert run.finish().said(r"\$\(RANK\)\$\$ mine") == [0, 1, 2, 3]
+
+
+def test_help_loads_nothing_heavy():
+    program = "import sys; from rankwise_cli.main import app; app(['run', '--help'], standalone_mode=False); print(*sys.modules)"  # noqa: E501
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert {"kubernetes", "rankwise_operator", "rich", "asyncio", "yaml"}.isdisjoint(loaded)

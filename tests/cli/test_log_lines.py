@@ -1,0 +1,49 @@
+from rankwise_cli.client.lines import Filter, Reader
+from rankwise_operator.api.status import Failure
+from tests.support.pods import pod
+
+LOG = [
+    "[rank 0] first",
+    "[rank 1] [rankwise] output of attempt 7",
+    "[rankwise] output of attempt 1",  # stdout has overtaken stderr
+    "[rank 0] second",
+    "[rankwise] attempt 0 failed",
+    "[rankwise] Traceback",
+    "[rankwise] starting attempt 1",
+    "[rankwise] output of attempt 1",
+    "[rank 1] third \x1b[2J",
+]
+
+
+def stamped(lines, minute=0):
+    return [
+        f"1970-01-01T00:{minute:02}:00.{n:06}000Z {it}\n".encode() for n, it in enumerate(lines)
+    ]
+
+
+def texts(raw, failures=(), **wanted):
+    return [it.text for it in Reader(pod(), failures, Filter(**wanted)).read(raw)]
+
+
+def test_each_line_belongs_to_its_attempt_in_whatever_order_the_streams_come():
+    assert texts(stamped(LOG), attempt=0) == [LOG[0], LOG[1], LOG[4], LOG[5]]
+    assert texts(stamped(LOG), attempt=1) == [LOG[3], LOG[6], "[rank 1] third "]
+    assert texts(stamped(LOG), attempt=1, ranks=[0]) == [LOG[3]]
+
+
+def test_a_log_that_has_lost_its_start_goes_by_the_time_of_the_failures():
+    failures = [Failure(attempt=2, cause="Signal", time="1970-01-01T00:01:00Z")]
+    assert texts(stamped(LOG[:1], minute=30), failures, attempt=3) == LOG[:1]
+    assert texts(stamped(LOG[:1], minute=1), failures, attempt=3) == []
+
+
+def test_a_stream_that_is_opened_again_repeats_nothing():
+    reader, raw = Reader(pod(), [], Filter()), stamped(f"[rank 0] {it}" for it in range(5))
+    lines = [*reader.read(raw[:3]), *reader.read(raw[1:])]
+    assert [it.text[-1] for it in lines] == list("01234")
+
+
+def test_a_launchers_lines_are_all_of_its_ranks_and_strays_get_their_node():
+    raw = [*stamped(["[node 0] shared", "an entrypoint's"]), b"unable to \xff retrieve\n"]
+    assert texts(raw, ranks=[1]) == ["[node 0] shared"]
+    assert texts(raw)[1:] == ["[node 0] an entrypoint's", "[node 0] unable to \\xff retrieve"]

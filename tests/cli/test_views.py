@@ -1,0 +1,78 @@
+import io
+
+import pytest
+from rich.console import Console
+
+from rankwise.protocol.inquiries import NodeView, Stack, Trend, grouped
+from rankwise.protocol.signs import Stance
+from rankwise_cli.views import reasons, stacks, status
+from rankwise_cli.views.snapshot import Snapshot
+from tests.support.jobs import stored
+
+HOSTILE = "[red]\x1b[2J\x9b:smile: " + "long" * 60
+FAILURE = {"attempt": 0, "cause": "Exception", "rank": 5, "nodeIndex": 0, "message": HOSTILE}
+FAILURE |= {"traceback": HOSTILE, "hint": HOSTILE, "location": "train.py:4", "time": "junk"}
+
+
+def shown(view):
+    console = Console(file=io.StringIO(), width=80, markup=False)
+    console.print(view)
+    return console.file.getvalue()
+
+
+@pytest.mark.parametrize(("nodes", "procs"), [(2, 8), (16, 256), (512, 8), (4096, 8)])
+def test_status_fits_a_screen_and_shows_the_odd_node(nodes, procs):
+    progress = {"step": 5, "stepsPerSecond": 2.0, "metrics": {HOSTILE[:40]: 1e308}}
+    written = {"phase": "Running", "message": "fine", "attempt": 1, "failures": [FAILURE]}
+    job = stored(nodes=nodes, gpusPerNode=procs, status=written | {"progress": progress})
+    gpus = ("NVIDIA H100 80GB HBM3, GPU-1",) * procs
+    views = {it: NodeView(it, True, gpus, None, (Stance.CALLING,) * procs) for it in range(nodes)}
+    views[1] = NodeView(1, True, gpus, None, (Stance.BUSY, *(Stance.CALLING,) * (procs - 1)))
+    trend = Trend(60, {HOSTILE[:40]: (-1e308, 1e308), "steps/s": (2.0,) * 120})
+    text = shown(status.view(Snapshot(job, {}, views, trend), 60))
+    assert len(text.splitlines()) < 52
+    assert f"! 1 still  ○ {nodes * procs - 1} waiting" in text
+    assert any(line.split()[:2] == ["node", "1"] and "!○" in line for line in text.splitlines())
+    assert ("[red]:smile:" in text, "\x1b" in text, "…" in text) == (True, False, False)
+    assert "▁█" in text
+    assert "H100" in text
+
+
+def test_a_chart_averages_what_does_not_fit():
+    assert status.chart([0, 1, 7]) == "▁▂█"
+    assert status.chart([0, 14] * 35 + [0, 0]) == "█" * 35 + "▁"
+    assert status.chart([7, 7], from_zero=True) == "██"
+
+
+@pytest.mark.parametrize(
+    ("written", "words"),
+    [
+        (None, "try `doctor`"),
+        ({"phase": "Pending", "message": "waiting in Kueue's queue a"}, "once its queue admits"),
+        ({"phase": "Pending", "message": "pod a: ErrImagePull: no"}, "check the image's name"),
+        ({"phase": "Pending", "message": 'secret "hub" not found'}, "create that"),
+        ({"phase": "Suspended", "message": "m"}, "`resume job`"),
+        ({"phase": "Later", "message": "a phase of a later release"}, "a later release"),
+        ({"phase": "Restarting", "message": "m", "failures": [FAILURE]}, "Attempt 0 failed"),
+        (
+            {"phase": "Failed", "message": "m", "attempt": 0, "failures": [FAILURE]},
+            "`logs --attempt 0 --rank 5 job`",
+        ),
+    ],
+)
+def test_why_has_an_answer_for_each_state(written, words):
+    answer = reasons.explain(stored(status=written), [], lambda *words: " ".join(words))
+    text = shown(reasons.view(answer))
+    assert (words in text, "\x1b" in text) == (True, False)
+
+
+def test_equal_stacks_are_one_and_the_odd_rank_is_first():
+    waiting = [Stack((it,), Stance.CALLING, "a.py:1", "Stack\nwait") for it in (0, 1, 2, 5)]
+    found = grouped([*waiting, Stack((3,), Stance.BUSY, "a.py:2", "Stack\nwork")])
+    assert [it for it in shown(stacks.view(found, 6)).splitlines() if it] == [
+        "rank 4: no answer",
+        "rank 3 at a.py:2",
+        "work",
+        "4 ranks (0-2, 5) at a.py:1: waiting for peers",
+        "wait",
+    ]

@@ -1,0 +1,57 @@
+"""What `status` and `stacks` ask of real agents and ranks."""
+
+import asyncio
+import re
+import socket
+from pathlib import Path
+
+from rankwise.coordinator.inquiries import MAX_POINTS, Chronicle
+from rankwise.protocol import channel
+from rankwise.protocol.inquiries import Inquiry
+from rankwise.protocol.signs import MAX_METRICS, Progress
+from rankwise_cli.client.live import converse
+from tests.support import jobs
+from tests.support.waiting import until
+
+
+def test_stacks_cover_ranks_that_cannot_answer_and_harm_none(local):
+    source = """
+        import ctypes
+        print("up")
+        if RANK == 1:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        while RANK == 2:
+            ctypes.PyDLL(None).sleep(600)
+        while RANK != 3:
+            time.sleep(0.01)
+    """
+    manifest = jobs.script(source, nodes=2, procsPerNode=3)
+    # At one path for both nodes, as in pods.
+    (local.folder / "train.py").write_text(manifest["spec"].pop("files")["train.py"])
+    run = local.start(manifest).wait_for("up", 6)
+    environments = (Path(f"/proc/{pid}/environ").read_text() for pid in run.processes())
+    port = int(re.findall(r"RANKWISE_PORT=(\d+)", "".join(environments))[0])
+    [token] = local.folder.glob("*/config/token")
+
+    def stacks():
+        connection = socket.create_connection(("127.0.0.1", port))
+        found = asyncio.run(converse(connection, token.read_text(), Inquiry(wants_stacks=True)))
+        return [(it.ranks, it.stance) for it in found]
+
+    wanted = [((1,), "Stopped"), ((2,), "HoldsGil"), ((3,), "Exited"), ((0, 4, 5), "Busy")]
+    until(lambda: stacks() == wanted, 60, lambda: str(stacks()))
+    assert "failed" not in run.output
+
+
+def test_a_long_jobs_trend_fits_in_a_message_and_keeps_its_start():
+    chronicle = Chronicle()
+    for second in range(20_000):
+        metrics = {f"{it:40}": -1e-100 * second / 7 for it in range(MAX_METRICS)}
+        chronicle.note(Progress(second, float(second), 1.0, metrics), second)
+    rates = chronicle.trend().series["steps/s"]
+    assert (rates[0], MAX_POINTS / 2 < len(rates) <= MAX_POINTS, rates[-1] > 19_500) == (
+        0,
+        True,
+        True,
+    )
+    assert len(channel.encode(chronicle.trend())) < channel.MESSAGE_LIMIT
