@@ -56,17 +56,21 @@ def test_pods_come_from_the_cache_but_never_older_than_our_own_writes():
         if asked[-1] == "11":
             return web.json_response({"message": "Too large resource version: 11"}, status=504)
         return web.json_response(
-            {"metadata": {}, "items": [{"metadata": {"resourceVersion": "9"}}]}
+            {
+                "metadata": {"resourceVersion": "9"},
+                "items": [{"metadata": {"resourceVersion": "9"}}],
+            }
         )
 
     async def scenario(kube):
         await kube.create({"apiVersion": "v1", "kind": "Pod", "metadata": {"namespace": "ns"}})
         await kube.pods("ns", "a=b"), await kube.pods("ns", "a=b")
         kube.note_pod({"resourceVersion": "11"})
+        await kube.pods("ns", "a=b")
         return await kube.pods("ns", "a=b")
 
     assert len(against(answer, scenario)) == 1
-    assert asked == ["10", "10", "11", None]
+    assert asked == ["10", "10", "11", None, "9"]
 
 
 def test_a_leader_that_cannot_renew_has_stopped_before_another_starts():

@@ -70,21 +70,19 @@ class Kube:
         """From the server's cache. Otherwise it may read the whole namespace from etcd."""
         where, query = path("Pod", namespace), {"labelSelector": selector}
         async with self._pod_lists:
-            age = {
-                "resourceVersion": str(self._pod_version),
-                "resourceVersionMatch": "NotOlderThan",
-            }
+            floor = self._pod_version
+            age = {"resourceVersion": str(floor), "resourceVersionMatch": "NotOlderThan"}
             try:
-                found = list(
-                    map(_slim, (await self._call("GET", where, None, query | age))["items"])
-                )
+                listed = await self._call("GET", where, None, query | age)
             except ApiError as error:
                 if "Too large resource version" not in str(error):
                     raise
-                found = await self.items(where, **query)  # the cache lags, or etcd was restored
-        for pod in found:
+                listed = await self._call("GET", where, None, query)  # the cache lags
+                if int(listed["metadata"]["resourceVersion"]) < floor:  # or etcd was restored
+                    self._pod_version = 0
+        for pod in listed["items"]:
             self.note_pod(pod["metadata"])
-        return found
+        return list(map(_slim, listed["items"]))
 
     async def get(self, where: str) -> Manifest | None:
         return await self._if_it_exists("GET", where)

@@ -76,7 +76,7 @@ class Ledger:
 
 
 async def take_stock(kube: Kube, namespaces: Sequence[str]) -> Entries:
-    """What exists. No pass that begins after this sees older pods."""
+    """What exists. No later pass misses one of these pods, or sees it as it was before."""
     entries = {}
     for namespace in namespaces or [""]:
         for kind, selector in ((KIND, ""), ("Pod", JOB_LABEL)):
