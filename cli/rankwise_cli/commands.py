@@ -2,13 +2,16 @@
 
 import contextlib
 import dataclasses
+import itertools
+import math
 import time
 from collections.abc import Iterator, Sequence
 
 from rankwise.protocol.inquiries import Inquiry, NodeView, Stack, Trend, grouped
 from rankwise_cli.client import Client, live
-from rankwise_cli.client.logs import MAX_FOLLOWED
-from rankwise_cli.messages import InputError, say
+from rankwise_cli.client.jobs import OUTAGE_SECONDS
+from rankwise_cli.client.logs import MAX_FOLLOWED, latest_pods
+from rankwise_cli.messages import ClusterError, InputError, say
 from rankwise_cli.options import Format
 from rankwise_cli.views import listing, reasons, terminal
 from rankwise_cli.views import stacks as stack_view
@@ -21,7 +24,7 @@ WATCH_SECONDS = 2.0
 
 
 def list_jobs(client: Client, everywhere: bool, output: Format | None) -> None:
-    jobs = client.jobs(everywhere)
+    jobs = client.jobs(everywhere, on_unreadable=say)
     if output:
         items = [job.manifest() for job in jobs]
         terminal.dump({"apiVersion": "v1", "kind": "List", "items": items}, output)
@@ -32,7 +35,7 @@ def list_jobs(client: Client, everywhere: bool, output: Format | None) -> None:
 
 
 def status(client: Client, name: str, watch: bool, output: Format | None) -> None:
-    snapshots = _snapshots(client, name, watch)
+    snapshots = itertools.islice(_snapshots(client, name), None if watch else 1)
     if output:
         for number, snapshot in enumerate(snapshots):
             terminal.dump(snapshot.data(), output, is_first=not number)
@@ -92,23 +95,31 @@ def stacks(client: Client, name: str, output: Format | None) -> None:
 
 
 def _stacks(client: Client, job: TrainingJob) -> list[Stack]:
-    first = live.latest_pods(job, client.pods(job)).get(0)
+    first = latest_pods(job, client.pods(job)).get(0)
     answers = live.ask(client, job, first, Inquiry(wants_stacks=True))
     return grouped(it for it in answers if isinstance(it, Stack))
 
 
-def _snapshots(client: Client, name: str, endlessly: bool) -> Iterator[Snapshot]:
+def _snapshots(client: Client, name: str) -> Iterator[Snapshot]:
+    answered = -math.inf
     while True:
-        began, job = time.monotonic(), client.status(name)
-        yield _snapshot(client, job)
-        if job.status.is_final or not endlessly:
-            return
+        began = time.monotonic()
+        try:
+            snapshot = _snapshot(client, client.status(name))
+        except ClusterError as error:
+            if not error.may_pass or began - answered > OUTAGE_SECONDS:
+                raise
+        else:
+            answered = time.monotonic()
+            yield snapshot
+            if snapshot.job.status.is_final:
+                return
         # A large job's takes long, and its coordinator and API server have other things to do.
         time.sleep(max(WATCH_SECONDS, 2 * (time.monotonic() - began)))
 
 
 def _snapshot(client: Client, job: TrainingJob) -> Snapshot:
-    pods = live.latest_pods(job, client.pods(job))
+    pods = latest_pods(job, client.pods(job))
     if job.status.is_final or not (0 in pods and pods[0].is_running):
         return Snapshot(job, pods)
     try:

@@ -26,7 +26,8 @@ class ClusterError(Exception):
 
     @property
     def may_pass(self) -> bool:
-        return self.status in (0, 429) or self.status >= 500
+        """An API server that is starting may refuse for a moment what it allowed before."""
+        return self.status in (0, 401, 403, 429) or self.status >= 500
 
 
 def say(message: str) -> None:

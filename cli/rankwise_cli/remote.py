@@ -33,6 +33,9 @@ def prepare(
     if withheld := archive.withheld:
         names = ", ".join(withheld[:5]) + (f" and {len(withheld) - 5} more" if withheld[5:] else "")
         say(f"left out as secret: {names}; use --secret, or --include to ship one anyway")
+    for name in filter(os.path.islink, archive.files):
+        if not Path(os.path.realpath(name)).is_relative_to(Path.cwd()):
+            say(f"{name} links to {os.readlink(name)}, which is not shipped")
     for word in job.spec.command[1:]:
         if os.path.isfile(word) and (name := os.path.normpath(word)) not in archive.files:
             if not os.path.isabs(name):

@@ -54,6 +54,7 @@ def test_secrets_and_environments_stay_behind_unless_asked_for(tmp_path):
     others = {
         "ca.pem": "",
         "venv/pyvenv.cfg": "",
+        "env/conda-meta/a": "",
         "x.bin": "",
         "notes.md": "",
         ".gitignore": "*.bin",
@@ -61,6 +62,7 @@ def test_secrets_and_environments_stay_behind_unless_asked_for(tmp_path):
     archive = pack(fill(tmp_path, secret | others), exclude=["*.md"])
     assert (archive.files, archive.withheld) == ((".gitignore", "ca.pem"), tuple(sorted(secret)))
     assert {".env", "x.bin"} < set(pack(tmp_path, include=[".env", "*.bin"]).files)
+    assert "a/.env.prod" in pack(tmp_path, include=["a"]).withheld
     for pattern in ("nothing", "../other", "/etc/passwd"):
         with pytest.raises(InputError, match="--include"):
             pack(tmp_path, include=[pattern])

@@ -74,7 +74,7 @@ PLACED = "--nnodes=$(WORLD_SIZE) --node_rank=$(RANK) --master_addr=$(MASTER_ADDR
 IN_SHELL = "bash -c 'torchrun --nnodes $WORLD_SIZE --node_rank $RANK --nproc_per_node $N t.py'"
 ACCELERATE = "accelerate launch --num_processes 6 --machine_rank"
 LAUNCHES = {
-    "a plain script": (pytorchjob("python t.py $(RANK)"), "python t.py '$(RANK)'", None, None),
+    "a plain script": (pytorchjob("python t.py $(RANK)"), "python t.py '$(NODE_RANK)'", None, None),
     "a plain script in a shell": (
         pytorchjob("sh -c 'pip install deepspeed==1 && python t.py $$RANK'"),
         "sh -c 'pip install deepspeed==1 && python t.py $RANK'",
@@ -191,6 +191,15 @@ def test_a_trainjob_lies_over_its_runtime(imported, override):
     assert spec["template"] == {"spec": {"nodeSelector": {"a": "b"}}}
 
 
+INDEX = {"fieldRef": {"fieldPath": "metadata.labels['batch.kubernetes.io/job-completion-index']"}}
+
+
+def test_a_job_that_kueue_would_have_resumed_is_not_left_suspended(imported):
+    metadata = {"name": "j", "labels": {"kueue.x-k8s.io/queue-name": "q"}}
+    spec, notes = imported(trainjob(suspend=True) | {"metadata": metadata})
+    assert ("suspend" in spec, "suspend is not carried over" in notes) == (False, True)
+
+
 def unlike():
     theirs = pytorchjob("python t.py")
     theirs["spec"]["pytorchReplicaSpecs"]["Worker"]["template"]["spec"]["nodeSelector"] = {"a": "b"}
@@ -200,6 +209,10 @@ def unlike():
 @pytest.mark.parametrize(
     ("theirs", "words"),
     [
+        (
+            trainjob(trainer={"env": [{"name": "I", "valueFrom": INDEX}]}),
+            "pods will not have batch",
+        ),
         (unlike(), "the Worker's template.spec was"),
         (pytorchjob("python t.py", novel={"a": 1}), "spec.novel is not carried over"),
         (pytorchjob("python t.py", runPolicy={"managedBy": "x"}), "spec.runPolicy.managedBy is"),

@@ -45,15 +45,16 @@ def restart_api(cluster):
     cluster.run(jobs.ROOT / "tests" / "cluster" / "cluster.sh", "restart-api")
 
 
-def test_a_job_runs_on_through_a_new_api_server_and_a_new_leader(test_bed, ns):
+def test_a_job_runs_on_through_a_new_api_server_and_a_new_leader(test_bed, ns, user):
     job = ns.apply(jobs.script(WAITS, nodes=2))
     job.reaches("Running")
-    pods = job.pod_names()
+    pods, logs = job.pod_names(), user.start("logs", "-f", "job").says("starting attempt 0")
     restart_api(test_bed)
     test_bed.kubectl("-n", SYSTEM, "delete", "pod", first := until(lambda: leader(test_bed)))
     until(lambda: leader(test_bed) not in (first, None), 120)
     finish(job, attempt=0, failures=[])
     assert job.pod_names() == pods
+    assert [logs.ends().count(it) for it in ("starting attempt 0", "the job succeeded")] == [1, 1]
 
 
 def test_a_frozen_leader_is_succeeded_and_stops_when_it_thaws(ns, start):

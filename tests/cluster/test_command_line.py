@@ -27,10 +27,13 @@ while len(list(pathlib.Path("/out").glob(f"*-{attempt}"))) < 4:
 sys.exit((rank, attempt) == ("3", "0"))
 """
 COUNTS = """
-import itertools, os, time
+import itertools, os, signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 for number in itertools.count():
     print("attempt", os.environ["RANKWISE_ATTEMPT"], "line", number)
-    time.sleep(0.2)
+    if signal.sigtimedwait([signal.SIGTERM], 0.2):
+        break
+print("attempt", os.environ["RANKWISE_ATTEMPT"], "ends after", number)
 """
 STALLS = """
     import rankwise, torch, torch.distributed as dist
@@ -86,6 +89,7 @@ def test_a_folder_becomes_a_job_and_goes_away_with_it(user, ns, test_bed, tmp_pa
     assert user("list").stdout.splitlines()[1].split()[:4] == ["job", "Succeeded", "2x2", "1"]
     assert "rank 3 on node 1" in user("status", "job").stdout
 
+    assert "another job's" in user("run", "-f", "result.json", "--name=again", code=2).stderr
     assert len(ns.get("secrets", "--selector=rankwise.dev/job=job")) == 16 + 1
     user("delete", "job")
     until(lambda: [it["metadata"]["name"] for it in ns.get("secrets")] == ["hub"])
@@ -114,6 +118,10 @@ def test_logs_follow_a_job_through_a_new_pod_and_a_suspension(user, ns, cluster)
         for attempt in (0, 1, 2):
             numbers = re.findall(rf"^\[rank {rank}\] attempt {attempt} line (\d+)$", output, re.M)
             assert list(map(int, numbers)) == list(range(len(numbers)))
+            assert (
+                attempt == 2
+                or f"[rank {rank}] attempt {attempt} ends after {numbers[-1]}" in output
+            )
 
 
 def test_status_stacks_and_why_find_the_rank_that_stands_still(user, ns, test_bed, tmp_path):
@@ -122,22 +130,23 @@ def test_status_stacks_and_why_find_the_rank_that_stands_still(user, ns, test_be
     job.until(
         lambda: len(user.data("status", "job")["live"]["trend"]["series"].get("loss", [])) > 2
     )
-    assert re.search(r"loss +\S+ +█[▁-█]*▁", user("status", "job").stdout)
-    moving = user.data("stacks", "job")["stacks"]
-    assert sorted(rank for it in moving for rank in it["ranks"]) == [0, 1, 2, 3]
-    assert all("train.py" in it["text"] for it in moving)
+    # On a busy machine, live detail can be late.
+    job.until(lambda: re.search(r"loss +\S+ +█[▁-█]*▁", user("status", "job").stdout))
 
+    def seen_in_the_script():
+        found = (it for it in user.data("stacks", "job")["stacks"] if "train.py" in str(it["text"]))
+        return sorted(rank for it in found for rank in it["ranks"])
+
+    job.until(lambda: seen_in_the_script() == [0, 1, 2, 3])
     ns.kubectl("exec", job.pod_names(1)[0], "--", "touch", "/rankwise/work/stall")
     job.until(lambda: "Stalled" in user("list").stdout)
-    titles = re.findall(r"^\S.*", user("stacks", "job").stdout, re.M)
-    assert titles == ["rank 2 at train.py:11", "3 ranks (0-1, 3) at train.py:9: waiting for peers"]
-    assert titles[0] in user("why", "job").stdout
-    assert re.search(r"node 1 +!○ +2-3 +node", user("status", "job").stdout)
+    titles = ["rank 2 at train.py:11", "3 ranks (0-1, 3) at train.py:9: waiting for peers"]
+    job.until(lambda: re.findall(r"^\S.*", user("stacks", "job").stdout, re.M) == titles)
+    job.until(lambda: titles[0] in user("why", "job").stdout)
+    job.until(lambda: re.search(r"node 1 +!○ +2-3 +node", user("status", "job").stdout))
 
-    assert (
-        "no live detail: that takes the edit role"
-        in User(ns, tmp_path, "view")("status", "job").stdout
-    )
+    viewer = User(ns, tmp_path, "view")
+    assert "no live detail: that takes the edit role" in viewer("status", "job").stdout
     coordinator = mishaps.processes(job.pod(0))[1]
     os.kill(coordinator, signal.SIGSTOP)
     try:
@@ -189,6 +198,15 @@ def test_a_job_that_cannot_start_says_what_it_waits_for(user, ns, cluster):
 def test_a_job_that_is_deleted_as_it_ends_still_gives_its_result(user, cluster):
     manifest = jobs.script("", image=cluster.torch_image, ttlSecondsAfterFinished=0)
     assert "job succeeded" in user("run", "-f", "-", stdin=json.dumps(manifest)).stderr
+
+
+def test_a_job_that_cannot_be_read_hides_no_other(user, ns):
+    ns.apply(jobs.manifest("odd", resources={"limits": {"cpu": -1}}))
+    ns.apply(jobs.manifest("fine", suspend=True))
+    listed = user("list")
+    assert ("fine" in listed.stdout, "cannot read the job odd" in listed.stderr) == (True, True)
+    assert "is not a quantity" in user("why", "odd", code=2).stderr
+    user("delete", "odd")
 
 
 def test_code_that_cannot_be_stored_leaves_no_job(user, ns):

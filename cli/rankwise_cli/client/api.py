@@ -31,6 +31,7 @@ class NotInstalled(ClusterError):
 class Api:
     def __init__(self, configuration: Configuration) -> None:
         configuration.retries, configuration.connection_pool_maxsize = False, MAX_CONNECTIONS
+        configuration.keep_alive = True
         self.host, self._client = configuration.host, ApiClient(configuration)
 
     def call(self, method: str, where: str, body: Manifest | None = None, **query: object) -> Any:
@@ -79,7 +80,8 @@ class Api:
     ) -> Iterator[urllib3.HTTPResponse]:
         _, url, headers, content, _ = self._serialise(method, where, body, query)
         try:
-            patience = CONNECT_SECONDS, READ_SECONDS
+            # A followed log can be silent for days. TCP's keep-alive notices a dead connection.
+            patience = CONNECT_SECONDS, None if "follow" in query else READ_SECONDS
             answer = self._client.call_api(method, url, headers, content, _request_timeout=patience)
             with contextlib.closing(answer.response) as response:
                 if response.status >= 300:

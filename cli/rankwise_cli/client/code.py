@@ -18,6 +18,7 @@ MAX_PACKED_BYTES = MAX_CODE_PARTS * CODE_PART_BYTES
 MAX_FILES = 50_000
 
 _CLUTTER = GitIgnoreSpec.from_lines([".git", "__pycache__/"])
+_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 _PRIVATE = GitIgnoreSpec.from_lines(
     [
         *(".env", ".env.*", "*.env", ".envrc", "*.key", "*.p12", "*.pfx", "*.ppk", "*.jks"),
@@ -46,12 +47,15 @@ class Archive:
 def pack(
     folder: str | Path = ".", include: Iterable[str] = (), exclude: Iterable[str] = ()
 ) -> Archive:
-    """`include` has paths or globs to ship whatever the rules, and `exclude` .gitignore lines."""
+    """`include` has paths or globs to ship although ignored, and `exclude` .gitignore lines."""
     root = Path(folder).resolve()
     try:
         excluded = [(root, _CLUTTER), (root, _parse(exclude, "--exclude"))]
         files = _at_most(_walk(root, _rules_above(root), excluded), root)
-        asked = {it for pattern in include for it in _at_most(_matches(root, pattern), root)}
+        asked = {it for pattern in include for it in _matches(root, pattern)}
+        for path in filter(_is_folder, asked):
+            files |= _at_most(_walk(path, None, [(root, _CLUTTER)]), root)
+        asked = {it for it in asked if not _is_folder(it)}
         withheld = {it for it in files - asked if _is_private(it, root)}
         sizes = {str(it.relative_to(root)): it.lstat().st_size for it in (files | asked) - withheld}
         names = (str(it.relative_to(root)) for it in withheld)
@@ -97,16 +101,16 @@ def _walk(folder: Path, inherited: _Rules | None, excluded: _Rules) -> Iterator[
     """Files and links. Without `inherited`, no .gitignore counts."""
     rules = None if inherited is None else [*inherited, *_read_rules(folder)]
     for path in folder.iterdir():
-        is_folder = path.is_dir() and not path.is_symlink()
+        is_folder = _is_folder(path)
         if _is_ignored(path, is_folder, [*(rules or []), *excluded]):
             continue
-        if is_folder and not (path / "pyvenv.cfg").exists():
+        if is_folder and not any((path / it).exists() for it in _ENVIRONMENT_MARKS):
             yield from _walk(path, rules, excluded)
         elif path.is_symlink() or path.is_file():
             yield path
 
 
-def _matches(root: Path, pattern: str) -> Iterator[Path]:
+def _matches(root: Path, pattern: str) -> list[Path]:
     relative = os.path.relpath(root / pattern, root)
     if relative == "." or relative.split("/")[0] == "..":
         raise InputError(f"--include: {pattern} is not inside {root}; name something that is")
@@ -116,8 +120,11 @@ def _matches(root: Path, pattern: str) -> Iterator[Path]:
     for path in found:
         if path.parent.resolve() != path.parent:
             raise InputError(f"--include: {pattern} lies behind a link; copy it into the folder")
-        is_folder = path.is_dir() and not path.is_symlink()
-        yield from _walk(path, None, [(root, _CLUTTER)]) if is_folder else [path]
+    return found
+
+
+def _is_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
 
 
 def _at_most(paths: Iterable[Path], root: Path) -> set[Path]:

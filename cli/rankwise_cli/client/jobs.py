@@ -10,6 +10,8 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
+from pydantic import ValidationError
+
 from rankwise_cli import manifests
 from rankwise_cli.client.api import READ_SECONDS, Api, NotInstalled
 from rankwise_cli.client.code import Archive
@@ -17,6 +19,7 @@ from rankwise_cli.client.lines import Filter, Line
 from rankwise_cli.client.login import log_in
 from rankwise_cli.client.logs import Logs
 from rankwise_cli.messages import ClusterError, InputError
+from rankwise_operator.api import problems
 from rankwise_operator.api.base import DNS_NAME, KIND, Manifest
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.paths import path
@@ -54,6 +57,8 @@ class Client:
         parts = {f"{stem}-{number}": it for number, it in enumerate(code.parts() if code else [])}
         if parts:
             manifest["spec"]["code"] = {"secrets": list(parts)}
+        elif any(re.search(r"-code-[0-9a-f]{6}-\d+$", it) for it in job.spec.code.secrets):
+            raise InputError("spec.code is another job's, and goes with that; ship it with --code")
         # The job comes first, so that no Secret is ever without its owner.
         try:
             created = self.api.call("POST", self._path(), manifest, fieldValidation="Strict")
@@ -76,10 +81,16 @@ class Client:
         """The job as it is now, with its `status`."""
         return _read(self._call("GET", name))
 
-    def jobs(self, everywhere: bool = False) -> list[TrainingJob]:
-        return [
-            _read(it) for it in self.api.items(path(KIND, None if everywhere else self.namespace))
-        ]
+    def jobs(
+        self, everywhere: bool = False, on_unreadable: Callable[[str], None] = lambda _: None
+    ) -> list[TrainingJob]:
+        found = []
+        for stored in self.api.items(path(KIND, None if everywhere else self.namespace)):
+            try:
+                found.append(_read(stored))
+            except InputError as error:
+                on_unreadable(str(error))
+        return found
 
     def wait(self, job: str | TrainingJob, timeout: float = math.inf) -> TrainingJob:
         """The job once it has succeeded or failed. Raises TimeoutError after so many seconds."""
@@ -102,9 +113,7 @@ class Client:
                     if job.status.is_final:
                         return
             except ClusterError as error:
-                # An API server that is starting refuses for a moment.
-                is_lasting = not error.may_pass and error.status != 403
-                if is_lasting or time.monotonic() - answered > OUTAGE_SECONDS:
+                if not error.may_pass or time.monotonic() - answered > OUTAGE_SECONDS:
                     raise
                 time.sleep(1)
 
@@ -194,7 +203,11 @@ def _checked(name: str, kind: str) -> str:
 
 def _read(stored: Manifest) -> TrainingJob:
     stored["metadata"].pop("managedFields", None)
-    return TrainingJob.model_validate(stored, extra="allow")  # the cluster's release may be newer
+    try:
+        return TrainingJob.model_validate(stored, extra="allow")  # the cluster may be newer
+    except ValidationError as error:
+        name, problem = stored["metadata"]["name"], problems.describe(error)[0]
+        raise InputError(f"cannot read the job {name} ({problem}); see it with kubectl") from None
 
 
 def _secret(job: TrainingJob, name: str, part: bytes) -> Manifest:

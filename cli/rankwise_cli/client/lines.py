@@ -50,7 +50,8 @@ class Reader:
             try:
                 time = datetime.fromisoformat(stamp).astimezone(UTC)
             except ValueError:  # the kubelet's own complaint
-                time, text = datetime.now(UTC), f"{stamp} {text}"
+                yield Line(datetime.now(UTC), self._node, None, plain(f"{_OURS}{stamp} {text}"))
+                continue
             if seen and time <= seen:
                 continue
             if not self.latest:

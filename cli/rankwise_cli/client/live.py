@@ -4,7 +4,6 @@ import asyncio
 import base64
 import contextlib
 import socket
-from collections.abc import Sequence
 
 from rankwise.protocol import channel as wire
 from rankwise.protocol.config import TOKEN_FILE
@@ -22,10 +21,6 @@ from rankwise_operator.plan.template import coordinator_port
 
 class Unreachable(Exception):
     pass
-
-
-def latest_pods(job: TrainingJob, pods: Sequence[Pod]) -> dict[int, Pod]:
-    return {pod.node: pod for pod in pods if pod.placement == job.status.placed.number}
 
 
 def ask(client: Client, job: TrainingJob, first: Pod | None, inquiry: Inquiry) -> list[Message]:

@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-import heapq
+import itertools
 import queue
 import threading
 import time
@@ -24,7 +24,7 @@ MAX_FOLLOWED = 512
 LOOK_SECONDS = 1.0
 # After the job's end, for a pod on a dead machine.
 QUIET_SECONDS = 10.0
-# Fetched beyond a tail, for the headings that are not shown.
+# Fetched beyond a tail, since headings are not shown and the two streams are not quite in order.
 _SPARE_LINES = 100
 
 
@@ -42,7 +42,7 @@ class _PodLog:
         try:
             yield from self._reader.read(self._api.lines(self._where, **query))
         except ClusterError as error:
-            if error.status in (401, 403):
+            if error.status in (401, 403) and "follow" not in query:
                 raise
             if has_ended or "follow" not in query:
                 text = f"[rankwise] cannot read the log of pod {self._pod.name}: {error}"
@@ -61,33 +61,33 @@ class Logs:
 
     def so_far(self, tail: int | None) -> Iterable[Line]:
         """In the order of their times."""
-        last = tail + _SPARE_LINES if tail is not None and self._wanted == Filter() else None
+        last, is_whole = None if tail is None else tail + _SPARE_LINES, self._wanted == Filter()
 
         def read(pod: Pod) -> Iterable[Line]:
-            return collections.deque(self._of(pod).read(pod.has_ended, tailLines=last), tail)
+            lines = self._of(pod).read(pod.has_ended, tailLines=last if is_whole else None)
+            return collections.deque(lines, last)
 
         with ThreadPoolExecutor(16) as pool:
-            logs = list(pool.map(read, filter(_has_log, self._pods())))
-        return collections.deque(heapq.merge(*logs, key=lambda line: line.time), tail)
+            lines = itertools.chain(*pool.map(read, filter(_has_log, self._pods())))
+        return collections.deque(sorted(lines, key=lambda line: line.time), tail)
 
     def follow(
         self, changes: Iterator[TrainingJob], on_status: Callable[[TrainingJob], None]
     ) -> Iterator[Line]:
         """In the order of their arrival, until the job is over."""
         self._relay(changes)
-        heard, looked, is_settled = time.monotonic(), 0.0, False
+        heard, next_look, is_settled = time.monotonic(), 0.0, False
         try:
-            while not (self._job.status.is_final and time.monotonic() - heard > QUIET_SECONDS):
-                if time.monotonic() - looked >= LOOK_SECONDS:
+            while not (is_settled and self._job.status.is_final and self._is_over(heard)):
+                if (began := time.monotonic()) >= next_look:
                     on_status(self._job)
                     if not is_settled or self._has_a_break():
                         is_settled = self._start_readers()
-                    looked = time.monotonic()
+                    # To list a large job's pods is hard on the API server.
+                    next_look = began + max(LOOK_SECONDS, 10 * (time.monotonic() - began))
                 try:
                     news = self._news.get(timeout=0.1)
                 except queue.Empty:
-                    if is_settled and self._job.status.is_final and self._has_read_all():
-                        return
                     continue
                 if isinstance(news, Exception):
                     raise news
@@ -113,20 +113,18 @@ class Logs:
     def _has_a_break(self) -> bool:
         return any(not (it.is_complete or it.thread.is_alive()) for it in self._logs.values())
 
-    def _has_read_all(self) -> bool:
-        logs = self._logs.values()
-        return (
-            all(it.is_complete and not it.thread.is_alive() for it in logs) and self._news.empty()
-        )
+    def _is_over(self, heard: float) -> bool:
+        is_read = all(it.is_complete and not it.thread.is_alive() for it in self._logs.values())
+        return (is_read or time.monotonic() - heard > QUIET_SECONDS) and self._news.empty()
 
     def _start_readers(self) -> bool:
         """Returns whether there is no pod whose log is yet to begin."""
         try:
             pods = [it for it in self._pods() if self._wanted.ranks or it.node < MAX_FOLLOWED]
         except ClusterError as error:
-            if not error.may_pass:
+            if self._job.status.is_final or not error.may_pass:
                 raise
-            return False
+            return False  # for as long as the job's watch puts up with it
         names = {pod.name for pod in pods}
         self._logs = {
             name: it for name, it in self._logs.items() if name in names or it.thread.is_alive()
@@ -134,7 +132,11 @@ class Logs:
         for pod in filter(_has_log, pods):
             if not (log := self._of(pod)).is_complete and not log.thread.is_alive():
                 log.thread = self._relay(log.read(pod.has_ended, follow=True))
-        waiting = [it for it in current(pods).values() if it.holds_resources and not _has_log(it)]
+        waiting = [
+            it
+            for it in latest_pods(self._job, pods).values()
+            if it.holds_resources and not _has_log(it)
+        ]
         return self._job.status.is_final or not waiting
 
     def _relay(self, source: Iterator[Line | TrainingJob]) -> threading.Thread:
@@ -154,6 +156,10 @@ class Logs:
         thread = threading.Thread(target=run, daemon=True)
         thread.start()
         return thread
+
+
+def latest_pods(job: TrainingJob, pods: Iterable[Pod]) -> dict[int, Pod]:
+    return current(pod for pod in pods if pod.placement == job.status.placed.number)
 
 
 def _has_log(pod: Pod) -> bool:

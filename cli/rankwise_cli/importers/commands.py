@@ -39,6 +39,7 @@ def set_command(draft: Draft, words: list[str], habits: Habits) -> None:
     spec, env = draft.spec, {it["name"]: it.get("value") or "" for it in draft.spec.get("env", [])}
     aliases = {f"PET_{it}": f"$({it})" for it in _SHARED} | dict(habits.variables)
     original, words = words, [_respell(word, aliases, env) for word in words]
+    settings = [f"{name}={value}" for name, value in habits.variables.items()]
     text, gpus, wrapper = " ".join(words), spec.get("gpusPerNode", 0), None
     with contextlib.suppress(SetupError):  # then torchrun itself has to run
         wrapper = torchrun.unwrap(words)
@@ -47,15 +48,14 @@ def set_command(draft: Draft, words: list[str], habits: Habits) -> None:
         procs = said or habits.procs or gpus or _on_cpu(draft, habits)
         spec["command"] = _without_placing(draft, wrapper, env)
     elif "RANK" in habits.variables and (habits.procs or 1) == 1 and _is_one_process(original):
-        # Its RANK and WORLD_SIZE are the same here.
-        procs, spec["command"] = 1, [_respell(it, {}, env) for it in original]
+        procs, spec["command"] = 1, words  # its RANK and WORLD_SIZE are the same here
         if gpus > 1:
             draft.notes.append(
                 f"each node runs one process with its {gpus} GPUs, as before; if that starts more, "
-                f"set procsPerNode to {gpus}, and for mp.spawn also launch: PerNode"
+                f"set procsPerNode to {gpus}, and for mp.spawn also launch: PerNode, with "
+                f"`env {' '.join(settings)}` in front of the command"
             )
     else:
-        settings = [f"{name}={value}" for name, value in habits.variables.items()]
         spec |= {"launch": "PerNode", "command": ["env", *settings, *words] if settings else words}
         procs = _stated(text, env, spec["nodes"]) or habits.procs or 0
         if not procs:
@@ -93,8 +93,8 @@ def _number(text: str, env: Mapping[str, str]) -> int | None:
 
 def _stated(text: str, env: Mapping[str, str], nodes: int) -> int | None:
     """How many ranks the command itself asks for on a node."""
-    if match := _PER_NODE.search(text):
-        return _number(match[1], env)
+    if values := _PER_NODE.findall(text):  # any but the largest would only prepare something
+        return max(filter(None, (_number(it, env) for it in values)), default=None)
     if (match := _IN_ALL.search(text)) and (in_all := _number(match[1], env)):
         return in_all // nodes
     return _number("$NPROC_PER_NODE", env)

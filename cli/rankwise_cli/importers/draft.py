@@ -10,10 +10,14 @@ from rankwise_cli.importers.source import Object, leftovers
 from rankwise_cli.messages import InputError
 from rankwise_operator.api.base import API_VERSION, KIND, Manifest
 from rankwise_operator.api.pod import TRAINER
+from rankwise_operator.plan.gangs.kueue import QUEUE_LABEL
 
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 _TOP_LEVEL = ("image", "workingDir", "env", "resources")
 _IDENTITY = re.compile(r"\b(RANK|WORLD_SIZE|MASTER_ADDR|MASTER_PORT|PET_[A-Z_]+)\b")
+_THEIR_LABELS = re.compile(
+    r"(training\.kubeflow\.org|jobset\.sigs\.k8s\.io|batch\.kubernetes\.io)/[\w-]+"
+)
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,10 @@ class Draft:
         text, name = json.dumps(self.spec), re.escape(self.name)
         if host := re.search(rf"\b{name}-(master|worker|node-0)-\d+", text):
             self.notes.append(f"there will be no host {host[0]}; use $(MASTER_ADDR)")
+        if label := _THEIR_LABELS.search(text):
+            self.notes.append(f"pods will not have {label[0]}; ours begin with rankwise.dev/")
+        if QUEUE_LABEL in given.labels and self.spec.pop("suspend", None):
+            self.notes.append("suspend is not carried over: Kueue holds the job's pods instead")
         if not given.name:
             self.notes.append(f"generateName is not carried over, so the name is {self.name}")
         first = ("nodes", "gpusPerNode", "procsPerNode", "image", "launch", "command")
