@@ -16,7 +16,7 @@ from pathlib import Path
 import aiohttp
 from kubernetes.aio.client import ApiClient
 
-from rankwise_operator.api.base import KIND, Manifest
+from rankwise_operator.api.base import GROUP, KIND, Manifest
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.paths import path
 from rankwise_operator.controller.kube import Kube, load_configuration
@@ -160,11 +160,10 @@ async def huge_job(kube: Kube, nodes: int) -> None:
 
 
 def writes() -> int:
-    """To anything that the operator could write, by anybody."""
-    kinds = "pods|trainingjobs|services|configmaps|secrets|events"
-    pattern = (
-        rf'^apiserver_request_total.*resource="({kinds})".*verb="(POST|PUT|PATCH|DELETE)".* (\d+)$'
-    )
+    """To anything that the operator could write, by anybody. It cannot write events.k8s.io."""
+    kinds, verbs = "pods|trainingjobs|services|configmaps|secrets|events", "POST|PUT|PATCH|DELETE"
+    labels = rf'group="(?:|{GROUP})",resource="({kinds})".*verb="({verbs})"'
+    pattern = rf"^apiserver_request_total.*{labels}.* (\d+)$"
     return sum(int(it[2]) for it in re.findall(pattern, kubectl("get", "--raw", "/metrics"), re.M))
 
 

@@ -7,7 +7,7 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 from kubernetes.aio.client import ApiClient, Configuration
 
-from rankwise_operator.controller.kube import MAX_THROTTLINGS, ApiError, Kube
+from rankwise_operator.controller.kube import MAX_NEW_SERVICES, MAX_THROTTLINGS, ApiError, Kube
 from rankwise_operator.controller.lease import Lease, LeaseLost, Timing
 
 
@@ -71,6 +71,31 @@ def test_pods_come_from_the_cache_but_never_older_than_our_own_writes():
 
     assert len(against(answer, scenario)) == 1
     assert asked == ["10", "10", "11", None, "9"]
+
+
+def test_a_crowd_of_new_services_waits_its_turn_and_holds_up_no_other_namespace():
+    arrived, is_full, is_open = [], asyncio.Event(), asyncio.Event()
+
+    async def answer(request):
+        if "/crowded/" in request.path:
+            arrived.append(request)
+            if len(arrived) == MAX_NEW_SERVICES:
+                is_full.set()
+            await is_open.wait()
+        return web.json_response({"metadata": {}})
+
+    def service(namespace):
+        return {"apiVersion": "v1", "kind": "Service", "metadata": {"namespace": namespace}}
+
+    async def scenario(kube):
+        crowd = asyncio.gather(*(kube.create(service("crowded")) for _ in range(30)))
+        await is_full.wait()
+        await asyncio.wait_for(kube.create(service("other")), 30)
+        at_once = len(arrived)
+        is_open.set()
+        return at_once, len(await crowd)
+
+    assert against(answer, scenario) == (MAX_NEW_SERVICES, 30)
 
 
 def test_a_leader_that_cannot_renew_has_stopped_before_another_starts():

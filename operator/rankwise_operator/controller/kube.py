@@ -1,8 +1,10 @@
 """The API server, in plain JSON. The typed client would refuse pod fields newer than itself."""
 
 import asyncio
+import contextlib
 import json
 import os
+from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -20,6 +22,8 @@ TIMEOUT_SECONDS = 30
 MAX_IN_FLIGHT = 8
 # Each looks at every pod of a namespace, and a slow server must not be sent ever more of them.
 MAX_POD_LISTS = 8
+# For one namespace. The server hands out addresses slowly, and a crowd of requests only times out.
+MAX_NEW_SERVICES = 8
 # Parsing a page holds up every other job.
 PAGE_SIZE = 500
 # After this many answers of 429, a request fails, and its pass backs off.
@@ -36,7 +40,8 @@ class ApiError(Exception):
 
 
 async def load_configuration() -> client.Configuration:
-    configuration = client.Configuration()
+    # Like the watches. Otherwise each request would first look for a proxy and a ~/.netrc.
+    configuration = client.Configuration(client_session_kwargs={"trust_env": False})
     # So that a few large jobs behind a slow webhook leave connections for the others.
     configuration.connection_pool_maxsize = 128 * MAX_IN_FLIGHT
     if "KUBERNETES_SERVICE_HOST" in os.environ:
@@ -61,6 +66,9 @@ class Kube:
         """`guard` is called before each request, and can raise to prevent it."""
         self._api, self._guard = api, guard
         self._pod_version, self._pod_lists = 0, asyncio.Semaphore(MAX_POD_LISTS)
+        self._new_services = defaultdict[str, asyncio.Semaphore](
+            lambda: asyncio.Semaphore(MAX_NEW_SERVICES)
+        )
 
     def note_pod(self, metadata: Mapping[str, Any]) -> None:
         """From now on `pods` gives nothing older than this."""
@@ -105,7 +113,9 @@ class Kube:
     async def create(self, manifest: Manifest) -> Manifest:
         namespace = manifest["metadata"]["namespace"]
         where = path(manifest["kind"], namespace, api_version=manifest["apiVersion"])
-        return _slim(await self._call("POST", where, manifest, {"fieldValidation": "Strict"}))
+        is_service = manifest["kind"] == "Service"
+        async with self._new_services[namespace] if is_service else contextlib.nullcontext():
+            return _slim(await self._call("POST", where, manifest, {"fieldValidation": "Strict"}))
 
     async def replace(self, where: str, manifest: Manifest) -> Manifest:
         return await self._call("PUT", where, manifest)

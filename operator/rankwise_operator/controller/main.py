@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import re
 import secrets
@@ -54,6 +55,8 @@ def main(
 ) -> None:
     """Runs the Rankwise operator, under the pod's service account or else KUBECONFIG."""
     logs.set_up(log_format, debug)
+    # By default, the collector would take longer over a page of pods than the parser does.
+    gc.set_threshold(100_000)
     if lease is not None and not re.fullmatch(f"{DNS_NAME}/{DNS_NAME}", lease):
         raise typer.BadParameter("expected NAMESPACE/NAME", param_hint="--lease")
     for name in namespace or []:
