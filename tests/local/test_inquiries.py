@@ -7,11 +7,19 @@ from pathlib import Path
 
 from rankwise.coordinator.inquiries import MAX_POINTS, Chronicle
 from rankwise.protocol import channel
-from rankwise.protocol.inquiries import Inquiry
+from rankwise.protocol.inquiries import Inquiry, NodeView
 from rankwise.protocol.signs import MAX_METRICS, Progress
 from rankwise_cli.client.live import converse
 from tests.support import jobs
 from tests.support.waiting import until
+
+
+def ask(local, run, inquiry):
+    environments = (Path(f"/proc/{pid}/environ").read_text() for pid in run.processes())
+    port = int(re.findall(r"RANKWISE_PORT=(\d+)", "".join(environments))[0])
+    [token] = local.folder.glob("*/config/token")
+    connection = socket.create_connection(("127.0.0.1", port))
+    return asyncio.run(converse(connection, token.read_text(), inquiry))
 
 
 def test_stacks_cover_ranks_that_cannot_answer_and_harm_none(local):
@@ -29,18 +37,34 @@ def test_stacks_cover_ranks_that_cannot_answer_and_harm_none(local):
     # At one path for both nodes, as in pods.
     (local.folder / "train.py").write_text(manifest["spec"].pop("files")["train.py"])
     run = local.start(manifest).wait_for("up", 6)
-    environments = (Path(f"/proc/{pid}/environ").read_text() for pid in run.processes())
-    port = int(re.findall(r"RANKWISE_PORT=(\d+)", "".join(environments))[0])
-    [token] = local.folder.glob("*/config/token")
 
     def stacks():
-        connection = socket.create_connection(("127.0.0.1", port))
-        found = asyncio.run(converse(connection, token.read_text(), Inquiry(wants_stacks=True)))
+        found = ask(local, run, Inquiry(wants_stacks=True))
         return [(it.ranks, it.stance) for it in found]
 
     wanted = [((1,), "Stopped"), ((2,), "HoldsGil"), ((3,), "Exited"), ((0, 4, 5), "Busy")]
     until(lambda: stacks() == wanted, 60, lambda: str(stacks()))
     assert "failed" not in run.output
+
+
+def test_a_rank_that_waits_inside_backward_is_not_the_odd_one(local):
+    source = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        loss = model(torch.ones(1)).sum()
+        print("up")
+        time.sleep(600 * RANK)
+        loss.backward()
+    """
+    run = local.start(jobs.script(source, nodes=2)).wait_for("up", 2)
+
+    def seen():
+        stacks = [(it.ranks, it.stance) for it in ask(local, run, Inquiry(wants_stacks=True))]
+        return stacks, [it.stances for it in ask(local, run, Inquiry()) if type(it) is NodeView]
+
+    wanted = [((1,), "Busy"), ((0,), "Calling")], [("Calling",), ("Busy",)]
+    until(lambda: seen() == wanted, 60, lambda: str(seen()))
 
 
 def test_a_long_jobs_trend_fits_in_a_message_and_keeps_its_start():

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 
 from rankwise.agent import evidence, sightings
 from rankwise.agent.probes import Probes
@@ -24,8 +25,10 @@ async def take(probes: Probes, running: Iterable[int]) -> Stacks:
     for rank, subject in (evidence.principals(probes.subjects) | live).items():
         glimpse = subject.glimpse if subject.is_connected else None
         if sighting := glimpse or sightings.sight(subject, False, time.monotonic()):
-            seen[rank] = sighting
-    stacks = grouped(Stack((rank,), it.stance, it.location, it.stack) for rank, it in seen.items())
+            seen[rank] = replace(sighting, groups=subject.sample.sighting.groups)
+    stacks = grouped(
+        Stack((rank,), it.apparent_stance, it.location, it.stack) for rank, it in seen.items()
+    )
     while len(channel.encode(answer := Stacks(tuple(stacks)))) > channel.MESSAGE_LIMIT:
         stacks.pop()
     return answer

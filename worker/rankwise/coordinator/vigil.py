@@ -45,7 +45,8 @@ class Vigil:
         return self._entries[rank].node if rank in self._entries else None
 
     def stance_of(self, rank: int) -> Stance:
-        return self._entries[rank].sighting.stance if rank in self._entries else Stance.MOVING
+        entry = self._entries.get(rank)
+        return entry.sighting.apparent_stance if entry else Stance.MOVING
 
     def deadlock(self, now: float) -> Verdict | None:
         # A rank that has left its group may yet make another.

@@ -89,6 +89,12 @@ class Sighting:
     marks: str = ""  # change whenever it makes progress
     still: float = field(default=0.0, compare=False)  # for how many seconds
 
+    @property
+    def apparent_stance(self) -> Stance:
+        """No stack shows a wait for peers inside `backward()`, or in a wait for the GPU."""
+        is_waiting = self.stance == Stance.BUSY and any(it.pending for it in self.groups)
+        return Stance.CALLING if is_waiting else self.stance
+
 
 def combine(pulses: list[Pulse]) -> Pulse:
     """The furthest step, a reported one first. Of two values for a metric, the earlier wins."""
