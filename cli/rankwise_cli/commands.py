@@ -59,9 +59,12 @@ def logs(
         note_limit(job)
     if job.status.attempt is None and not job.status.is_final:
         say(f"{name} has not started: {job.status.message or 'no operator has seen it yet'}")
+    line = None
     for line in client.logs(job, follow, ranks, attempt, tail):
         stamp = f"{line.time:%Y-%m-%dT%H:%M:%S.%fZ} " if timestamps else ""
         print(stamp + line.text, flush=follow)
+    if not line and tail != 0 and job.status.attempt is not None:
+        say("no such output; a pod's log goes with the pod, as when the job is suspended")
 
 
 def note_limit(job: TrainingJob) -> None:

@@ -7,11 +7,12 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 
 from rankwise_cli import manifests
-from rankwise_cli.messages import InputError
+from rankwise_cli.messages import InputError, say
 from rankwise_operator.api.base import API_VERSION, DNS_NAME, KIND, Manifest
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.pod import TRAINER
 from rankwise_operator.plan.merge import merge
+from rankwise_operator.plan.template import overruled
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,10 @@ class Flags:
 
     def job(self, file: str | None, name: str | None) -> TrainingJob:
         if file is None:
-            return manifests.validate(self._manifest(name), "the flags")
+            job = manifests.validate(self._manifest(name), "the flags")
+            for warning in overruled(job):
+                say(warning)
+            return job
         for field in fields(self):
             if (value := getattr(self, field.name)) not in (None, []) and value is not False:
                 what = "a command" if field.name == "command" else f"--{field.name}"
@@ -53,9 +57,14 @@ class Flags:
             raise InputError("give a command, as in `-- python train.py`, or a manifest with -f")
         if self.command[0].endswith((".yaml", ".yml", ".json")):
             raise InputError(f"{self.command[0]} looks like a manifest; put -f in front of it")
+        if self.memory and re.fullmatch(r"[\d.]{1,6}m?", self.memory):
+            raise InputError(f"--memory: {self.memory} is next to nothing; write 512Mi or 64Gi")
+        mounts = [mount for mount, _ in map(_volume, self.volume)]
+        if len({it["mountPath"] for it in mounts}) < len(mounts):
+            raise InputError("--volume: two have the same path; give each its own")
         trainer = _given(
             envFrom=[{"secretRef": {"name": _secret(it)}} for it in self.secret if "=" not in it],
-            volumeMounts=[mount for mount, _ in map(_volume, self.volume)],
+            volumeMounts=mounts,
         )
         pod = _given(
             containers=trainer and [{"name": TRAINER, **trainer}],

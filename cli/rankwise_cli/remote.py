@@ -1,6 +1,7 @@
 """`rankwise run`, on a cluster."""
 
 import os
+import re
 import time
 from pathlib import Path
 
@@ -36,6 +37,9 @@ def prepare(
     for name in filter(os.path.islink, archive.files):
         if not Path(os.path.realpath(name)).is_relative_to(Path.cwd()):
             say(f"{name} links to {os.readlink(name)}, which is not shipped")
+    script = next((it for it in job.spec.command if re.fullmatch(r"[\w.][\w./-]*\.py", it)), None)
+    if script and not (os.path.exists(script) or script in job.spec.files or job.spec.prepare):
+        say(f"the command names {script}, which is not in this folder")
     for word in job.spec.command[1:]:
         if os.path.isfile(word) and (name := os.path.normpath(word)) not in archive.files:
             if not os.path.isabs(name):

@@ -66,12 +66,25 @@ def test_a_job_saved_from_a_cluster_runs_under_another_name(rankwise, tmp_path):
         ("--volume ./data:/data a", "expected a PersistentVolumeClaim"),
         ("--name Big a", "lower-case"),
         ("--memory 64GB a", "is not a quantity"),
+        ("--memory 64 a", "write 512Mi or 64Gi"),
+        ("--memory 512m a", "write 512Mi or 64Gi"),
+        ("--volume a:/x --volume b:/x a", "two have the same path"),
         ("--local --detach a", "--detach goes with neither"),
     ],
 )
 def test_a_mistake_is_named_with_its_remedy(rankwise, tmp_path, arguments, words):
     (tmp_path / "job.yaml").write_text(json.dumps(manifest()))
     assert words in rankwise("run", *arguments.split(), code=2).stderr
+
+
+def test_a_likely_mistake_is_pointed_out(rankwise, tmp_path):
+    (tmp_path / "train.py").touch()
+    said = rankwise("run", "--dry-run", "--image=i", "-e", "RANK=3", "python", "trian.py").stderr
+    assert "RANK" in said
+    assert "trian.py, which is not in this folder" in said
+    assert (
+        "not in this" not in rankwise("run", "--dry-run", "--image=i", "python", "train.py").stderr
+    )
 
 
 def test_local_mode_takes_the_same_flags(local, tmp_path):

@@ -31,6 +31,7 @@ def test_without_a_cluster_the_remedy_is_one_sentence(rankwise, tmp_path, closed
     good = kubeconfig(tmp_path, "good", closed)
     for flags, words in {
         (): "no cluster is chosen",
+        ("--kubeconfig", "absent"): "absent is missing or empty",
         ("--kubeconfig", "broken"): "cannot use broken",
         ("--kubeconfig", "list"): "cannot use list",
         ("--kubeconfig", good, "--context", "other"): "has no context other",

@@ -223,7 +223,7 @@ def test_each_kind_of_trouble_is_one_sentence_with_its_remedy(user):
 
     assert "there is no job nope" in complaint("status", "nope")
     assert "ask an admin for the edit role" in complaint("list", "-n", "default")
-    assert "ask an admin for the edit role" in complaint("list", "-A")
+    assert "leave out -A" in complaint("list", "-A")
     user.log_in("expired")
     assert "log in again" in complaint("logs", "job")
 

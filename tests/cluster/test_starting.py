@@ -78,8 +78,9 @@ def test_an_admission_policy_that_refuses_the_second_pod_is_in_status_until_it_i
             },
             'configmap "absent" not found',
         ),
+        ({"code": {"secrets": ["absent"]}}, "is waiting for its code, in the Secret absent"),
     ],
-    ids=["scheduling", "scheduler", "secret", "volume"],
+    ids=["scheduling", "scheduler", "secret", "volume", "code"],
 )
 def test_an_obstacle_is_in_the_message(ns, spec, cause):
     assert "attempt" not in ns.apply(jobs.manifest(**spec)).reaches("Pending", cause)

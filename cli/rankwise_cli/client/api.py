@@ -115,8 +115,12 @@ class Api:
         if status in (403, 404) and where.startswith(f"{_JOBS}/"):
             self.call("GET", _JOBS)  # without the chart, nobody has rights to jobs either
         if status == 403 and " cannot " in words:
-            words = f"{words.rpartition('forbidden: ')[2]}; ask an admin for the edit role there"
-            words += ", or name your own namespace with -n"
+            words = words.rpartition("forbidden: ")[2]
+            if "at the cluster scope" not in words:
+                words += "; name your own namespace with -n, or ask an admin for the edit role "
+                words += "there, which covers jobs while Rankwise's chart is installed"
+            elif where.startswith(f"{_JOBS}/"):
+                words += "; leave out -A, or ask an admin for the view role in all namespaces"
         elif words.startswith("namespaces "):
             words += "; name another with -n"
         return ClusterError(words, status)

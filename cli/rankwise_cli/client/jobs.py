@@ -52,7 +52,10 @@ class Client:
         job = job if isinstance(job, TrainingJob) else manifests.validate(dict(job), "the job")
         name, namespace = job.metadata.name, job.metadata.namespace or self.namespace
         if namespace != self.namespace:
-            raise InputError(f"{name} is for the namespace {namespace}, not {self.namespace}")
+            raise InputError(
+                f"{name} is for the namespace {namespace}, not {self.namespace}; "
+                "change or remove its metadata.namespace"
+            )
         manifest, stem = manifests.as_written(job), f"{name}-code-{secrets.token_hex(3)}"
         parts = {f"{stem}-{number}": it for number, it in enumerate(code.parts() if code else [])}
         if parts:

@@ -19,8 +19,10 @@ def log_in(kubeconfig: str | None, context: str | None) -> tuple[Configuration, 
     wanted = kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
     paths = (Path(it).expanduser() for it in wanted.split(os.pathsep) if it)
     files = [it for it in paths if it.is_file() and it.stat().st_size]
+    if kubeconfig and not files:
+        raise InputError(f"{kubeconfig} is missing or empty; check --kubeconfig")
     try:
-        if not files and not (kubeconfig or context) and _OWN_NAMESPACE.exists():
+        if not files and not context and _OWN_NAMESPACE.exists():
             load_incluster_config(configuration)
             return configuration, _OWN_NAMESPACE.read_text().strip()
         documents = [yaml.safe_load(it.read_bytes()) for it in files]

@@ -16,13 +16,16 @@ from rankwise_cli.views.terminal import indented, rows, words
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.status import SUSPENDED, Failure
-from rankwise_operator.decide.obstacles import QUEUED
+from rankwise_operator.decide.obstacles import NO_CODE, QUEUED
 from rankwise_operator.decide.status import STALLED
 
 MAX_STACKS = 3
 # For what status says is in the way. The first that matches counts.
 _ADVICE = {
     f"^{QUEUED}": "it starts once its queue admits it; asking for less may be quicker",
+    NO_CODE: "it goes on once that is uploaded; if the upload was cut off, run the job anew",
+    r"\w+ is not installed": "run it without that queue or gang, or ask an admin to install it",
+    "there is no profile": "name another, or ask an admin to add it to the chart's values",
     "exceeded quota": "end another job of this namespace, ask for less, or have the quota raised",
     "must specify": "the namespace's quota needs requests; give --cpu and --memory, or resources",
     "violates PodSecurity": "give the pod and the trainer a securityContext, or use a profile",
@@ -30,7 +33,7 @@ _ADVICE = {
     r'(secret|configmap|persistentvolumeclaim) "[^"]*" not found|couldn.t find key': (
         "create that in the job's namespace, and the job goes on by itself"
     ),
-    "Insufficient": "no machine has that much free; wait, or ask for less on each node",
+    "Insufficient": "no machine has that much free; ask for less on each node, or wait for room",
     "untolerated taint|affinity/selector": "check the template's tolerations and nodeSelector",
     "running prepare": "prepare has not finished; its output is in the logs",
     r"^\d+ of \d+ pods? ready": "its pods are starting; pulling a large image takes minutes",

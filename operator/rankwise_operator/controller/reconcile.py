@@ -168,7 +168,7 @@ class Reconciler:
         queue = obstacle = None
         if report.phase != Phase.RUNNING:
             queue = obstacles.queue(job, latest.values())
-            obstacle = creation.refusal or queue or await self._obstacle(latest.values())
+            obstacle = creation.refusal or queue or await self._obstacle(job, latest.values())
             report = dataclasses.replace(report, message=obstacle or report.message)
         status = statuses.ongoing(job, report, now)
         status = placements.watch_for_gaps(job, status, latest.values(), now)
@@ -187,7 +187,7 @@ class Reconciler:
             due_at.append(now + BLOCKED_SECONDS)
         return _Step(status, min(due_at), tuple(events))
 
-    async def _obstacle(self, pods: Iterable[Pod]) -> str | None:
+    async def _obstacle(self, job: TrainingJob, pods: Iterable[Pod]) -> str | None:
         if found := obstacles.obstacle(pods):
             return found
         if not (pod := obstacles.unexplained(pods)):
@@ -197,7 +197,7 @@ class Reconciler:
         warnings = await self._kube.items(
             path("Event", metadata["namespace"]), fieldSelector=selector
         )
-        return obstacles.from_events(pod, warnings)
+        return obstacles.from_events(job, pod, warnings)
 
     async def _pass_on_policy(self, job: TrainingJob, first: Pod | None) -> None:
         wanted = objects.policy_annotation(job)

@@ -7,7 +7,7 @@ from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.decide.losses import explain_loss
 from rankwise_operator.decide.pods import Pod
 
-QUEUED = "waiting in"
+QUEUED, NO_CODE = "waiting in", "is waiting for its code"
 _UNDER_WAY = ("ContainerCreating", "PodInitializing")
 
 
@@ -33,10 +33,16 @@ def unexplained(pods: Iterable[Pod]) -> Pod | None:
     return next((pod for pod in pods if pod.machine and not pod.is_running), None)
 
 
-def from_events(pod: Pod, warnings: Sequence[Manifest]) -> str | None:
+def from_events(job: TrainingJob, pod: Pod, warnings: Sequence[Manifest]) -> str | None:
     relevant = [it for it in warnings if it.get("reason") not in ("FailedScheduling", "Unhealthy")]
     latest = max(relevant, key=lambda it: it.get("lastTimestamp") or "", default=None)
-    return f"pod {pod.name}: {latest['reason']}: {latest.get('message', '')}" if latest else None
+    if not latest:
+        return None
+    message = latest.get("message", "")
+    # That is routine, since a job's code is uploaded after the job.
+    if absent := [it for it in job.spec.code.secrets if f'secret "{it}" not found' in message]:
+        return f"pod {pod.name} {NO_CODE}, in the Secret {absent[0]}"
+    return f"pod {pod.name}: {latest['reason']}: {message}"
 
 
 def _obstacle(pod: Pod) -> str | None:

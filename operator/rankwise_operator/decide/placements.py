@@ -104,7 +104,7 @@ def released(job: TrainingJob, now: float) -> Status:
 
 def at_rest(job: TrainingJob, now: float) -> Status:
     history = statuses.gather_history(job.status, [], None)
-    message = "set suspend to false to run it"
+    message = "set suspend to false to run it, as `rankwise resume` does"
     return statuses.suspended(job, message, history, is_done=True, now=now)
 
 
