@@ -59,7 +59,8 @@ class Flags:
             raise InputError(f"{self.command[0]} looks like a manifest; put -f in front of it")
         if self.memory and re.fullmatch(r"[\d.]{1,6}m?", self.memory):
             raise InputError(f"--memory: {self.memory} is next to nothing; write 512Mi or 64Gi")
-        mounts = [mount for mount, _ in map(_volume, self.volume)]
+        claims = list(map(_volume, self.volume))
+        mounts = [mount for mount, _ in claims]
         if len({it["mountPath"] for it in mounts}) < len(mounts):
             raise InputError("--volume: two have the same path; give each its own")
         trainer = _given(
@@ -68,7 +69,7 @@ class Flags:
         )
         pod = _given(
             containers=trainer and [{"name": TRAINER, **trainer}],
-            volumes=list({it["name"]: it for _, it in map(_volume, self.volume)}.values()),
+            volumes=list({it["name"]: it for _, it in claims}.values()),
         )
         gang = self.gang.capitalize() if self.gang else self.queue and "Kueue"
         spec = _given(

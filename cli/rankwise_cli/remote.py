@@ -31,6 +31,12 @@ def prepare(
     archive = pack(".", include or (), exclude or ())
     size = f"{count(len(archive.files), 'file')}, {len(archive.data) / 1024:,.0f} KiB packed"
     say(f"the code is {Path.cwd()}: {size}")
+    _point_out_gaps(job, archive)
+    return archive
+
+
+def _point_out_gaps(job: TrainingJob, archive: Archive) -> None:
+    """What the job may need and will not find."""
     if withheld := archive.withheld:
         names = ", ".join(withheld[:5]) + (f" and {len(withheld) - 5} more" if withheld[5:] else "")
         say(f"left out as secret: {names}; use --secret, or --include to ship one anyway")
@@ -46,7 +52,6 @@ def prepare(
                 say(f"the command names {word}, which is not shipped; see --include")
             elif Path(name).is_relative_to(Path.cwd()):
                 say(f"the command names {word}, a path of this machine; make it relative")
-    return archive
 
 
 def rehearse(job: TrainingJob, archive: Archive | None, output: Format | None) -> int:

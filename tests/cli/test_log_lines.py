@@ -46,4 +46,5 @@ def test_a_stream_that_is_opened_again_repeats_nothing():
 def test_a_launchers_lines_are_all_of_its_ranks_and_strays_get_their_node():
     raw = [*stamped(["[node 0] shared", "an entrypoint's"]), b"unable to \xff retrieve\n"]
     assert texts(raw[:2], ranks=[1]) == ["[node 0] shared"]
+    assert texts(raw, ranks=[1]) == ["[node 0] shared", "[rankwise] unable to \\xff retrieve"]
     assert texts(raw)[1:] == ["[node 0] an entrypoint's", "[rankwise] unable to \\xff retrieve"]

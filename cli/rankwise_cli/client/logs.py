@@ -17,7 +17,7 @@ from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.paths import path
 from rankwise_operator.api.pod import TRAINER
 from rankwise_operator.decide import times
-from rankwise_operator.decide.pods import Pod, current
+from rankwise_operator.decide.pods import Pod, current, in_placement
 
 # Each takes a thread here and a connection at the API server.
 MAX_FOLLOWED = 512
@@ -159,7 +159,7 @@ class Logs:
 
 
 def latest_pods(job: TrainingJob, pods: Iterable[Pod]) -> dict[int, Pod]:
-    return current(pod for pod in pods if pod.placement == job.status.placed.number)
+    return current(in_placement(job, pods))
 
 
 def _has_log(pod: Pod) -> bool:

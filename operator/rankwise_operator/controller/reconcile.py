@@ -25,7 +25,7 @@ from rankwise_operator.controller.observers import Observers
 from rankwise_operator.controller.queue import Key
 from rankwise_operator.decide import endings, incarnations, obstacles, placements, silences
 from rankwise_operator.decide import status as statuses
-from rankwise_operator.decide.pods import Pod, current, orphaned, owned
+from rankwise_operator.decide.pods import Pod, current, in_placement, orphaned, owned
 from rankwise_operator.decide.replacement import vacancies
 from rankwise_operator.decide.status import Event
 from rankwise_operator.observer import Observer
@@ -73,7 +73,7 @@ class Reconciler:
             return math.inf
         pods = await self._give_up_on_lost(key, job, owned(listed, names.uid(job)))
         now = time.time()
-        step = await self._step(key, job, _in_placement(job, pods), now)
+        step = await self._step(key, job, in_placement(job, pods), now)
         if step.status != job.status:
             await self._write_status(key, stored, step.status)
             JOBS.count(key, job.status, step.status)
@@ -87,7 +87,7 @@ class Reconciler:
 
     async def _give_up_on_lost(self, key: Key, job: TrainingJob, pods: list[Pod]) -> list[Pod]:
         """The pods, with a mark on those that are to be replaced."""
-        latest, marked = current(_in_placement(job, pods)), {}
+        latest, marked = current(in_placement(job, pods)), {}
         observer = self._observe(key, job, latest.get(0))
         if not observer or not observer.has_tried or job.status.placed.releasing:
             return pods
@@ -222,7 +222,3 @@ class Reconciler:
     def _observe(self, key: Key, job: TrainingJob, first: Pod | None) -> Observer | None:
         first = None if job.status.is_final else first
         return self._observers.follow(key, first, names.token(job, self._key))
-
-
-def _in_placement(job: TrainingJob, pods: Iterable[Pod]) -> list[Pod]:
-    return [pod for pod in pods if pod.placement == job.status.placed.number]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from rankwise.protocol.messages import Phase
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.decide import times
-from rankwise_operator.decide.pods import Pod, current
+from rankwise_operator.decide.pods import Pod, current, in_placement
 from rankwise_operator.decide.replacement import TERMINATING_MARGIN_SECONDS, superseded
 
 # Agents exit by themselves on success. Ending a pod sooner would mark it as failed.
@@ -49,8 +49,7 @@ def cleanup(job: TrainingJob, pods: Sequence[Pod], now: float) -> Cleanup:
 
 
 def _keep_up(job: TrainingJob, everything: Sequence[Pod], now: float) -> Cleanup:
-    number = job.status.placed.number
-    pods = [it for it in everything if it.placement == number]
+    number, pods = job.status.placed.number, in_placement(job, everything)
     previous, older = superseded(pods)
     # Not only once it has a successor, which may need the quota that its sidecar holds.
     ended = [it for it in current(pods).values() if it.has_ended]

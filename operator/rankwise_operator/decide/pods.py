@@ -12,6 +12,7 @@ from rankwise.protocol import codec
 from rankwise.protocol.config import Handover
 from rankwise.protocol.messages import Note
 from rankwise_operator.api.base import Manifest
+from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.pod import TRAINER, trainer
 from rankwise_operator.decide import times
 from rankwise_operator.plan import gangs, names
@@ -186,6 +187,10 @@ def orphaned(manifests: Iterable[Manifest], uid: str | None) -> list[Pod]:
         if "deletionTimestamp" in it["metadata"]
         and it["metadata"]["labels"].get(names.UID_LABEL, uid) != uid
     ]
+
+
+def in_placement(job: TrainingJob, pods: Iterable[Pod]) -> list[Pod]:
+    return [pod for pod in pods if pod.placement == job.status.placed.number]
 
 
 def current(pods: Iterable[Pod]) -> dict[int, Pod]:
