@@ -3,7 +3,7 @@ VERSION := $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' worker/rankwise/__ini
 
 REGISTRY ?= localhost/rankwise
 TAG ?= $(VERSION)
-ENGINE ?= $(notdir $(firstword $(foreach it,docker podman buildah,$(shell command -v $(it)))))
+ENGINE ?= $(notdir $(firstword $(foreach name,docker podman buildah,$(shell command -v $(name)))))
 # Empty means the default in the Containerfile.
 OPERATOR_BASE ?=
 WORKER_BASE ?=
@@ -12,21 +12,42 @@ BUILD_FLAGS ?=
 PYTEST_FLAGS ?=
 ROUNDS ?= 20
 FAULTS ?= 50
+# The PyTorch that runs on the GPU stand-in, and all those that test-versions tries.
+TORCH ?= 2.14.1
+TORCH_VERSIONS ?= 2.6.0 2.9.0 2.14.1
 
 IN_VENV := PATH="$(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$$PATH"
 TEST_BED := tests/cluster/cluster.sh
+TORCH_VENV := .tools/torch-$(TORCH)
+GPUSIM_SOURCES := tests/gpusim/build.sh $(shell find tests/gpusim/src -type f)
 BUILD = $(or $(ENGINE),$(error install Docker, Podman or Buildah)) build $(BUILD_FLAGS)
 
-.PHONY: help demo test lint bench pictures soak generate images operator-image worker-image example-image push
+.PHONY: help demo test test-nccl test-versions lint gpusim gpusim-if-possible bench pictures soak generate
+.PHONY: images operator-image worker-image example-image push
 
 help: ## List these targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 15
 
 demo: .venv/.demo ## Run the quick start on this machine
 	$(IN_VENV) rankwise run --local -f examples/quickstart.yaml
 
-test: lint ## Lint and test; the cluster tests run if this machine can
-	$(IN_VENV) pytest -n 2 --dist loadgroup $(PYTEST_FLAGS)
+test: ## Lint and test; the NCCL and cluster tests run if this machine can
+	$(MAKE) --no-print-directory -j 2 lint gpusim-if-possible
+	$(IN_VENV) pytest -n 2 --dist loadgroup --torch $(TORCH) $(PYTEST_FLAGS)
+
+test-nccl: .venv/.test gpusim ## Run all NCCL tests on the GPU stand-in, with the PyTorch version TORCH
+	$(IN_VENV) pytest -n 2 -m nccl --torch $(TORCH) --all-faults $(PYTEST_FLAGS)
+
+test-versions: ## Run test-nccl for each of TORCH_VERSIONS
+	@failed=; for version in $(TORCH_VERSIONS); do \
+	  $(MAKE) --no-print-directory test-nccl TORCH=$$version || failed="$$failed $$version"; \
+	done; [ -z "$$failed" ] || { echo "Failed with PyTorch$$failed" >&2; exit 1; }
+
+gpusim: $(TORCH_VENV)/gpusim/libgpusim.so ## Install PyTorch's CUDA build TORCH, and build the GPU stand-in for it
+
+gpusim-if-possible:
+	@if tests/gpusim/check-machine.sh; then $(MAKE) --no-print-directory gpusim; \
+	else echo "Going on without it; the NCCL tests will be skipped." >&2; fi
 
 lint: .venv/.test ## Run ruff, mypy and import-linter
 	.venv/bin/ruff check
@@ -34,10 +55,11 @@ lint: .venv/.test ## Run ruff, mypy and import-linter
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
-bench: .venv/.bench ## Measure the figures in docs/performance.md; the last part needs the test bed
+bench: .venv/.bench gpusim ## Measure the figures in docs/performance.md; the last part needs the test bed
 	$(IN_VENV) python benchmarks/preflight.py
 	$(IN_VENV) python benchmarks/step_time.py
 	$(IN_VENV) python benchmarks/barrier.py
+	$(IN_VENV) python -m benchmarks.nccl_restart
 	$(TEST_BED) up
 	trap '$(TEST_BED) down' EXIT; tests/cluster/images.sh && \
 	  $(TEST_BED) exec .venv/bin/python -m benchmarks.recovery && \
@@ -76,3 +98,11 @@ push: ## Push IMAGES, by default all three, to REGISTRY
 .venv/.demo .venv/.test .venv/.bench: .venv/.%: pyproject.toml constraints.txt | .venv/bin/pip
 	.venv/bin/pip install --constraint constraints.txt --editable '.[$*]'
 	touch $@
+
+$(TORCH_VENV)/.installed: tests/gpusim/install.sh constraints.txt
+	@tests/gpusim/check-machine.sh
+	tests/gpusim/install.sh $(PYTHON) $(TORCH_VENV) $(TORCH)
+	touch $@
+
+$(TORCH_VENV)/gpusim/libgpusim.so: $(TORCH_VENV)/.installed $(GPUSIM_SOURCES)
+	tests/gpusim/build.sh $(TORCH_VENV)
