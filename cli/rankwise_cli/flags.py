@@ -3,7 +3,7 @@
 import os
 import re
 import secrets
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 from rankwise_cli import manifests
@@ -17,22 +17,22 @@ from rankwise_operator.plan.template import overruled
 
 @dataclass(frozen=True)
 class Flags:
-    command: list[str]
-    image: str | None
-    nodes: int | None
-    gpus: int | None
-    procs: int | None
-    cpu: str | None
-    memory: str | None
-    env: list[str]
-    secret: list[str]
-    volume: list[str]
-    queue: str | None
-    gang: str | None
-    profile: str | None
-    prepare: str | None
-    per_node: bool
-    max_restarts: int | None
+    command: list[str] = field(default_factory=list)
+    image: str | None = None
+    nodes: int | None = None
+    gpus: int | None = None
+    procs: int | None = None
+    cpu: str | None = None
+    memory: str | None = None
+    env: list[str] = field(default_factory=list)
+    secret: list[str] = field(default_factory=list)
+    volume: list[str] = field(default_factory=list)
+    queue: str | None = None
+    gang: str | None = None
+    profile: str | None = None
+    prepare: str | None = None
+    per_node: bool = False
+    max_restarts: int | None = None
 
     def job(self, file: str | None, name: str | None) -> TrainingJob:
         if file is None:
@@ -40,9 +40,9 @@ class Flags:
             for warning in overruled(job):
                 say(warning)
             return job
-        for field in fields(self):
-            if (value := getattr(self, field.name)) not in (None, []) and value is not False:
-                what = "a command" if field.name == "command" else f"--{field.name}"
+        for flag in fields(self):
+            if (value := getattr(self, flag.name)) not in (None, []) and value is not False:
+                what = "a command" if flag.name == "command" else f"--{flag.name}"
                 raise InputError(
                     f"{what.replace('_', '-')} does not go with a manifest; put it in {file}"
                 )

@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that `--help` stays quick."""
 
 import contextlib
+import dataclasses
 import logging
 import sys
 from collections.abc import Callable, Iterator
@@ -13,18 +14,31 @@ from rankwise import __version__
 from rankwise_cli.messages import ClusterError, InputError, say
 from rankwise_cli.options import (
     Context,
+    Cpu,
+    Env,
     File,
+    Gang,
     Job,
     Jobs,
     Kubeconfig,
+    Memory,
     Namespace,
     Output,
+    Prepare,
+    Procs,
+    Profile,
+    Queue,
+    Secret,
+    Volume,
     number,
     text,
 )
 
 if TYPE_CHECKING:
     from rankwise_cli.client import Client
+
+# Enough to wait in a queue for a while, and to pull a large image.
+DOCTOR_SECONDS = 1200
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -70,23 +84,16 @@ def run(
     image: Annotated[str | None, text("IMAGE", "Any with python3 and your libraries.")] = None,
     nodes: Annotated[int | None, number(1, "How many pods. Default: 1.")] = None,
     gpus: Annotated[int | None, number(0, "GPUs for each node.")] = None,
-    procs: Annotated[int | None, number(1, "Ranks on each node. Default: one per GPU.")] = None,
-    cpu: Annotated[str | None, text("CORES", "For each node, such as 16.")] = None,
-    memory: Annotated[str | None, text("SIZE", "For each node, such as 64Gi.")] = None,
-    env: Annotated[
-        list[str] | None, text("NAME[=VALUE]", "A variable; without a value, yours.", "--env", "-e")
-    ] = None,
-    secret: Annotated[
-        list[str] | None,
-        text("SECRET", "Its keys become variables. NAME=SECRET/KEY takes just one."),
-    ] = None,
-    volume: Annotated[
-        list[str] | None, text("CLAIM:PATH[:ro]", "Mounts a PersistentVolumeClaim.")
-    ] = None,
-    queue: Annotated[str | None, text("NAME", "Kueue's, unless --gang says otherwise.")] = None,
-    gang: Annotated[str | None, text("NAME", "Kueue, Volcano or Coscheduling.")] = None,
-    profile: Annotated[str | None, text("NAME", "One that the admin has defined.")] = None,
-    prepare: Annotated[str | None, text("SCRIPT", "Shell, run once in each pod.")] = None,
+    procs: Procs = None,
+    cpu: Cpu = None,
+    memory: Memory = None,
+    env: Env = None,
+    secret: Secret = None,
+    volume: Volume = None,
+    queue: Queue = None,
+    gang: Gang = None,
+    profile: Profile = None,
+    prepare: Prepare = None,
     per_node: Annotated[
         bool, typer.Option("--per-node", help="The command starts the ranks itself.")
     ] = False,
@@ -288,22 +295,80 @@ def doctor(
     ranks: Annotated[
         int | None, number(1, "How many would run here; default: one per GPU.")
     ] = None,
-    gpus: Annotated[int, number(0, "How many GPUs there should be here.")] = 0,
+    gpus: Annotated[
+        int, number(0, "How many GPUs there should be here, or on each node of a test job.")
+    ] = 0,
     cluster: Annotated[
         bool | None,
         typer.Option("--cluster/--local", help="Only that. Default: both, if there is a cluster."),
     ] = None,
+    nodes: Annotated[int | None, number(1, "Run a test job on this many pods.")] = None,
+    image: Annotated[str | None, text("IMAGE", "Run a test job in it; needs PyTorch.")] = None,
+    procs: Procs = None,
+    cpu: Cpu = None,
+    memory: Memory = None,
+    env: Env = None,
+    secret: Secret = None,
+    volume: Volume = None,
+    queue: Queue = None,
+    gang: Gang = None,
+    profile: Profile = None,
+    prepare: Prepare = None,
+    buffer_mib: Annotated[
+        int | None, number(1, "The size of a timed all-reduce. Default: 256, or 8 on CPUs.")
+    ] = None,
+    timeout: Annotated[
+        int | None,
+        number(1, f"Seconds for the test job, waiting included. Default: {DOCTOR_SECONDS}."),
+    ] = None,
+    output: Output = None,
     namespace: Namespace = None,
     context: Context = None,
     kubeconfig: Kubeconfig = None,
 ) -> None:
-    """Check this machine and the cluster. Exits 1 if a job could not start."""
-    from rankwise_cli.doctor import examine
+    """Check this machine and the cluster. Exits 1 if a job could not start.
+
+    With --nodes or --image, run a short test job instead, on the cluster or with --local here. It
+    measures the GPUs, the network and a restart, names what is slow, and exits 1 on a fault.
+    """
+    from rankwise_cli.flags import Flags
+
+    flags = Flags(
+        image=image,
+        nodes=nodes,
+        procs=procs,
+        cpu=cpu,
+        memory=memory,
+        env=env or [],
+        secret=secret or [],
+        volume=volume or [],
+        queue=queue,
+        gang=gang,
+        profile=profile,
+        prepare=prepare,
+    )
+    if nodes is not None or image is not None:
+        from rankwise_cli.doctor import job
+        from rankwise_cli.doctor.run import run_test_job
+
+        is_local, timeout = cluster is False, timeout or DOCTOR_SECONDS
+        if ranks:
+            raise InputError("--ranks does not go with a test job; give --procs, for each node")
+        if not (image or is_local):
+            raise InputError("the test job needs an image with PyTorch; give --image, or --local")
+        test_job = job.build(dataclasses.replace(flags, gpus=gpus), buffer_mib, timeout)
+        client = None if is_local else _client(namespace, context, kubeconfig)
+        raise typer.Exit(run_test_job(test_job, client, timeout, output))
+    if flags != Flags() or buffer_mib or timeout or output:
+        raise InputError(
+            "some of these flags are for a test job; add --nodes or --image to run one"
+        )
+    from rankwise_cli.doctor.machine import examine
     from rankwise_cli.messages import NoCluster
 
     is_fit = bool(cluster) or examine(ranks, gpus)
     if cluster or (cluster is None and not (ranks or gpus)):
-        from rankwise_cli.checkup import check_cluster
+        from rankwise_cli.doctor.cluster import check_cluster
 
         with contextlib.suppress(*(() if cluster else (NoCluster,))):
             is_fit &= check_cluster(_client(namespace, context, kubeconfig))

@@ -37,3 +37,20 @@ def text(metavar: str, help: str, *names: str) -> object:
 
 def number(least: int, help: str) -> object:
     return typer.Option(min=least, metavar="N", help=help)
+
+
+# What shapes a job's pods, for `run` and for the test job of `doctor`.
+Procs = Annotated[int | None, number(1, "Ranks on each node. Default: one per GPU.")]
+Cpu = Annotated[str | None, text("CORES", "For each node, such as 16.")]
+Memory = Annotated[str | None, text("SIZE", "For each node, such as 64Gi.")]
+Env = Annotated[
+    list[str] | None, text("NAME[=VALUE]", "A variable; without a value, yours.", "--env", "-e")
+]
+Secret = Annotated[
+    list[str] | None, text("SECRET", "Its keys become variables. NAME=SECRET/KEY takes just one.")
+]
+Volume = Annotated[list[str] | None, text("CLAIM:PATH[:ro]", "Mounts a PersistentVolumeClaim.")]
+Queue = Annotated[str | None, text("NAME", "Kueue's, unless --gang says otherwise.")]
+Gang = Annotated[str | None, text("NAME", "Kueue, Volcano or Coscheduling.")]
+Profile = Annotated[str | None, text("NAME", "One that the admin has defined.")]
+Prepare = Annotated[str | None, text("SCRIPT", "Shell, run once in each pod.")]

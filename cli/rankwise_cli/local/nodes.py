@@ -24,7 +24,9 @@ from rankwise_operator.plan.template import AGENT_FLAGS
 class Nodes:
     """Agents get sessions of their own, so that Ctrl-C reaches the ranks once and in order."""
 
-    def __init__(self, on_exit: Callable[[], None]) -> None:
+    def __init__(self, on_exit: Callable[[], None], on_line: Callable[[int, str], None]) -> None:
+        """`on_line` gets each line of output with its stream's number, from several threads."""
+        self._on_line = on_line
         processes.adopt_orphans()
         self._loop, self._on_exit = asyncio.get_running_loop(), on_exit
         self._agents: list[subprocess.Popen[bytes]] = []
@@ -58,8 +60,8 @@ class Nodes:
         )
         self._agents.append(agent)
         self._threads += [
-            threading.Thread(target=_relay, args=(agent.stdout, console.STDOUT), daemon=True),
-            threading.Thread(target=_relay, args=(agent.stderr, console.STDERR), daemon=True),
+            threading.Thread(target=self._relay, args=(agent.stdout, console.STDOUT), daemon=True),
+            threading.Thread(target=self._relay, args=(agent.stderr, console.STDERR), daemon=True),
             threading.Thread(target=self._wait, args=(agent,)),
         ]
         for thread in self._threads[-3:]:
@@ -96,9 +98,8 @@ class Nodes:
         agent.wait()
         self._loop.call_soon_threadsafe(self._on_exit)
 
-
-def _relay(source: IO[bytes], stream: int) -> None:
-    """Line by line, so that two nodes' lines never run into each other."""
-    with source:
-        for line in source:
-            console.write(stream, line.decode(errors="replace"))
+    def _relay(self, source: IO[bytes], stream: int) -> None:
+        """Line by line, so that two nodes' lines never run into each other."""
+        with source:
+            for line in source:
+                self._on_line(stream, line.decode(errors="replace"))

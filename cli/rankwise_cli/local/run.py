@@ -17,7 +17,7 @@ from rankwise.text import count
 from rankwise_cli import results
 from rankwise_cli.local import kubelet
 from rankwise_cli.local.gpus import share_gpus
-from rankwise_cli.local.supervisor import Supervisor
+from rankwise_cli.local.supervisor import Hooks, Supervisor
 from rankwise_cli.messages import InputError, say
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.spec import Scheduling, Spec
@@ -31,6 +31,14 @@ MAX_RANKS = 256
 
 def run_locally(job: TrainingJob, file: str, result: Path | None) -> int:
     """Returns the exit code."""
+    supervisor = supervise(job, file, Hooks())
+    if results.conclude(supervisor.job, result):
+        return 0
+    return 128 + supervisor.signals[0] if supervisor.signals else 1
+
+
+def supervise(job: TrainingJob, file: str, hooks: Hooks) -> Supervisor:
+    """Runs the job to its end. The result holds the final job, and any signals that stopped it."""
     _check(job, file)
     # A closed standard stream would lend its number to a socket that the agents inherit.
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
@@ -57,13 +65,11 @@ def run_locally(job: TrainingJob, file: str, result: Path | None) -> int:
             say("code is on the cluster, so it is not used here")
         if spec.suspend or spec.scheduling != Scheduling():
             say("suspend and scheduling are not used here")
-        supervisor = Supervisor(job, envs, _entrypoint(spec))
+        supervisor = Supervisor(job, envs, _entrypoint(spec), hooks)
         asyncio.run(supervisor.run(listener, token))
     finally:
         _tidy(job, root)
-    if results.conclude(supervisor.job, result):
-        return 0
-    return 128 + supervisor.signals[0] if supervisor.signals else 1
+    return supervisor
 
 
 def _check(job: TrainingJob, file: str) -> None:

@@ -5,9 +5,11 @@ import contextlib
 import signal
 import socket
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
+from rankwise import console
 from rankwise.agent import signals
 from rankwise.agent.settings import LOOPBACK
 from rankwise.protocol import codec
@@ -27,19 +29,32 @@ from rankwise_operator.observer import Observer
 EXIT_MARGIN_SECONDS = 15
 
 
+@dataclass(frozen=True)
+class Hooks:
+    """How a caller follows a local run. By default the job's output goes to our own streams."""
+
+    on_line: Callable[[int, str], None] = console.write
+    # Called several times a second until the job ends. An exception from it kills the job.
+    on_status: Callable[[TrainingJob], None] = lambda _: None
+
+
 class Supervisor:
     def __init__(
-        self, job: TrainingJob, envs: Sequence[Mapping[str, str]], entrypoint: Sequence[str]
+        self,
+        job: TrainingJob,
+        envs: Sequence[Mapping[str, str]],
+        entrypoint: Sequence[str],
+        hooks: Hooks,
     ) -> None:
         self.job = job
         self.signals: list[int] = []  # that told us to stop
-        self._envs, self._entrypoint = envs, entrypoint
+        self._envs, self._entrypoint, self._hooks = envs, entrypoint, hooks
         self._changed = asyncio.Event()
         self._history = History()
 
     async def run(self, listener: socket.socket, token: str) -> None:
         """Leaves the final status in `job`, and no process behind."""
-        nodes = Nodes(self._changed.set)
+        nodes = Nodes(self._changed.set, self._hooks.on_line)
         signals.handle(stop=self._interrupt, forward=nodes.send)
         observer = Observer(LOOPBACK, listener.getsockname()[1], token, self._changed.set)
         with contextlib.ExitStack() as undo:
@@ -49,6 +64,7 @@ class Supervisor:
                 for node, env in enumerate(self._envs):
                     nodes.start(self._entrypoint, env, listener if node == 0 else None)
             while not (ending := self._look(nodes, observer.report)):
+                self._hooks.on_status(self.job)
                 await self._wait()
             status = statuses.ended(self.job, ending, self._history, time.time())
             self.job = self.job.model_copy(update={"status": status})

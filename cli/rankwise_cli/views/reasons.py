@@ -73,13 +73,18 @@ def explain(job: TrainingJob, found: Sequence[Stack], invoke: Callable[..., str]
         if not job.spec.failure_policy.hang_timeout_seconds:
             advice += "; nothing ends a stall unless failurePolicy.hangTimeoutSeconds is set"
     elif phase != Phase.RUNNING:
-        advice = next((it for seen, it in _ADVICE.items() if re.search(seen, message)), None)
+        advice = advice_for(message)
     if failure and phase == Phase.FAILED:
         message = message.partition(f": {failure.verdict()}")[0]
         if status.attempt is not None and failure.attempt <= status.attempt:
             rank = "" if failure.rank is None else f" --rank {failure.rank}"
             advice = f"`{invoke(f'logs --attempt {failure.attempt}{rank}', name)}` has the output"
     return Answer(job, message, advice, failure, found)
+
+
+def advice_for(message: str) -> str | None:
+    """What to do about the obstacle that a waiting job's status message names, if it is known."""
+    return next((advice for seen, advice in _ADVICE.items() if re.search(seen, message)), None)
 
 
 def view(answer: Answer) -> RenderableType:

@@ -1,0 +1,107 @@
+"""Runs the test job, on a cluster or on this machine, and leaves nothing of it behind."""
+
+import contextlib
+import signal
+import socket
+from collections.abc import Iterator
+from typing import NoReturn
+
+from rankwise.agent.settings import LOOPBACK
+from rankwise.text import count
+from rankwise_cli.client import Client
+from rankwise_cli.client.logs import MAX_FOLLOWED, latest_pods
+from rankwise_cli.doctor import report
+from rankwise_cli.doctor.job import TTL_SECONDS
+from rankwise_cli.doctor.judge import judge
+from rankwise_cli.doctor.progress import GiveUp, Progress
+from rankwise_cli.local.run import supervise
+from rankwise_cli.local.supervisor import Hooks
+from rankwise_cli.messages import ClusterError, say
+from rankwise_cli.options import Format
+from rankwise_cli.views import terminal
+from rankwise_operator.api.job import TrainingJob
+from rankwise_operator.api.paths import path
+
+
+def run_test_job(
+    job: TrainingJob, client: Client | None, timeout: int, output: Format | None
+) -> int:
+    """Prints the report and returns the exit code. Without a client, the job runs here."""
+    progress = _on_cluster(job, client, timeout) if client else _on_this_machine(job, timeout)
+    result = report.Report(progress.job, progress.seen, judge(progress.job, progress.seen))
+    if output:
+        terminal.dump(result.data(), output)
+    else:
+        terminal.show(report.view(result))
+    return 1 if result.faults else 0
+
+
+def _on_this_machine(job: TrainingJob, timeout: int) -> Progress:
+    progress = Progress(job, timeout, lambda _, port: socket.create_connection((LOOPBACK, port)))
+    hooks = Hooks(lambda _, line: progress.seen.read(line), progress.on_status)
+    with contextlib.suppress(GiveUp):
+        supervisor = supervise(job, "the flags", hooks)
+        if supervisor.signals:
+            _exit_for(supervisor.signals[0])
+        progress.on_status(supervisor.job)
+    return progress
+
+
+def _on_cluster(job: TrainingJob, client: Client, timeout: int) -> Progress:
+    def connect(latest: TrainingJob, port: int) -> socket.socket:
+        if not (pod := latest_pods(latest, client.pods(latest)).get(0)):
+            raise ClusterError("node 0 has no pod")
+        return client.api.forward(path("Pod", client.namespace, pod.name), port)
+
+    progress = Progress(job, timeout, connect)
+    with _submitted(client, job) as submitted:
+        try:
+            for line in client.logs(submitted, follow=True, on_status=progress.on_status):
+                progress.seen.read(line.text)
+            has_read_all = job.spec.nodes <= MAX_FOLLOWED
+        except GiveUp:
+            has_read_all = False
+        if not has_read_all:
+            progress.seen.tail.clear()
+            for line in client.logs(progress.job):
+                progress.seen.read(line.text)
+    return progress
+
+
+@contextlib.contextmanager
+def _submitted(client: Client, job: TrainingJob) -> Iterator[TrainingJob]:
+    """Deletes the job on the way out, also if its creation was interrupted before the answer."""
+    name, spec, may_exist = job.metadata.name, job.spec, True
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:  # nohup ignores SIGHUP
+            signal.signal(number, _exit_for)
+    try:
+        try:
+            submitted = client.submit(job)
+        except ClusterError as error:
+            may_exist = not 400 <= error.status < 500
+            raise
+        size = f"{count(spec.nodes, 'node')} x {count(spec.procs, 'rank')}"
+        say(f"submitted {name} in the namespace {client.namespace}: {size}")
+        yield submitted
+    finally:
+        if may_exist:
+            _delete(client, name)
+
+
+def _delete(client: Client, name: str) -> None:
+    try:
+        client.delete(name)
+        say(f"deleted {name}")
+    except ClusterError as error:
+        if error.status != 404:
+            command = terminal.invocation(client, "delete", name)
+            say(
+                f"could not delete {name}; if it exists, it goes {TTL_SECONDS // 60} minutes "
+                f"after its end, or with `{command}`"
+            )
+
+
+def _exit_for(number: int, _frame: object = None) -> NoReturn:
+    """Exits as a shell reports a signal, but through every `finally` on the way."""
+    raise SystemExit(128 + number)
