@@ -1,5 +1,7 @@
 // The machine's settings and faults. bin/nvidia-smi reads the same, and must agree.
 
+#include "machine.h"
+
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -11,8 +13,6 @@
 #include <fstream>
 #include <sstream>
 #include <thread>
-
-#include "machine.h"
 
 namespace gpusim {
 
@@ -81,7 +81,8 @@ static std::optional<int> gpu_named(const std::string& entry) {
   std::vector<int> matches;
   for (int gpu = 0; gpu < gpu_count(); gpu++) {
     bool by_uuid = entry.starts_with("GPU-") && gpu_uuid(gpu).starts_with(entry);
-    if ((by_uuid || entry == std::to_string(gpu)) && !has_fault(gpu, "lost")) matches.push_back(gpu);
+    if ((by_uuid || entry == std::to_string(gpu)) && !has_fault(gpu, "lost"))
+      matches.push_back(gpu);
   }
   return matches.size() == 1 ? std::optional(matches[0]) : std::nullopt;
 }

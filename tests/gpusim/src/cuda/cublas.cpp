@@ -17,7 +17,9 @@ int multiply_on(cudaStream_t stream) {
   static const double healthy = std::stod(setting("GPUSIM_MATMUL_MS", "0")) / 1000;
   if (!healthy) return kCublasOk;
   int gpu = gpu_of(current_device);
-  auto take_time = [gpu] { sleep_seconds(healthy * (has_fault(gpu, "slow") ? kSlowGpuFactor : 1)); };
+  auto take_time = [gpu] {
+    sleep_seconds(healthy * (has_fault(gpu, "slow") ? kSlowGpuFactor : 1));
+  };
   return enqueue(stream, take_time) ? kCublasExecutionFailed : kCublasOk;
 }
 

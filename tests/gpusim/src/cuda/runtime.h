@@ -1,5 +1,5 @@
-// This process's CUDA state. A "device" is CUDA's ordinal, which CUDA_VISIBLE_DEVICES maps to a GPU.
-// Nothing here is destroyed at exit, since other threads may still be using it.
+// This process's CUDA state. A "device" is CUDA's ordinal, which CUDA_VISIBLE_DEVICES maps to a
+// GPU. Nothing here is destroyed at exit, since other threads may still be using it.
 #pragma once
 
 #include <cuda_runtime_api.h>

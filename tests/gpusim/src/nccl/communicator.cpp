@@ -73,13 +73,8 @@ ncclResult_t create(ncclComm_t* result, const std::string& name, int size, int r
   return *result = &comm, ncclSuccess;
 }
 
-// Unlike wait_until, this goes on after an abort.
-void wait_despite_abort(const ncclComm& comm, const std::function<bool()>& is_done) {
-  while (!is_done() && !context_error(comm.device)) usleep(1000);
-}
-
 void wait_for_own_operations(const ncclComm& comm) {
-  wait_despite_abort(comm, [&] { return !comm.unfinished; });
+  wait_despite_abort(comm, [&] { return comm.finished == comm.launched; });
 }
 
 // A rank's proxy ends only when the node's other ranks have left it. Whether they use it at all

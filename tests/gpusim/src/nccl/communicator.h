@@ -48,7 +48,7 @@ struct ncclComm {
   bool is_ring_connected = false;
   std::set<std::pair<int, bool>> connected_peers = {};  // by peer, and whether for sending
   int splits = 0;
-  std::atomic<int> unfinished = 0;  // operations that are on a stream
+  std::atomic<uint64_t> launched = 0, finished = 0;  // counts of batches of calls
   std::atomic<bool> is_aborted = false, is_closed = false;
   std::atomic<ncclResult_t> error = ncclSuccess;
 
@@ -73,6 +73,9 @@ bool is_connected(const ncclComm& comm, int peer, Connection connection);
 
 // Polls, more slowly as time goes by. Returns false if an abort or a GPU fault ended the wait.
 bool wait_until(ncclComm& comm, const std::function<bool()>& is_done);
+
+// The same, but only a GPU fault ends the wait early.
+void wait_despite_abort(const ncclComm& comm, const std::function<bool()>& is_done);
 
 // Makes all the transfers side by side, but those of one pipe in order. Returns as wait_until does.
 bool exchange(ncclComm& comm, Traffic traffic, std::vector<Transfer> transfers);

@@ -28,6 +28,17 @@ bool connect(ncclComm& comm, const std::vector<Call>& calls) {
   return exchange(comm, kConnect, handshakes);
 }
 
+// A communicator's calls run in the order in which they were made, even on different streams.
+cudaError_t launch(ncclComm& comm, cudaStream_t stream, const std::vector<Call>& calls) {
+  cudaError_t error = enqueue(stream, [&comm, calls, earlier = comm.launched++] {
+    wait_despite_abort(comm, [&] { return comm.finished >= earlier; });
+    if (!context_error(comm.device)) run_calls(calls);
+    comm.finished++;
+  });
+  if (error) comm.finished++;
+  return error;
+}
+
 ncclResult_t launch_grouped_calls() {
   std::map<std::pair<ncclComm_t, cudaStream_t>, std::vector<Call>> batches;
   for (const Call& call : std::exchange(grouped_calls, {}))
@@ -37,12 +48,7 @@ ncclResult_t launch_grouped_calls() {
     if (comm->is_aborted || comm->is_closed)
       return fail(ncclInvalidArgument, "the communicator was destroyed or aborted");
     if (!connect(*comm, calls)) return fail_interrupted(*comm);
-    comm->unfinished++;
-    cudaError_t error = enqueue(stream, [calls] {
-      run_calls(calls);
-      calls[0].comm->unfinished--;
-    });
-    if (error) return comm->unfinished--, fail_with_cuda_error(error);
+    if (cudaError_t error = launch(*comm, stream, calls)) return fail_with_cuda_error(error);
   }
   return ncclSuccess;
 }

@@ -16,7 +16,8 @@ bool is_marked_slow(const std::string& link) {
 }
 
 bool uses_slow_link(const ncclComm& comm) {
-  bool spans_nodes = std::ranges::count(comm.members, comm.members[0].node, &Member::node) < comm.size;
+  bool spans_nodes =
+      std::ranges::count(comm.members, comm.members[0].node, &Member::node) < comm.size;
   return std::ranges::any_of(comm.members, [&](const Member& member) {
     return (spans_nodes && is_marked_slow(member.group_rank)) ||
            is_marked_slow("gpu-" + std::to_string(member.gpu)) ||
@@ -26,7 +27,8 @@ bool uses_slow_link(const ncclComm& comm) {
 
 double seconds_for(const Call& call) {
   static const double healthy = std::stod(setting("GPUSIM_COLLECTIVE_MS", "0")) / 1000;
-  bool has_part_per_rank = call.kind != kAllReduce && call.kind != kReduce && call.kind != kBroadcast;
+  bool has_part_per_rank =
+      call.kind != kAllReduce && call.kind != kReduce && call.kind != kBroadcast;
   size_t bytes = call.bytes() * (has_part_per_rank ? call.comm->size : 1);
   if (!healthy || bytes < kTimedBytes) return 0;
   return healthy * (uses_slow_link(*call.comm) ? kSlowLinkFactor : 1);

@@ -43,10 +43,9 @@ template <typename T>
 constexpr Type kType = {sizeof(T), reduce_as<T>};
 
 // In the order of ncclDataType_t. The two 8-bit floats are reduced as integers.
-constexpr Type kTypes[] = {kType<int8_t>,   kType<uint8_t>, kType<int32_t>,
-                           kType<uint32_t>, kType<int64_t>, kType<uint64_t>,
-                           kType<_Float16>, kType<float>,   kType<double>,
-                           kType<Bfloat16>, kType<uint8_t>, kType<uint8_t>};
+constexpr Type kTypes[] = {kType<int8_t>,  kType<uint8_t>,  kType<int32_t>,  kType<uint32_t>,
+                           kType<int64_t>, kType<uint64_t>, kType<_Float16>, kType<float>,
+                           kType<double>,  kType<Bfloat16>, kType<uint8_t>,  kType<uint8_t>};
 
 }  // namespace
 

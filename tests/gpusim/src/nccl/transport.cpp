@@ -82,13 +82,17 @@ bool wait_until(ncclComm& comm, const std::function<bool()>& is_done) {
   return true;
 }
 
+void wait_despite_abort(const ncclComm& comm, const std::function<bool()>& is_done) {
+  while (!is_done() && !context_error(comm.device)) usleep(1000);
+}
+
 bool exchange(ncclComm& comm, Traffic traffic, std::vector<Transfer> transfers) {
   auto advance_all = [&] {
     bool has_moved = false;
-    std::set<Pipe*> in_use;
+    std::set<std::pair<int, bool>> in_use;  // by peer, and whether for sending
     for (Transfer& transfer : transfers) {
       Pipe& pipe = pipe_for(comm, traffic, transfer);
-      if (!in_use.insert(&pipe).second) continue;
+      if (!in_use.emplace(transfer.peer, transfer.is_send).second) continue;
       // Asked first, or a peer that sends its last bytes and leaves just now would be an error.
       bool is_closed = is_socket_closed(comm, traffic, transfer.peer);
       if (advance(pipe, transfer))
