@@ -6,6 +6,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support.gpus import NEWEST_TORCH, RealGpus, StandIn  # noqa: E402
 from tests.support.local import LocalRuns  # noqa: E402
 
 TOOLS = Path(__file__).parents[1] / ".tools" / "bin"
@@ -16,6 +17,12 @@ os.environ["PATH"] = os.pathsep.join(
 
 def pytest_addoption(parser):
     parser.addoption("--rounds", type=int, default=1, help="how often to run each faulty script")
+    group = parser.getgroup("NCCL tests")
+    group.addoption("--real-gpus", action="store_true", help="use 4 real GPUs, not the stand-in")
+    group.addoption("--torch", default=NEWEST_TORCH, help="the version to run on the stand-in")
+    group.addoption(
+        "--all-faults", action="store_true", help="also run the scripts marked `extended`"
+    )
     group = parser.getgroup("cluster tests")
     group.addoption(
         "--require-cluster", action="store_true", help="fail, not skip, if a program is missing"
@@ -28,6 +35,18 @@ def pytest_addoption(parser):
     group.addoption(
         "--torch-image", default="localhost/rankwise/torch:test", help="any image with PyTorch"
     )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Marks whatever uses GPUs as `nccl`, and leaves the `extended` tests out of a usual run."""
+    for item in items:
+        if {"gpus", "stand_in"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.nccl)
+    if not config.getoption("--all-faults"):
+        extended = [item for item in items if item.get_closest_marker("extended")]
+        config.hook.pytest_deselected(items=extended)
+        items[:] = [item for item in items if item not in extended]
 
 
 @pytest.fixture(scope="session")
@@ -47,3 +66,27 @@ def local(tmp_path):
     runs = LocalRuns(tmp_path)
     yield runs
     runs.close()
+
+
+@pytest.fixture
+def stand_in(request, tmp_path_factory, lacking):
+    """For a test that breaks a GPU or looks inside one, which only the stand-in allows."""
+    if request.config.getoption("--real-gpus"):
+        pytest.skip("needs the GPU stand-in")
+    gpus = StandIn(request.config.getoption("--torch"), tmp_path_factory.mktemp("gpusim"))
+    is_built = (gpus.build / "libgpusim.so").exists()
+    lacking([] if is_built else [f"the GPU stand-in (make gpusim TORCH={gpus.torch})"])
+    return gpus
+
+
+@pytest.fixture
+def gpus(request):
+    """Four GPUs for NCCL: the stand-in's, or with --real-gpus this machine's."""
+    is_real = request.config.getoption("--real-gpus")
+    return RealGpus() if is_real else request.getfixturevalue("stand_in")
+
+
+@pytest.fixture
+def backend_env(request, backend):
+    """For a test with a parameter `backend`: the variables that its job needs."""
+    return request.getfixturevalue("gpus").env if backend == "nccl" else {}

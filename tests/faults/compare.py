@@ -8,7 +8,8 @@ import tempfile
 from pathlib import Path
 
 from rankwise.agent.ports import Reservation
-from tests.faults.corpus import FAULTS, NODES, PROCS
+from tests.faults.corpus import FAULTS
+from tests.faults.fault import NODES, PROCS
 from tests.support.local import LocalRuns
 
 CULPRIT = 3

@@ -1,114 +1,9 @@
 """Faulty scripts that know nothing of Rankwise, each with the verdict that it deserves.
 
-Each is one of two training loops with a fault written into it. `bad` is true on the rank that has
-the fault, and the line that the verdict must name ends in `# here`.
+These run on Gloo and on NCCL. `corpus_nccl.py` has those that need a GPU.
 """
 
-import re
-import textwrap
-from dataclasses import dataclass
-
-from tests.support import jobs
-
-NODES, PROCS = 2, 2
-HEAD = """\
-import ctypes, datetime, os, re, signal, sys, threading, time
-rank = int(os.environ["RANK"])
-bad = rank == {culprit}
-{top}
-import torch, torch.distributed as dist
-{before}
-dist.init_process_group("gloo")
-"""
-PLAIN = """\
-{setup}
-for step in range(6):
-    due = bad and step == 3
-    total = torch.ones(4)
-{body}
-    dist.all_reduce(total)  # loop
-{after}
-dist.barrier()  # end
-dist.destroy_process_group()
-"""
-DDP = """\
-class Model(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.first, self.second = torch.nn.Linear(4, 4), torch.nn.Linear(4, 1)
-    def forward(self, x):
-        return self.second(self.first(x))  # model
-class Data(torch.utils.data.Dataset):
-    size = 12
-    def __len__(self):
-        return self.size
-    def __getitem__(self, index):
-        return torch.ones(4)
-workers = 0
-{setup}
-model = torch.nn.parallel.DistributedDataParallel(Model())
-optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-for step, batch in enumerate(torch.utils.data.DataLoader(Data(), 2, num_workers=workers)):
-    due = bad and step == 3
-{body}
-    model(batch).sum().backward()  # loop
-    optimizer.step()
-{after}
-dist.destroy_process_group()  # end
-"""
-
-
-@dataclass(frozen=True)
-class Fault:
-    cause: str
-    says: str  # a pattern for the message
-    line: str | None = "here"  # the comment that marks it
-    blames: bool = True  # whether a rank is named
-    hint: str | None = None
-    loop: str = PLAIN
-    top: str = ""
-    before: str = ""
-    setup: str = ""
-    body: str = ""
-    after: str = ""
-    command: str = "python train.py"
-    launch: str = "PerRank"
-    patience: int | None = None  # hangTimeoutSeconds
-
-    def source(self, culprit):
-        parts = {
-            it: textwrap.dedent(getattr(self, it)) for it in ("top", "before", "setup", "after")
-        }
-        body = textwrap.indent(textwrap.dedent(self.body), "    ")
-        return (HEAD + self.loop).format(culprit=culprit, body=body, **parts)
-
-    def job(self, culprit):
-        return jobs.manifest(
-            nodes=NODES,
-            procsPerNode=PROCS,
-            launch=self.launch,
-            command=["sh", "-c", self.command.replace("CULPRIT", str(culprit))]
-            if ";" in self.command
-            else self.command.split(),
-            files={"train.py": self.source(culprit)},
-            failurePolicy={
-                "maxRestarts": 0,
-                "stopGraceSeconds": 1,
-                "hangTimeoutSeconds": self.patience,
-            },
-        )
-
-    def check(self, status, culprit):
-        [verdict] = status["failures"]
-        lines = enumerate(self.source(culprit).splitlines(), start=1)
-        marked = [f"train.py:{number}" for number, it in lines if it.endswith(f"# {self.line}")]
-        assert len(marked) == (self.line is not None)
-        where = (culprit, culprit // PROCS) if self.blames else (None, None)
-        found = [verdict.get(it) for it in ("cause", "rank", "nodeIndex", "location")]
-        assert found == [self.cause, *where, next(iter(marked), None)], verdict
-        assert re.search(self.says, verdict["message"]), verdict
-        assert self.hint in verdict.get("hint", "") if self.hint else "hint" not in verdict, verdict
-
+from tests.faults.fault import DDP, Fault
 
 RAISE = "if due: raise ValueError('bad batch')  # here"
 SLEEP = "if due: time.sleep(600)  # here"
@@ -174,6 +69,28 @@ FAULTS = {
                     dist.destroy_process_group()
         """,
     ),
+    "exception before a barrier in a finally block": Fault(
+        "Exception",
+        "^ValueError: bad batch$",
+        body="""
+            if due:
+                try:
+                    raise ValueError("bad batch")  # here
+                finally:
+                    dist.barrier()
+        """,
+    ),
+    "sys.exit before the group is destroyed": Fault(
+        "ExitCode",
+        "exited with code 3",
+        body="""
+            if due:
+                try:
+                    sys.exit(3)  # here
+                finally:
+                    dist.destroy_process_group()
+        """,
+    ),
     "exception that looks like an echo": Fault(
         "Exception",
         "Connection reset by peer",
@@ -226,6 +143,7 @@ FAULTS = {
         "exited",
         hint=SAME_CALLS,
         body="if due: dist.destroy_process_group(), exit()  # here",
+        on_nccl={"says": "^destroyed its process group without entering collective 4"},
     ),
     "os._exit": Fault("ExitCode", "exited with code 5", body="if due: os._exit(5)  # here"),
     "os._exit with code 0": Fault(
@@ -306,5 +224,11 @@ FAULTS = {
         "until PyTorch's timeout",
         setup=SHORT_TIMEOUT,
         body=f"{SLEEP}\ndist.all_reduce(total, group=group)",
+    ),
+    "a hang before the first collective": Fault(
+        "Hang",
+        "^made no progress, while ranks .* waited at",
+        patience=PATIENCE,
+        setup="if bad: time.sleep(600)  # here",
     ),
 }

@@ -1,4 +1,4 @@
-"""Healthy but awkward scripts, on real Gloo ranks. None may be stopped or blamed."""
+"""Healthy but awkward scripts, on real Gloo and NCCL ranks. None may be stopped or blamed."""
 
 import textwrap
 
@@ -8,15 +8,18 @@ from rankwise.coordinator.vigil import DEADLOCK_SECONDS
 from tests.support import jobs
 
 HEAD = f"""\
-import torch, torch.distributed as dist
+{jobs.IMPORT_TORCH}
 LONG = {DEADLOCK_SECONDS + 2}
-one = torch.ones(1)
+BACKEND, DEVICE = ("nccl", "cuda") if torch.cuda.is_available() else ("gloo", "cpu")
+assert BACKEND == os.environ["BACKEND"]
+DEVICE == "cuda" and torch.cuda.set_device(RANK % 2)
+one = torch.ones(1, device=DEVICE)
 def ddp():
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).to(DEVICE))
     return model, torch.optim.SGD(model.parameters(), lr=0.01)
 """
-INIT = "dist.init_process_group('gloo')\n"
-END = "\ndist.is_initialized() and dist.destroy_process_group()\n"
+INIT = "dist.init_process_group(BACKEND)\n"
+END = "\none.item()\ndist.is_initialized() and dist.destroy_process_group()\n"
 
 # In these, some ranks wait for long enough that their collectives are compared.
 WAITING = {
@@ -48,9 +51,10 @@ WAITING = {
     "asynchronous collectives in a cycle": """
         groups = [dist.new_group(), dist.new_group()]
         calls = [
-            lambda: dist.all_reduce(torch.ones(1), group=groups[0], async_op=True),
-            lambda: dist.broadcast(torch.ones(1), 0, group=groups[1], async_op=True),
+            lambda: dist.all_reduce(one.clone(), group=groups[0], async_op=True),
+            lambda: dist.broadcast(one.clone(), 0, group=groups[1], async_op=True),
         ]
+        [call().wait() for call in calls]  # NCCL's first call in a group blocks
         early = calls[RANK % 2]()
         time.sleep(LONG)
         calls[1 - RANK % 2]().wait(), early.wait()
@@ -61,13 +65,73 @@ WAITING = {
     """,
     "a second group under the first one's name": """
         dist.barrier()
-        store = dist.distributed_c10d._get_default_store()
+        store = dist.PrefixStore("2", dist.distributed_c10d._get_default_store())
         dist.destroy_process_group()
-        dist.init_process_group("gloo", store=dist.PrefixStore("2", store), rank=RANK, world_size=4)
+        dist.init_process_group(BACKEND, store=store, rank=RANK, world_size=4)
         others = dist.new_group([1, 2, 3])
         time.sleep(LONG * (RANK == 1))
         RANK and dist.barrier(others)
         dist.all_reduce(one)
+    """,
+    "a second world that one node reaches long before the other": """
+        dist.barrier()
+        store = dist.PrefixStore("2", dist.distributed_c10d._get_default_store())
+        dist.destroy_process_group()
+        time.sleep(LONG * (RANK > 1))
+        dist.init_process_group(BACKEND, store=store, rank=RANK, world_size=4)
+        dist.all_reduce(one), dist.all_reduce(one)
+    """,
+    "a slow start before the first collective": """
+        time.sleep(LONG * (RANK == 3))
+        model, optimizer = ddp()
+        model(one).sum().backward()
+    """,
+    "uneven evaluation": """
+        dist.barrier()
+        for batch in range(RANK):
+            time.sleep(LONG / 3)
+            one.sum().item()
+        dist.all_gather_object([None] * 4, "a score" * (RANK + 1))
+        received, sizes = one.new_zeros(4 * (RANK + 1)), [RANK + 1] * 4
+        dist.all_to_all_single(received, one.new_ones(10), sizes, [1, 2, 3, 4])
+    """,
+    "a collective in an except block, while a peer is slow": """
+        dist.all_reduce(one)
+        time.sleep(LONG * (RANK == 1))
+        try:
+            1 / (RANK != 2)
+            dist.barrier()
+        except ZeroDivisionError:
+            dist.barrier()
+        try:
+            next(iter(()))
+        except StopIteration:
+            time.sleep(LONG * (RANK == 3))
+            dist.destroy_process_group()
+    """,
+    "FSDP2 with a slow rank": """
+        from torch.distributed.fsdp import fully_shard
+        model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)).to(DEVICE)
+        mesh = dist.init_device_mesh(DEVICE, (4,))
+        for module in (*model, model):
+            fully_shard(module, mesh=mesh)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(4):
+            loss = model(torch.ones(2, 8, device=DEVICE)).sum()
+            time.sleep(LONG * ((step, RANK) == (2, 1)))
+            loss.backward(), optimizer.step(), loss.item()
+    """,
+    "a pipeline of batched sends, whose first stage pauses and ends early": """
+        def transfer(operation, peer):
+            for work in dist.batch_isend_irecv([dist.P2POp(operation, one, peer)]):
+                work.wait()
+        dist.barrier()
+        for step in range(8):
+            time.sleep(LONG * ((step, RANK) == (5, 0)))
+            transfer(dist.irecv, RANK - 1) if RANK else one.fill_(step)
+            RANK < 3 and transfer(dist.isend, RANK + 1)
+            assert one.item() == step
+            step % 3 == 1 and dist.broadcast(one, 3)
     """,
 }
 # These last longer than their hangTimeoutSeconds, and must not look stalled at all.
@@ -78,6 +142,7 @@ MOVING = {
             RANK > 0 and dist.recv(one, RANK - 1)
             time.sleep(1 if RANK == 0 else 0)
             RANK < 3 and dist.send(one, RANK + 1)
+            one.item()
     """,
     "gradient accumulation": """
         model, optimizer = ddp()
@@ -105,20 +170,54 @@ MOVING = {
 }
 
 
-def run_whole(local, source, **policy):
-    job = jobs.script(source, nodes=2, procsPerNode=2, failurePolicy={"maxRestarts": 0, **policy})
-    assert local.run(job).status["failures"] == []
+# On NCCL, where each takes three times the CPU, the others run only with --all-faults.
+USUAL_ON_NCCL = {
+    "a long evaluation on rank 0",
+    "a second world that one node reaches long before the other",
+    "a collective in an except block, while a peer is slow",
+    "FSDP2 with a slow rank",
+    "a pipeline of batched sends, whose first stage pauses and ends early",
+    "a point-to-point pipeline",
+}
+# Written for what NCCL does, so these run on Gloo only with --all-faults.
+EXTENDED_ON_GLOO = {
+    "a slow start before the first collective",
+    "uneven evaluation",
+    "FSDP2 with a slow rank",
+    "a pipeline of batched sends, whose first stage pauses and ends early",
+}
 
 
-@pytest.mark.parametrize("body", WAITING.values(), ids=WAITING)
-def test_a_long_wait_is_no_deadlock(local, body):
-    run_whole(local, HEAD + INIT + textwrap.dedent(body) + END)
+def on_both_backends(scripts):
+    params = []
+    for name, body in scripts.items():
+        on_gloo = [pytest.mark.extended] * (name in EXTENDED_ON_GLOO)
+        on_nccl = [pytest.mark.nccl] + [pytest.mark.extended] * (name not in USUAL_ON_NCCL)
+        params.append(pytest.param("gloo", body, marks=on_gloo, id=f"gloo-{name}"))
+        params.append(pytest.param("nccl", body, marks=on_nccl, id=f"nccl-{name}"))
+    return pytest.mark.parametrize(("backend", "body"), params)
 
 
-def test_a_long_start_is_no_deadlock(local):
-    run_whole(local, HEAD + "time.sleep(LONG * (RANK == 2))\n" + INIT + "dist.barrier()" + END)
+@pytest.fixture
+def run_whole(local, backend, backend_env):
+    def run(source, **policy):
+        spec = {"nodes": 2, "procsPerNode": 2, "gpusPerNode": 2 * (backend == "nccl")}
+        job = jobs.script(source, failurePolicy={"maxRestarts": 0, **policy}, **spec)
+        assert local.run(job, BACKEND=backend, **backend_env).status["failures"] == []
+
+    return run
 
 
-@pytest.mark.parametrize("body", MOVING.values(), ids=MOVING)
-def test_slow_progress_is_no_hang(local, body):
-    run_whole(local, HEAD + INIT + textwrap.dedent(body) + END, hangTimeoutSeconds=PATIENCE)
+@on_both_backends(WAITING)
+def test_a_long_wait_is_no_deadlock(run_whole, body):
+    run_whole(HEAD + INIT + textwrap.dedent(body) + END)
+
+
+@on_both_backends({"before init_process_group": "time.sleep(LONG * (RANK == 2))\n"})
+def test_a_long_start_is_no_deadlock(run_whole, body):
+    run_whole(HEAD + body + INIT + "dist.barrier()" + END)
+
+
+@on_both_backends(MOVING)
+def test_slow_progress_is_no_hang(run_whole, body):
+    run_whole(HEAD + INIT + textwrap.dedent(body) + END, hangTimeoutSeconds=PATIENCE)

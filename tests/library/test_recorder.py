@@ -1,4 +1,4 @@
-"""Reading NCCL's recorder, which a CPU build lacks, from a stand-in in the format of Gloo's."""
+"""Reading NCCL's recorder, from made-up entries. `tests/faults` reads the real one."""
 
 import json
 import pickle
@@ -7,6 +7,7 @@ import types
 import pytest
 import torch
 
+from rankwise.probe.groups import Membership
 from rankwise.probe.recorder import Recorder
 
 
@@ -39,7 +40,7 @@ def nccl(monkeypatch):
 
     monkeypatch.setattr(core, "_dump_nccl_trace", dump, raising=False)
     monkeypatch.setattr(core, "_dump_nccl_trace_json", status, raising=False)
-    nccl.recorder.memberships = {"0": ("world", 2)}
+    nccl.recorder.memberships.by_name = {"0": Membership("world", 2, nccl_id=0, nccl_calls=2)}
     nccl.read = lambda: nccl.recorder.groups("nccl", with_lines=False, has_failed=False)
     return nccl
 
@@ -80,9 +81,34 @@ def test_no_event_is_queried_during_a_capture(nccl):
     assert [it.is_comparable for it in nccl.read()] == [False]
 
 
-def test_no_event_is_queried_without_a_watchdog(nccl):
-    nccl.enqueued = -1
+def test_no_event_is_queried_without_a_watchdog(nccl, monkeypatch):
+    monkeypatch.setenv("TORCH_NCCL_BLOCKING_WAIT", "1")
     assert (nccl.read(), nccl.dumps) == ([], 0)
+
+
+def test_a_first_collective_that_blocks_before_it_is_enqueued_is_pending(nccl):
+    nccl.enqueued, nccl.entries = -1, [entry(1, "broadcast", retired=False)]
+    assert nccl.read()[0].pending.kind == "broadcast"
+
+
+@pytest.mark.parametrize("is_over", [True, False])
+def test_a_batch_of_sends_is_pending_only_while_its_coalesced_entry_is(nccl, is_over):
+    nccl.entries = [
+        entry(1, "send 0->1", retired=False, is_p2p=True, p2p_seq_id=1),
+        entry(1, "recv 0<-1", retired=False, is_p2p=True, p2p_seq_id=1),
+        entry(1, "coalesced", retired=is_over, p2p_seq_id=1),
+    ]
+    [group] = nccl.read()
+    assert (group.pending is None, group.has_sends) == (is_over, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "payload"), [("all_reduce", ("6 x bfloat16", 12)), ("all_to_all", (None, None))]
+)
+def test_sizes_are_given_only_where_they_must_be_equal(nccl, name, payload):
+    nccl.entries = [entry(1, name, retired=False, input_sizes=[[2, 3]], input_dtypes=["BFloat16"])]
+    call = nccl.read()[0].pending
+    assert (call.payload, call.payload_bytes) == payload
 
 
 def test_a_pytorch_without_a_recorder_has_no_counts(monkeypatch):

@@ -9,6 +9,10 @@ from rankwise_operator.api.job import TrainingJob
 
 ROOT = Path(__file__).parents[2]
 UID = "11111111-2222-3333-4444-555555555555"
+# Without the garbage collector, the import takes little more than half the CPU time.
+IMPORT_TORCH = (
+    "import gc; gc.disable(); import torch, torch.distributed as dist; gc.freeze(); gc.enable()"
+)
 
 
 def manifest(name="job", **spec):

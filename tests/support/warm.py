@@ -24,8 +24,8 @@ READY = "is ready for a warm restart"
 
 
 class Project:
-    def __init__(self, local):
-        self._local, self.folder = local, local.folder
+    def __init__(self, local, **env):
+        self._local, self.folder, self._env = local, local.folder, env
         self.crash = self.folder / "crash"
 
     def write(self, name, source):
@@ -42,7 +42,7 @@ class Project:
         self.crash.unlink(missing_ok=True)
         job = jobs.manifest(failurePolicy={"maxRestarts": 1, "warmRestart": warm}, **spec)
         path = str(self.folder / "site-packages")
-        return self._local.start(job, PYTHONPATH=path, CRASH=str(self.crash))
+        return self._local.start(job, PYTHONPATH=path, CRASH=str(self.crash), **self._env)
 
     def warm(self, meanwhile=lambda: None, code=0, **spec):
         run = self.start(**spec).logs(READY, times=spec.get("nodes", 1))

@@ -92,15 +92,11 @@ def test_a_standby_stops_before_a_library_that_starts_cuda(project):
     assert len(list(project.folder.glob("cuda-*"))) == 2
 
 
-def test_the_log_names_a_library_that_is_left_out_for_coming_after_cuda(project):
+def test_a_library_during_whose_import_cuda_started_is_left_out_and_named(project):
     project.library("torch/__init__", "from . import cuda")
     project.library("torch/cuda", "_initialized = False")
-    project.library("kernels", "import os; is_late = os.path.exists(os.environ['CRASH'])")
-    project.script("""
-        import torch
-        torch.cuda._initialized = True
-        import kernels
-        seen = kernels.is_late
-    """)
+    is_late = "is_late = os.path.exists(os.environ['CRASH'])"
+    project.library("kernels", f"import os, torch; torch.cuda._initialized = True; {is_late}")
+    project.script("import torch, kernels; seen = kernels.is_late")
     run = project.warm()
     assert (seen(run), "standbys that leave out kernels" in run.output) == ([True], True)

@@ -31,6 +31,12 @@ KNOWN = [
     ("NotImplementedError: Using RTX 4000 series doesn't support faster", "Exception", "P2P"),
     (NCCL + "invalid usage\nDuplicate GPU detected : rank 0 and rank 1", "Exception", "one GPU"),
     (
+        NCCL + "invalid usage\nMultiple Ranks are using the same GPU/Partition",
+        "Exception",
+        "one GPU",
+    ),
+    ("RuntimeError: CUDA driver error: out of memory", "GpuOutOfMemory", "smaller batch"),
+    (
         NCCL + "\nError while creating shared memory segment /dev/shm/nccl-x",
         "Exception",
         "/dev/shm",
@@ -96,6 +102,44 @@ def test_nccls_watchdog_is_an_echo_however_long_its_stack():
     reason = "  what():  [Rank 1] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9"
     verdict = explain(Death(1, -6, [reason, *(f"frame #{it}: libtorch.so" for it in range(60))]))
     assert (verdict.echo, "Watchdog caught" in verdict.message) == ("TimedOut", True)
+
+
+FETCHING = (
+    "torch.distributed.DistBackendError: [1] is setting up NCCL communicator and retrieving "
+    "ncclUniqueId from [0] via c10d key-value store by key '0', but store->get('0') got error: "
+)
+
+
+@pytest.mark.parametrize(
+    ("error", "echo"),
+    [
+        (FETCHING + "wait timeout after 600000ms, keys: /default_pg/0//cuda//0", "TimedOut"),
+        (FETCHING + "Connection reset by peer", "LostPeer"),
+        (
+            "torch.distributed.DistBackendError: NCCL communicator was aborted on rank 1.",
+            "LostPeer",
+        ),
+    ],
+)
+def test_what_survivors_say_on_nccl_is_an_echo(error, echo):
+    assert raised(error).echo == echo
+
+
+def test_an_abort_keeps_nccls_reason_from_a_later_line():
+    tail = [
+        "  what():  [PG ID 0 PG GUID 0(default_pg) Rank 1] Process group watchdog thread "
+        "terminated with exception: NCCL error in: /pytorch/torch/csrc/distributed/c10d/"
+        "NCCLUtils.cpp:94, unhandled system error (run with NCCL_DEBUG=INFO for details), "
+        "NCCL version 2.30.7",
+        "ncclSystemError: System call (e.g. socket, malloc) or external library call failed or "
+        "device error. ",
+        "Last error:",
+        "Error while creating shared memory segment /dev/shm/nccl-x (size 9637888)",
+        "Exception raised from create at /pytorch/torch/csrc/distributed/c10d/NCCLUtils.cpp:94",
+    ]
+    verdict = explain(Death(1, -6, tail))
+    assert verdict.message.endswith("segment /dev/shm/nccl-x (size 9637888)")
+    assert "/dev/shm is full" in verdict.hint
 
 
 @pytest.mark.parametrize(("counted", "cause"), [(True, "HostOutOfMemory"), (False, "Signal")])

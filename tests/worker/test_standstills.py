@@ -12,6 +12,7 @@ from rankwise.diagnosis.stalls import find_stall
 from rankwise.protocol import channel
 from rankwise.protocol.messages import Action
 from rankwise.protocol.signs import Collective, Group, Pulse, Sighting, Stance
+from rankwise.protocol.verdict import Cause, Verdict
 from tests.support.coordinator import CRASH, running
 
 
@@ -22,8 +23,16 @@ def group(done, pending=None, key="world", size=3, is_comparable=True):
     return Group(key, "nccl", size, is_comparable, tuple(calls))
 
 
-def seen(rank, *groups, stance=Stance.BUSY, keys=("world",)):
-    return Sighting(rank, stance, f"a.py:{rank}", memberships=tuple(keys), groups=groups)
+def seen(rank, *groups, stance=Stance.BUSY, keys=("world",), **more):
+    """A rank that is at line `rank`, from which it has made all its calls."""
+    line = f"a.py:{rank}"
+    groups = tuple(
+        replace(
+            group, collectives=tuple(replace(call, location=line) for call in group.collectives)
+        )
+        for group in groups
+    )
+    return Sighting(rank, stance, line, memberships=tuple(keys), groups=groups, **more)
 
 
 def by_rank(*sightings):
@@ -63,6 +72,84 @@ NO_PROOF = {
 @pytest.mark.parametrize("others", NO_PROOF.values(), ids=NO_PROOF)
 def test_anything_less_proves_nothing(others):
     assert prove_deadlock(by_rank(*WAITS, *others)) is None
+
+
+def sized(rank, kind, payload, size_in_bytes):
+    call = Collective(6, kind, True, payload=payload, payload_bytes=size_in_bytes)
+    return seen(rank, Group("world", "nccl", 3, True, (call,)))
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd", "is_proof"),
+    [
+        (("all_reduce", "4 x float32", 16), ("all_reduce", "1 x float32", 4), True),
+        (("all_reduce", "4 x float32", 16), ("all_reduce", "4 x int32", 16), True),
+        (("broadcast", "4 x float32", 16), ("broadcast", "8 x float32", 32), True),
+        (("broadcast", "4 x float32", 16), ("broadcast", "16 x uint8", 16), False),
+        (("all_reduce", "4 x float32", 16), ("barrier", "1 x float32", 4), True),
+        (("all_reduce", "1 x float32", 4), ("barrier", "1 x float32", 4), False),
+        (("all_to_all", None, None), ("all_to_all", None, None), False),
+    ],
+)
+def test_unlike_sizes_are_a_proof_once_every_member_has_come(usual, odd, is_proof):
+    verdict = prove_deadlock(by_rank(sized(0, *usual), sized(1, *usual), sized(2, *odd)))
+    assert (verdict and verdict.rank) == (2 if is_proof else None)
+    assert prove_deadlock(by_rank(sized(0, *usual), seen(1), sized(2, *odd))) is None
+
+
+def test_a_mismatch_on_nccl_never_gives_the_line_of_a_later_wait():
+    odd = replace(seen(2), groups=(group(5, "broadcast"),))
+    assert prove_deadlock(by_rank(*WAITS, odd)).location is None
+
+
+def test_an_exit_is_a_proof_against_ranks_that_wait_in_communicator_set_up():
+    connecting = [seen(rank, replace(group(0, ""), is_connecting=True)) for rank in (0, 1)]
+    assert prove_deadlock(by_rank(*connecting, seen(2, group(0), stance=Stance.EXITED))).rank == 2
+    assert prove_deadlock(by_rank(*connecting, seen(2, group(0)))) is None
+    assert find_stall(by_rank(*connecting, seen(2)), 3, is_idle=False).rank == 2
+
+
+RAISED = Verdict(Cause.EXCEPTION, "ValueError: bad batch", rank=2, location="a.py:9")
+
+
+@pytest.mark.parametrize(
+    "cleaning_up",
+    [
+        seen(2, group(5), stance=Stance.LEFT, exception=RAISED),
+        seen(2, group(5, is_comparable=False), stance=Stance.LEFT, exception=RAISED),
+        seen(2, group(5, "barrier"), stance=Stance.CALLING, exception=RAISED),
+    ],
+)
+def test_a_deadlock_in_the_clean_up_after_an_exception_is_that_exception(cleaning_up):
+    assert replace(prove_deadlock(by_rank(*WAITS, cleaning_up)), alike=None) == RAISED
+
+
+@pytest.mark.parametrize(
+    "handling",
+    [
+        seen(2, group(5, "all_reduce"), stance=Stance.CALLING, exception=RAISED),
+        seen(2, group(6), stance=Stance.LEFT, exception=RAISED),
+        seen(
+            2,
+            replace(group(5, is_comparable=False), has_sends=True),
+            stance=Stance.LEFT,
+            exception=RAISED,
+        ),
+    ],
+)
+def test_to_handle_an_exception_proves_nothing_by_itself(handling):
+    assert prove_deadlock(by_rank(*WAITS, handling)) is None
+
+
+@pytest.mark.parametrize(
+    ("evidence", "words"),
+    [({"is_gpu_stuck": True}, "no answer from its GPU"), ({"exception": RAISED}, "bad batch")],
+)
+def test_of_ranks_that_all_wait_one_with_a_reason_is_named_and_several_are_not(evidence, words):
+    odd = [seen(rank, group(5, "all_reduce"), **evidence) for rank in (1, 2)]
+    verdict = find_stall(by_rank(*WAITS, odd[1]), 3, is_idle=False)
+    assert (verdict.rank, words in verdict.message) == (2, True)
+    assert find_stall(by_rank(WAITS[0], *odd), 3, is_idle=False).rank is None
 
 
 def test_ranks_that_follow_one_program_are_never_proved_deadlocked():
@@ -171,6 +258,37 @@ def test_a_proof_or_the_users_timeout_fails_the_attempt(other, policy, seconds, 
         1,
         1,
     )
+
+
+def test_an_exception_behind_a_blocked_clean_up_fails_the_attempt_as_soon_as_it_is_proved():
+    job, exception = running(), replace(RAISED, rank=1)
+    job.observe(1, seen(1, group(5, size=2), stance=Stance.LEFT, exception=exception), job.now)
+    job.passes(0.25)
+    assert (job.order().is_urgent, job.order().inquest) == (True, None)
+    job.observe(0, seen(0, group(5, "all_reduce", size=2)), job.now)
+    job.passes(0.25)
+    job.says(0), job.says(1)
+    assert str(job.history.last_failure) == "rank 1 at a.py:9: ValueError: bad batch"
+
+
+def test_the_grace_is_cut_only_once_every_remaining_rank_is_blocked():
+    job = running()
+    job.says(1, busy=True, failure=replace(CRASH, exit_code=137))
+    job.says(0, busy=True, is_blocked=True)
+    assert (job.doing, job.order().kills_blocked) == ((Action.STOP, 0), False)
+    job.says(1, busy=True, is_blocked=True)
+    assert job.order().kills_blocked
+    job.says(0, busy=True, is_blocked=False)
+    assert not job.order().kills_blocked
+
+
+def test_a_planned_stop_keeps_its_grace_while_the_leaving_node_has_ranks():
+    job, drained = running(), Verdict(Cause.DISRUPTED, "was told to stop")
+    job.says(1, busy=True, failure=drained, leaving_in=30, is_blocked=True)
+    job.says(0, busy=True, is_blocked=True)
+    assert (job.doing, job.order().kills_blocked) == ((Action.STOP, 0), False)
+    job.says(1, failure=drained, leaving_in=30)
+    assert job.order().kills_blocked
 
 
 def test_time_without_word_from_a_node_does_not_count_towards_a_hang():

@@ -23,6 +23,10 @@ IDENTITY = frozenset(
         *("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"),
     }
 )
+# Whoever sets one of these wants PyTorch's debug dumps, however long they take.
+_DUMP_SETTINGS = frozenset(
+    {"TORCH_NCCL_DUMP_ON_TIMEOUT", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE", "TORCH_FR_DUMP_TEMP_FILE"}
+)
 
 
 @dataclass(frozen=True)
@@ -86,6 +90,10 @@ def tuning(place: Place, inspection: Inspection, address: str | None) -> dict[st
     }
     if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in env:  # the older name
         defaults["TORCH_FR_BUFFER_SIZE"] = "2000"
+    # After a collective's timeout, PyTorch sleeps four times this long for ranks to write their
+    # debug dumps, which by default idles the GPUs for a minute.
+    if _DUMP_SETTINGS.isdisjoint(env):
+        defaults["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] = "1000"
     # Libraries count the machine's cores, however few of them the container may use.
     if cpus or place.procs_per_node > 1:
         defaults["OMP_NUM_THREADS"] = str(max(1, int((cpus or 0) / place.procs_per_node)))
@@ -118,7 +126,7 @@ def for_rank(
         "TORCHELASTIC_RUN_ID": job.run_id,
         "TORCHELASTIC_RESTART_COUNT": str(attempt),
         "TORCHELASTIC_MAX_RESTARTS": str(rendezvous.max_restarts),
-        "TORCHELASTIC_USE_AGENT_STORE": "False",  # rank 0 hosts the store
+        "TORCHELASTIC_USE_AGENT_STORE": "False",  # rank 0's probe has it served
         REFUSAL_FILE: str(scratch / f"refusal-{attempt}-{rank}"),
     }
     return defaults | _for_any_command(job, place, rendezvous, shared) | identity

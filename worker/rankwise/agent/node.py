@@ -109,11 +109,17 @@ class Agent:
 
     @property
     def _is_busy(self) -> bool:
-        return self._watch is not None and not self._watch.ranks.gone
+        watch = self._watch
+        return watch is not None and (not watch.ranks.gone or watch.gpu_check.is_running)
 
     @property
     def _is_stuck(self) -> bool:
         return self._watch is not None and self._watch.ranks.is_stuck
+
+    @property
+    def _lost_gpu(self) -> Verdict | None:
+        """The node stays until the attempt has its verdict, but must not begin another."""
+        return self._watch.gpu_check.fault if self._watch else None
 
     @property
     def _is_over(self) -> bool:
@@ -145,13 +151,17 @@ class Agent:
                 self._may_run_out_of_memory |= failure.cause == Cause.HOST_OUT_OF_MEMORY
                 if order.ousted == self._instance:
                     self._make_way(_reason_to_move(failure))
+                elif self._lost_gpu and not order.history.is_open and not self._is_over:
+                    self._make_way(self._lost_gpu)
             if order.history.attempt > self._attempt and not self._is_busy:
                 self._begin(order)
             self._notes.write(self._note)
         if self._watch and isinstance(order, Order) and order.action == Action.RUN:
-            self._watch.inquire(order.inquest)
+            self._watch.inquire(order.inquest, order.is_urgent)
         elif self._watch:
             self._watch.stop(self._order.grace)
+            if self._order.kills_blocked:
+                self._watch.blocked.kill()
         self._publish()
 
     def _begin(self, order: Order) -> None:
@@ -177,7 +187,8 @@ class Agent:
         else:
             self._watch = Watch(
                 self._attempt,
-                self._settings.place,
+                self._settings,
+                inspection,
                 planned,
                 self.reaper,
                 self.link.send,
@@ -217,12 +228,13 @@ class Agent:
             failure=failure and settings.locate(failure),
             leaving_in=grace if self._is_over else None,
             store=self._ports.offer if self._ports else None,
-            preparing=preparation.doing,
+            preparing="it has lost a GPU" if self._lost_gpu else preparation.doing,
             unfit=self._note.unfit or preparation.unfit,
             hardware=preparation.inspection.hardware() if preparation.inspection else Hardware(),
             settled=watch.settled if watch else None,
             exit_codes=watch.exit_codes if watch else (),
             is_warm=self.standbys.started_warm,
+            is_blocked=watch is not None and watch.blocked.are_all,
         )
 
     def _prepared_further(self) -> None:

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -68,6 +68,14 @@ class Tree:
             yield self._by_pid[pid]
             for child in self._children[pid]:
                 yield from self.family(child.pid)
+
+    def descendants(self, pids: Collection[int]) -> list[Process]:
+        """Those of these that descend from this process.
+
+        A pid that a probe reports from another namespace would be somebody else's here.
+        """
+        families = (self.family(top.pid) for top in self.adopted())
+        return [process for family in families for process in family if process.pid in pids]
 
     def scripts(self, pid: int) -> tuple[list[Process], list[Process]]:
         """The topmost Python processes at or below `pid`, and the wrappers above them."""

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from rankwise.agent import processes
 from rankwise.agent.probes import Subject
-from rankwise.diagnosis import frames
+from rankwise.diagnosis import deaths, frames
 from rankwise.protocol.signs import Sighting, Stance
+from rankwise.protocol.verdict import Verdict
 
 SILENT_SECONDS = 2.0
 # A dump reads frames without a lock. That is safe while one call holds the GIL, but not in a
@@ -49,11 +50,17 @@ def sight(subject: Subject, has_given_up: bool, now: float) -> Sighting | None:
     )
 
 
+def exception_of(subject: Subject) -> Verdict | None:
+    """The verdict on the exception that a waiting rank is handling, should that prove fatal."""
+    if not (handling := subject.sample.handling) or not subject.is_connected:
+        return None
+    verdict = deaths.explain(deaths.Death(subject.hello.rank, None, ending=handling))
+    return None if verdict.echo else verdict
+
+
 def dump_if_silent(subject: Subject, is_urgent: bool, now: float) -> None:
     """Once for each silence. A probe that could run is starved, and not waiting for the GIL."""
     is_due = is_silent(subject, now) and (is_urgent or now - subject.heard >= DUMP_SECONDS)
     if is_due and subject.asked < subject.heard and processes.is_asleep(subject.sample.thread):
-        subject.asked, tree = now, processes.Tree()
-        # A pid from another namespace would be somebody else's here.
-        ours = (it for top in tree.adopted() for it in tree.family(top.pid))
-        processes.send(signal.SIGURG, [it for it in ours if it.pid == subject.hello.pid])
+        subject.asked = now
+        processes.send(signal.SIGURG, processes.Tree().descendants([subject.hello.pid]))

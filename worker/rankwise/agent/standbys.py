@@ -126,7 +126,7 @@ class Standbys:
             self._barred.add(notice.barred)
         if notice.skipped:
             what = f"{notice.skipped} and other new libraries"
-            self._say(f"has standbys that leave out {what}: the script has started CUDA by then")
+            self._say(f"has standbys that leave out {what}: it may start CUDA on import")
         if not notice.objection:
             loaded = [it for it in self._waiting.values() if it.is_loaded and it.has_recipe]
             if standby in loaded and len(loaded) == len(self._recipes):

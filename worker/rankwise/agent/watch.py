@@ -8,11 +8,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from rankwise.agent import evidence, glimpses, rest, sightings
-from rankwise.agent.environment import Place
+from rankwise.agent.blocked import BlockedRanks
+from rankwise.agent.gpu_check import GpuCheck
 from rankwise.agent.lookout import LOOKOUT_SECONDS, Lookout
+from rankwise.agent.preflight import Inspection
 from rankwise.agent.probes import Probes, Subject
 from rankwise.agent.ranks import Launch, Ranks
 from rankwise.agent.reaper import Child, Reaper
+from rankwise.agent.settings import Settings
 from rankwise.diagnosis import deaths, hints
 from rankwise.diagnosis.blame import blame
 from rankwise.machine.limits import oom_kills
@@ -20,11 +23,19 @@ from rankwise.protocol import samples
 from rankwise.protocol.inquiries import Stacks
 from rankwise.protocol.messages import Inquest
 from rankwise.protocol.recipes import Recipe
-from rankwise.protocol.signs import STILL_SECONDS, Pulse, Sighting, Stance, combine
+from rankwise.protocol.signs import (
+    STILL_SECONDS,
+    URGENT_STILL_SECONDS,
+    Pulse,
+    Sighting,
+    Stance,
+    combine,
+)
 from rankwise.protocol.verdict import Cause, Verdict
 from rankwise.startup import PROBE
 
 LOOK_SECONDS = 0.5
+URGENT_LOOK_SECONDS = 0.2
 INQUEST_LOOK_SECONDS = 0.02
 PULSES_PER_SECOND = 500  # from all of a large job's nodes together
 
@@ -33,7 +44,8 @@ class Watch:
     def __init__(
         self,
         attempt: int,
-        place: Place,
+        settings: Settings,
+        inspection: Inspection,
         launches: Sequence[Launch],
         reaper: Reaper,
         send: Callable[[Pulse | Sighting], None],
@@ -41,24 +53,27 @@ class Watch:
         release: Callable[[Sequence[Launch]], Mapping[int | None, Child]],
     ) -> None:
         self.settled: Inquest | None = None  # the inquest to which this node has nothing to add
-        self._attempt, self._place, self._send, self._on_change = attempt, place, send, on_change
+        self._attempt, self._send, self._on_change = attempt, send, on_change
+        self._place, self._locate = settings.place, settings.locate
         self._started, self._oom_kills = time.monotonic(), oom_kills()
         self._probes, self._lookout = Probes(self._ranks_changed), Lookout()
         probed = [replace(it, env=it.env | {PROBE: self._probes.address}) for it in launches]
         self.ranks = Ranks(probed, reaper, self._ranks_changed, release(probed))
+        self.blocked = BlockedRanks(self.ranks, self._probes, on_change)
+        self.gpu_check = GpuCheck(inspection, settings.place, on_change)
         self._inquest: Inquest | None = None
         self._frozen: list[Subject] | None = None  # as they were before they were told to stop
         self._verdicts: dict[int | None, Verdict] = {}
         self._mistake: Verdict | None = None
         self._told: dict[int, Sighting] = {}
         self._pulse, self._pulsed = Pulse(attempt), self._started
-        self._was_at_rest = self._is_closed = False
+        self._was_at_rest = self._is_closed = self._is_urgent = False
         self._woken = asyncio.Event()
         self._task = asyncio.create_task(self._run())
 
     @property
     def failure(self) -> Verdict | None:
-        mistakes = filter(None, [*self.ranks.mistakes, self._mistake])
+        mistakes = filter(None, [*self.ranks.mistakes, self._mistake, self.gpu_check.fault])
         return blame([*mistakes, *self._verdicts.values()])
 
     def pulse(self) -> Pulse:
@@ -93,9 +108,9 @@ class Watch:
         """For a new connection, on which the coordinator has forgotten all sightings."""
         self._told.clear()
 
-    def inquire(self, inquest: Inquest | None) -> None:
-        if inquest != self._inquest:
-            self._inquest, self._was_at_rest = inquest, False
+    def inquire(self, inquest: Inquest | None, is_urgent: bool) -> None:
+        if (inquest, is_urgent) != (self._inquest, self._is_urgent):
+            self._inquest, self._is_urgent, self._was_at_rest = inquest, is_urgent, False
             self._woken.set()
 
     def stop(self, grace: float) -> None:
@@ -104,6 +119,7 @@ class Watch:
             self._frozen = [copy.copy(it) for it in self._probes.subjects]
             self._judge()
             self._tell_pulse()
+            self.blocked.start_testing()
         self.ranks.stop(grace, spare=self._is_leaving)
 
     @property
@@ -149,11 +165,14 @@ class Watch:
                 self._was_at_rest = is_at_rest
                 is_survey = self._inquest == Inquest.SURVEY
                 self._probes.ask(samples.SURVEY if is_survey else samples.SAMPLE_NOW)
+            elif self._is_urgent:
+                self._probes.ask(samples.READ_EARLY)
             if before != (self.failure, self.settled):
                 self._on_change()
             self._woken.clear()
             with contextlib.suppress(asyncio.TimeoutError):
-                seconds = INQUEST_LOOK_SECONDS if self._inquest else LOOK_SECONDS
+                seconds = URGENT_LOOK_SECONDS if self._is_urgent else LOOK_SECONDS
+                seconds = INQUEST_LOOK_SECONDS if self._inquest else seconds
                 await asyncio.wait_for(self._woken.wait(), seconds)
 
     def _judge(self) -> None:
@@ -164,6 +183,10 @@ class Watch:
             verdict = deaths.explain(death)
             known = self._verdicts.get(death.rank, verdict)
             self._verdicts[death.rank] = replace(verdict, time=known.time)
+        has_failed = self._inquest or self._frozen is not None
+        hidden = map(sightings.exception_of, self._subjects if has_failed else ())
+        failure = blame([*self._verdicts.values(), *filter(None, hidden)])
+        self.gpu_check.consider(failure, has_hung=self._inquest == Inquest.SURVEY)
 
     def _check_ranks(self, now: float) -> None:
         expected, subjects = self._place.world_size, self._subjects
@@ -196,11 +219,20 @@ class Watch:
                 verdict = self._verdicts.get(rank)
                 sightings.dump_if_silent(subject, is_survey, now)
                 sighting = sightings.sight(subject, bool(verdict and verdict.echo), now)
-            if not sighting or not (is_survey or sighting.still >= STILL_SECONDS):
+                if sighting and (exception := sightings.exception_of(subject)):
+                    sighting = replace(sighting, exception=self._as_first_told(rank, exception))
+            is_urgent = self._is_urgent or (sighting and sighting.exception)
+            patience = URGENT_STILL_SECONDS if is_urgent else STILL_SECONDS
+            if not sighting or not (is_survey or sighting.still >= patience):
                 sighting = Sighting(rank, Stance.MOVING)
             if sighting != self._told.get(rank, Sighting(rank, Stance.MOVING)):
                 self._told[rank] = sighting
                 self._send(replace(sighting, attempt=self._attempt))
+
+    def _as_first_told(self, rank: int, exception: Verdict) -> Verdict:
+        """With the time at which it was first seen, so that it does not count as news again."""
+        told = self._told[rank].exception if rank in self._told else None
+        return self._locate(replace(exception, time=(told or exception).time))
 
     def _is_at_rest(self, now: float) -> bool:
         live = [it for it in self._subjects if it.is_connected]

@@ -41,6 +41,8 @@ class Attempt:
     begun: set[int] = field(default_factory=set)  # nodes that have answered the order to run
     cold: set[int] = field(default_factory=set)
     exit_codes: set[int] = field(default_factory=set)
+    blocked: set[int] = field(default_factory=set)  # nodes whose remaining ranks all wait in NCCL
+    leaving: set[int] = field(default_factory=set)  # nodes whose pod was told to stop
     troubled_at: float = math.inf  # the first sign of a failure, or a lost node's last word
     live: set[int] = field(init=False)  # nodes that may still have ranks
     unreachable: dict[int, float] = field(default_factory=dict)  # when each was last in touch
@@ -51,6 +53,14 @@ class Attempt:
 
     def __post_init__(self) -> None:
         self.live = set(self.members)
+
+    @property
+    def has_use_for_grace(self) -> bool:
+        """False once every rank that is left is blocked, so that none can release the others.
+
+        In a planned stop nobody has died, and such ranks are only waiting for a long step.
+        """
+        return not self.live <= self.blocked or not self.live.isdisjoint(self.leaving)
 
     def hear(self, node: int, state: NodeState, now: float) -> None:
         """Takes a member's own word about this attempt."""
@@ -67,6 +77,11 @@ class Attempt:
             self.done.add(node)
         elif state.leaving_in is not None:
             self.grace = max(self.grace, state.leaving_in)
+            self.leaving.add(node)
+        if state.is_blocked:
+            self.blocked.add(node)
+        else:
+            self.blocked.discard(node)
         if not state.busy:
             self.live.discard(node)
         if not state.busy or (state.settled and state.settled == self.inquest):
@@ -110,12 +125,12 @@ class Attempt:
         if verdict.took_the_node or not (verdict.echo or verdict.is_standstill):
             return verdict
         found = self.vigil.post_mortem()
-        if not found or found.cause == Cause.DEADLOCK:
+        if not found or found.cause != Cause.HANG:
             return found or verdict
         if verdict.is_standstill:
             # The survey adds lines, but also takes in ranks that have only just paused.
             is_same = (found.cause, found.rank) == (verdict.cause, verdict.rank)
-            return found if is_same else verdict
+            return found if is_same or self.vigil.has_stuck_gpu(found.rank) else verdict
         if self.vigil.has_gone(found.rank):
             return replace(found, cause=Cause.DEADLOCK)
         if verdict.echo == Echo.TIMED_OUT:

@@ -152,13 +152,16 @@ class Coordinator:
         if not attempt:
             return order(Action.STOP)
         if attempt.stopping:
-            return order(Action.STOP, grace=attempt.grace)
+            return order(
+                Action.STOP, grace=attempt.grace, kills_blocked=not attempt.has_use_for_grace
+            )
         return order(
             Action.RUN,
             store=attempt.store,
             flaw=attempt.flaw,
             inquest=attempt.inquest,
             resumes=attempt.resumes,
+            is_urgent=attempt.vigil.is_urgent,
         )
 
     def applies_to(self, order: Order, node: int) -> bool:

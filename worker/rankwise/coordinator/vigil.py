@@ -1,5 +1,6 @@
 """Keeps the sightings of an attempt's ranks, and asks whether they amount to a standstill."""
 
+import math
 from dataclasses import dataclass
 
 from rankwise.diagnosis.deadlocks import prove_deadlock
@@ -24,16 +25,25 @@ class Vigil:
     def __init__(self, world_size: int, now: float) -> None:
         self._world_size = world_size
         self._entries: dict[int, _Entry] = {}
+        self._handling: set[int] = set()  # ranks that wait while they handle an exception
         self._pulse, self._active = Pulse(), now
 
+    @property
+    def is_urgent(self) -> bool:
+        return bool(self._handling)
+
     def see(self, node: int, sighting: Sighting, now: float) -> None:
+        self._handling.discard(sighting.rank)
         if sighting.stance == Stance.MOVING:
             self._entries.pop(sighting.rank, None)
         elif 0 <= sighting.rank < self._world_size:
             self._entries[sighting.rank] = _Entry(node, sighting, now - sighting.still)
+            if sighting.exception:
+                self._handling.add(sighting.rank)
 
     def forget(self, node: int) -> None:
         self._entries = {rank: it for rank, it in self._entries.items() if it.node != node}
+        self._handling &= self._entries.keys()
 
     def feel(self, pulse: Pulse, now: float) -> None:
         # A step can be heard of before the sightings that it outdates are taken back.
@@ -49,9 +59,12 @@ class Vigil:
         return entry.sighting.apparent_stance if entry else Stance.MOVING
 
     def deadlock(self, now: float) -> Verdict | None:
-        # A rank that has left its group may yet make another.
-        still = self._still(now - DEADLOCK_SECONDS)
-        return prove_deadlock({rank: it for rank, it in still.items() if it.stance != Stance.LEFT})
+        """One that an exception has caused is given as soon as it is proved."""
+        if self.is_urgent:
+            verdict = prove_deadlock(self._still(math.inf))
+            if verdict and not verdict.is_standstill:
+                return verdict
+        return prove_deadlock(self._still(now - DEADLOCK_SECONDS))
 
     def stall(self, now: float, seconds: float | None = None) -> Verdict | None:
         """One that has lasted `seconds`, or by default long enough to be worth a report."""
@@ -67,6 +80,10 @@ class Vigil:
     def has_gone(self, rank: int | None) -> bool:
         entry = None if rank is None else self._entries.get(rank)
         return entry is not None and entry.sighting.stance in (Stance.EXITED, Stance.LEFT)
+
+    def has_stuck_gpu(self, rank: int | None) -> bool:
+        entry = None if rank is None else self._entries.get(rank)
+        return entry is not None and entry.sighting.is_gpu_stuck
 
     def _still(self, since: float) -> dict[int, Sighting]:
         return {rank: it.sighting for rank, it in self._entries.items() if it.since <= since}

@@ -1,26 +1,36 @@
 """The two proofs that ranks will wait for ever. Anything less is at most a stall."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from rankwise.diagnosis import hints
+from rankwise.diagnosis.blame import blame
 from rankwise.protocol.signs import Collective, Group, Sighting, Stance
 from rankwise.protocol.verdict import Cause, Verdict
 from rankwise.text import enumerate_as
 
 _Members = dict[int, Group]
+_Calls = dict[int, Collective]  # what each rank called as the same collective of a group
+_Still = Mapping[int, Sighting]
+_GONE = (Stance.EXITED, Stance.LEFT)
+# These only move bytes, so NCCL does not mind which dtype each rank gives them.
+_COPYING = ("broadcast", "all_gather")
 
 
-def prove_deadlock(still: Mapping[int, Sighting]) -> Verdict | None:
-    """`still` has the ranks that make no progress; any other is moving."""
+def prove_deadlock(still: _Still) -> Verdict | None:
+    """`still` has the ranks that make no progress; any other is moving.
+
+    Where a rank's clean-up after an exception caused the deadlock, the verdict is that exception.
+    """
     for members in _stuck_groups(still):
         if verdict := _mismatch(members, still) or _desertion(members, still):
             return verdict
     return None
 
 
-def _stuck_groups(still: Mapping[int, Sighting]) -> Iterator[_Members]:
+def _stuck_groups(still: _Still) -> Iterator[_Members]:
+    """Those in which every member stands still, and some member waits."""
     sizes: dict[str, int] = defaultdict(int)
     groups: dict[tuple[str, str], _Members] = defaultdict(dict)
     for rank, sighting in sorted(still.items()):
@@ -30,82 +40,109 @@ def _stuck_groups(still: Mapping[int, Sighting]) -> Iterator[_Members]:
             groups[group.key, group.backend][rank] = group
     for (key, _), members in groups.items():
         seen = members.values()
-        is_sure = all(it.is_comparable and it.size == sizes[key] for it in seen)
-        if is_sure and any(it.pending for it in seen):
+        if all(group.size == sizes[key] for group in seen) and any(group.pending for group in seen):
             yield members
 
 
-def _mismatch(members: _Members, still: Mapping[int, Sighting]) -> Verdict | None:
-    calls: dict[int, dict[int, Collective]] = defaultdict(dict)
+def _mismatch(members: _Members, still: _Still) -> Verdict | None:
+    if not all(group.is_comparable for group in members.values()):
+        return None
+    calls: dict[int, _Calls] = defaultdict(dict)
     for rank, group in members.items():
         for collective in group.collectives:
             if collective.kind:
-                calls[collective.sequence][rank] = _located(collective, still[rank])
-    for sequence, made in sorted(calls.items()):
-        by_kind: dict[str | None, list[int]] = defaultdict(list)
-        for rank, collective in made.items():
-            by_kind[collective.kind].append(rank)
-        if len(by_kind) < 2 or not any(it.is_pending for it in made.values()):
-            continue
-        # NCCL's barrier is an all-reduce, so the two may meet once the last member has come.
-        group = next(iter(members.values()))
-        may_meet = group.backend == "nccl" and by_kind.keys() == {"barrier", "all_reduce"}
-        if may_meet and len(made) < group.size:
-            continue
-        few, *others = sorted(by_kind.values(), key=len)
-        odd, usual = made[few[0]], made[others[-1][0]]
-        theirs = f"{enumerate_as('rank', others[-1])} called {usual.kind}{_at(usual)}"
-        ours = f"called {odd.kind} as collective {sequence} of its group"
-        if len(few) == 1 < len(others[0]):
-            sighting = still[few[0]]
-            return Verdict(
-                Cause.DEADLOCK,
-                f"{ours}, where {theirs}",
-                rank=sighting.rank,
-                location=odd.location,
-                traceback=sighting.stack,
-            )
-        message = f"{enumerate_as('rank', few)} {ours}{_at(odd)}, where {theirs}"
-        return Verdict(Cause.DEADLOCK, message)
+                calls[collective.sequence][rank] = _located(collective, group, still[rank])
+    for _, made in sorted(calls.items()):
+        sides = _sides(made, next(iter(members.values())))
+        if len(sides) > 1 and any(call.is_pending for call in made.values()):
+            return _exception_among(made, still) or _describe_mismatch(made, sides, still)
     return None
 
 
-def _desertion(members: _Members, still: Mapping[int, Sighting]) -> Verdict | None:
-    waits = {rank: group.pending for rank, group in members.items()}
+def _sides(made: _Calls, group: Group) -> list[list[int]]:
+    """The ranks, split by calls that cannot meet each other. The smallest side comes first."""
+    # Until the last member has come, there is no telling whether NCCL lets unlike sizes finish.
+    compares_sizes = len(made) == group.size and all(call.payload for call in made.values())
+    sides: dict[object, list[int]] = defaultdict(list)
+    for rank, call in made.items():
+        kind = call.kind
+        # NCCL's barrier is an all-reduce of one number.
+        if group.backend == "nccl" and kind == "barrier":
+            kind = "all_reduce" if compares_sizes or len(made) < group.size else kind
+        size = call.payload_bytes if kind in _COPYING else call.payload
+        sides[kind, size if compares_sizes else None].append(rank)
+    return sorted(sides.values(), key=len)
+
+
+def _describe_mismatch(made: _Calls, sides: list[list[int]], still: _Still) -> Verdict:
+    few, *others = sides
+    odd, usual = made[few[0]], made[others[-1][0]]
+    odd_call, usual_call = (
+        f"{call.kind} on {call.payload}" if odd.kind == usual.kind else call.kind
+        for call in (odd, usual)
+    )
+    theirs = f"{enumerate_as('rank', others[-1])} called {usual_call}{_at(usual)}"
+    ours = f"called {odd_call} as collective {odd.sequence} of its group"
+    if len(few) == 1 < len(others[0]):
+        return Verdict(
+            Cause.DEADLOCK,
+            f"{ours}{'' if odd.location else _at(odd)}, where {theirs}",
+            rank=few[0],
+            location=odd.location,
+            traceback=still[few[0]].stack,
+        )
+    return Verdict(Cause.DEADLOCK, f"{enumerate_as('rank', few)} {ours}{_at(odd)}, where {theirs}")
+
+
+def _desertion(members: _Members, still: _Still) -> Verdict | None:
     waiting = {
-        rank: _located(it, still[rank])
-        for rank, it in waits.items()
-        if it and still[rank].stance not in _GONE
+        rank: _located(group.pending, group, still[rank])
+        for rank, group in members.items()
+        if group.pending and still[rank].stance not in _GONE
     }
     if not waiting:
         return None
-    awaited = min(waiting.values(), key=lambda it: it.sequence)
+    first = min(waiting, key=lambda rank: waiting[rank].sequence)
+    awaited = waiting[first]
     gone = [
-        still[rank]
+        rank
         for rank, group in members.items()
         if still[rank].stance in _GONE and group.last < awaited.sequence
     ]
-    if not gone or not awaited.kind:
+    # With an exception as well, the numbers may be those of coalesced calls, as DTensor makes.
+    has_sends = any(group.has_sends for group in members.values())
+    if not has_sends and (exception := _exception_among(gone, still)):
+        return exception
+    is_comparable = all(group.is_comparable for group in members.values())
+    if not (gone and is_comparable and (awaited.kind or members[first].is_connecting)):
         return None
-    verb = "exited" if gone[0].stance == Stance.EXITED else "destroyed its process group"
+    deserter = still[gone[0]]
+    verb = "exited" if deserter.stance == Stance.EXITED else "destroyed its process group"
     message = (
-        f"{verb} without entering collective {awaited.sequence} of its group, the {awaited.kind}"
-        f"{_at(awaited)} that {enumerate_as('rank', waiting)} had entered"
+        f"{verb} without entering collective {awaited.sequence} of its group, the "
+        f"{awaited.kind or 'call'}{_at(awaited)} that {enumerate_as('rank', waiting)} had entered"
     )
     hint = hints.SAME_CALLS
     if len(gone) > 1:
-        who = enumerate_as("rank", [it.rank for it in gone])
-        return Verdict(Cause.DEADLOCK, f"{who} {message}", hint=hint)
-    return Verdict(Cause.DEADLOCK, message, rank=gone[0].rank, location=gone[0].location, hint=hint)
+        return Verdict(Cause.DEADLOCK, f"{enumerate_as('rank', gone)} {message}", hint=hint)
+    return Verdict(Cause.DEADLOCK, message, rank=gone[0], location=deserter.location, hint=hint)
 
 
-_GONE = (Stance.EXITED, Stance.LEFT)
+def _exception_among(ranks: Iterable[int], still: _Still) -> Verdict | None:
+    return blame(filter(None, (still[rank].exception for rank in ranks)))
 
 
-def _located(collective: Collective, sighting: Sighting) -> Collective:
-    """Where the recorder gave no line, the one at which the rank waits has to do."""
-    return replace(collective, location=collective.location or sighting.location)
+def _located(collective: Collective, group: Group, sighting: Sighting) -> Collective:
+    """Where the recorder gave no line, the one at which a Gloo rank waits has to do.
+
+    An NCCL call returns at once, so such a rank waits at some later line.
+    """
+    if collective.location or group.backend == "nccl":
+        return collective
+    return replace(collective, location=sighting.location)
 
 
 def _at(collective: Collective) -> str:
-    return f" at {collective.location}" if collective.location else ""
+    if collective.location:
+        return f" at {collective.location}"
+    return " in backward()" if collective.is_from_backward else ""

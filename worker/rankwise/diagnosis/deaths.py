@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from rankwise.diagnosis import frames, hints
+from rankwise.diagnosis.boilerplate import condense
 from rankwise.protocol.samples import Ending
 from rankwise.protocol.verdict import MESSAGE_BYTES, OUTPUT_BYTES, TRACEBACK_BYTES, Cause, Verdict
 from rankwise.text import abridge, clip, one_line
@@ -90,9 +91,7 @@ def _from_outside(death: Death) -> tuple[Verdict, str]:
         cause, message = Cause.SIGNAL, f"killed by {_signal_name(-code)}"
     else:
         cause, message = Cause.EXIT_CODE, f"exited with code {code}"
-    clues = list(tail[-3:])
-    if code == -signal.SIGABRT:  # C++ says why, and then prints a long stack
-        clues = [line for line in tail if "what():" in line or "Watchdog caught" in line] or clues
+    clues = (_reasons_for_abort(tail) if code == -signal.SIGABRT else []) or list(tail[-3:])
     if words := _last_words(clues):
         message += LAST_OUTPUT + words
     verdict = Verdict(
@@ -105,6 +104,17 @@ def _from_outside(death: Death) -> tuple[Verdict, str]:
         traceback=abridge(dump, TRACEBACK_BYTES) or None,
     )
     return verdict, "\n".join(clues)
+
+
+def _reasons_for_abort(tail: Sequence[str]) -> list[str]:
+    """C++ says why, in the case of NCCL over several lines, and then prints a long stack."""
+    reasons = []
+    for index, line in enumerate(tail):
+        if "what():" in line or "Watchdog caught" in line:
+            following = list(tail[index + 1 : index + 4])
+            has_detail = "NCCL error" in line and "Last error:" in following[:2]
+            reasons.append(condense("\n".join([line, *(following if has_detail else ())])))
+    return reasons
 
 
 def _signal_name(number: int) -> str:

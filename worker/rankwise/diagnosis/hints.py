@@ -16,6 +16,8 @@ class Hint:
 
 HOST_MEMORY = "raise the pod's memory limit, or use fewer DataLoader workers or a smaller batch"
 SAME_CALLS = "every rank must make the same calls; for uneven inputs, use DDP's join()"
+BROKEN_GPU = "the GPU itself has failed, not your code; have the machine checked"
+STUCK_GPU = "unless a kernel of your own never ends, the GPU has failed; have the machine checked"
 _UNREACHABLE = (
     "a peer could not be reached; check network policies and the *_SOCKET_IFNAME settings"
 )
@@ -23,17 +25,18 @@ _UNREACHABLE = (
 HINTS = (
     Hint(
         r"uncorrectable (ECC|NVLink) error|cudaError(ECC|Nvlink)Uncorrectable|fallen off the bus",
-        "the GPU itself has failed, not your code; have the machine checked",
+        BROKEN_GPU,
         Cause.GPU_FAULT,
     ),
     Hint(
-        r"(CUDA|HIP) error: (an illegal (memory access|instruction)|device-side assert|misaligned)",
+        r"(CUDA|HIP)( driver)? error: "
+        r"(an illegal (memory access|instruction)|device-side assert|misaligned)",
         "a kernel failed, most often on a bad index and not on bad hardware; the line may be a "
         "later one, so run with CUDA_LAUNCH_BLOCKING=1",
     ),
     Hint(
-        r"(CUDA|HIP)( error:)? out of memory|Cuda failure .*out of memory"
-        r"|CUBLAS_STATUS_ALLOC_FAILED",
+        r"(CUDA|HIP)(( driver)? error:)? out of memory|Cuda failure .*out of memory"
+        r"|CUBLAS_STATUS_ALLOC_FAILED|Failed to CUDA [cm]alloc",
         "use a smaller batch with gradient accumulation, activation checkpointing or FSDP",
         Cause.GPU_OUT_OF_MEMORY,
     ),
@@ -50,7 +53,7 @@ HINTS = (
         "set NCCL_P2P_DISABLE=1 and NCCL_IB_DISABLE=1, or update the driver to 550.40.07 or newer",
     ),
     Hint(
-        r"Duplicate GPU detected",
+        r"Duplicate GPU detected|Multiple Ranks are using the same GPU",
         "two ranks use one GPU; call torch.cuda.set_device with LOCAL_RANK before any collective",
     ),
     Hint(
@@ -93,12 +96,14 @@ HINTS = (
     Hint(r"The client socket has (timed out|failed to connect)", _UNREACHABLE, echo=Echo.TIMED_OUT),
     Hint(
         r"gloo.*(Timed out waiting|timeout caused pair closure)|DistStoreError"
-        r"|Watchdog caught collective operation timeout|failed to pass monitoredBarrier",
+        r"|Watchdog caught collective operation timeout|failed to pass monitoredBarrier"
+        r"|retrieving ncclUniqueId.*[Tt]imeout",
         echo=Echo.TIMED_OUT,
     ),
     Hint(
         r"gloo.*(Connection (closed|reset)|Read error|Broken pipe)|DistNetworkError(?!.*listen)"
-        r"|ncclRemoteError|remote process exited|Rendezvous(Connection|Closed)Error",
+        r"|ncclRemoteError|remote process exited|Rendezvous(Connection|Closed)Error"
+        r"|retrieving ncclUniqueId|NCCL communicator was aborted",
         _UNREACHABLE,
         echo=Echo.LOST_PEER,
     ),

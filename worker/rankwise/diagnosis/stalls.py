@@ -2,12 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rankwise.diagnosis import hints
 from rankwise.protocol.signs import Sighting, Stance
-from rankwise.protocol.verdict import Cause, Verdict
-from rankwise.text import enumerate_as
+from rankwise.protocol.verdict import MESSAGE_BYTES, Cause, Verdict
+from rankwise.text import clip, enumerate_as
 
 _Still = Mapping[int, Sighting]
 _IN_A_CALL = (Stance.MEETING, Stance.CALLING, Stance.GAVE_UP)
@@ -120,6 +120,8 @@ def _odd_ones(still: _Still, ranks: set[int]) -> set[int]:
 
 
 def _verdict(still: _Still, roots: Collection[int], waiters: Collection[int]) -> Verdict:
+    roots = roots or _odd_waiter(still, waiters)
+    waiters = set(waiters) - set(roots)
     waiting = f"{enumerate_as('rank', waiters)} waited{_place(still, waiters)}"
     if not roots:
         return Verdict(Cause.HANG, f"{waiting}, with no other rank to wait for")
@@ -131,6 +133,11 @@ def _verdict(still: _Still, roots: Collection[int], waiters: Collection[int]) ->
     hint = hints.look_up(first.stack or "").text if first.stance == Stance.LOCKED else None
     if first.stance in _GONE and not _with(still, Stance.MEETING):
         hint = hints.SAME_CALLS
+    if len(roots) == 1 and first.is_gpu_stuck:
+        doing, hint = "got no answer from its GPU", hints.STUCK_GPU
+    elif len(roots) == 1 and (error := first.exception):
+        doing = f"blocked in its clean-up after {clip(error.message, MESSAGE_BYTES // 2)}"
+        first, hint = replace(first, location=error.location, stack=error.traceback), error.hint
     if len(roots) > 1:
         message = f"{enumerate_as('rank', roots)} {doing}{_place(still, roots)}{suffix}"
         return Verdict(Cause.HANG, message, hint=hint, traceback=first.stack)
@@ -142,6 +149,13 @@ def _verdict(still: _Still, roots: Collection[int], waiters: Collection[int]) ->
         hint=hint,
         traceback=first.stack,
     )
+
+
+def _odd_waiter(still: _Still, waiters: Collection[int]) -> list[int]:
+    """Among ranks that all wait for each other, the only one with a reason of its own, if any."""
+    stuck = [rank for rank in waiters if still[rank].is_gpu_stuck]
+    failed = [rank for rank in waiters if still[rank].exception]
+    return next((ranks for ranks in (stuck, failed) if len(ranks) == 1), [])
 
 
 def _place(still: _Still, ranks: Collection[int]) -> str:

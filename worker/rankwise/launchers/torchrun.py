@@ -19,8 +19,9 @@ IGNORED = (
     *("standalone", "rdzv-backend", "rdzv-conf", "local-addr", "monitor-interval", "start-method"),
     *("log-dir", "redirects", "tee", "logs-specs", "event-log-handler", "shutdown-timeout"),
     *("duplicate-stdout-filters", "duplicate-stderr-filters", "signals-to-handle"),
+    "log-line-prefix-template",
 )
-REFUSED = ("numa-binding", "virtual-local-rank")
+REFUSED = ("numa-binding", "virtual-local-rank", "print-completion")
 _SWITCHES = ("standalone", "module", "no-python", "run-path", "virtual-local-rank")
 _SHORT = {"m": "module", "r": "redirects", "t": "tee"}
 _WAY_OUT = "remove it, or set launch: PerNode to run torchrun itself"

@@ -15,7 +15,7 @@ _FIELDS = "index,uuid,name,driver_version,ecc.errors.uncorrected.volatile.total,
 _GKE_FOLDER = "/usr/local/nvidia/bin"
 # These prove that a GPU is not there. Any other complaint may be nvidia-smi's own trouble.
 _ABSENCE = re.compile(
-    "No devices were found|Unable to determine the device handle|GPU is lost"
+    "No devices were found|Unable to determine the device handle|GPU is lost|GPU requires reset"
     "|couldn't communicate with the NVIDIA driver"
 )
 
@@ -37,6 +37,7 @@ class Gpu:
 class Inventory:
     gpus: tuple[Gpu, ...] | None = None  # None if there is no telling
     complaint: str | None = None  # None if all is well, or there is no nvidia-smi
+    has_answered: bool = False  # nvidia-smi ran to its end, even if only to complain
 
     @property
     def is_countable(self) -> bool:
@@ -69,15 +70,17 @@ def parse_inventory(output: str) -> Inventory:
     gpus, others = [], []
     for line in filter(str.strip, output.splitlines()):
         match [field.strip() for field in line.split(",")]:
-            case [index, uuid, name, driver, errors, mig] if index.isdecimal() and uuid[:1] != "[":
+            case [index, uuid, name, driver, errors, mig] if (
+                index.isdecimal() and uuid[:1] != "[" and not _ABSENCE.search(line)
+            ):
                 count = int(errors) if errors.isdecimal() else 0
                 gpus.append(Gpu(int(index), uuid, name, driver, count, mig == "Enabled"))
             case _:
                 others.append(line.strip())
     complaint = " ".join(others) or None
     if gpus or _ABSENCE.search(output):
-        return Inventory(tuple(gpus), complaint)
-    return Inventory(complaint=complaint or "it printed nothing")
+        return Inventory(tuple(gpus), complaint, has_answered=True)
+    return Inventory(complaint=complaint or "it printed nothing", has_answered=True)
 
 
 def visible(gpus: Sequence[Gpu], env: Mapping[str, str]) -> list[Gpu]:

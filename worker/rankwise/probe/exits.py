@@ -13,7 +13,8 @@ from dataclasses import replace
 from typing import Any
 
 from rankwise.diagnosis import frames
-from rankwise.probe.stack import main_stack
+from rankwise.diagnosis.boilerplate import condense
+from rankwise.probe.stack import main_exception, main_stack
 from rankwise.protocol.samples import Ending
 from rankwise.protocol.verdict import TRACEBACK_BYTES
 from rankwise.text import abridge, clip
@@ -27,6 +28,7 @@ class Exits:
         self._folder = folder
         self._uncaught: Ending | None = None
         self._asked: Ending | None = None  # which the script may still catch
+        self._handled = (0, 0)  # the id of the exception being handled, and the step count then
 
     def install(self, on_uncaught: Callable[[], None], on_goodbye: Callable[[bool], None]) -> None:
         """`on_goodbye` is told whether the process is in a hurry."""
@@ -57,9 +59,24 @@ class Exits:
             self._uncaught = replace(self._describe(error, code=1), is_uncaught=True)
         return self._uncaught or (self._asked if is_goodbye else None)
 
+    def handling(self, beats: int, is_waiting: bool) -> Ending | None:
+        """The exception that a script is cleaning up after, while that waits for its peers.
+
+        Asked on every sample, to rule out a script that goes on training inside an `except` block.
+        """
+        error = main_exception()
+        if id(error) != self._handled[0]:
+            self._handled = id(error), beats
+        if error is None or not is_waiting or beats != self._handled[1]:
+            return None
+        if not isinstance(error, SystemExit):
+            return replace(self._describe(error, code=1), is_uncaught=True)
+        if not (code := _exit_code(error.code)):
+            return None
+        return self._asked if self._asked and self._asked.code == code else Ending(code)
+
     def _note_exit(self, status: object) -> None:
-        code = status % 256 if isinstance(status, int) else int(status is not None)
-        error = sys.exc_info()[1]
+        code, error = _exit_code(status), sys.exc_info()[1]
         if code and isinstance(error, Exception):
             self._asked = self._describe(error, code)
         else:
@@ -91,6 +108,10 @@ def preceded(function: Callable[..., Any], hook: Callable[..., object]) -> Any:
     return hooked
 
 
+def _exit_code(status: object) -> int:
+    return status % 256 if isinstance(status, int) else int(status is not None)
+
+
 _SCRIPT = ("<module>", "_run_module_as_main")
 
 
@@ -118,4 +139,4 @@ def _summary(error: BaseException) -> str:
     if "\nOriginal Traceback" in text:
         quoted = text.rpartition('\n  File "')[2].splitlines()[1:]
         text = "\n".join(line for line in quoted if not line.startswith("  ")) or text
-    return clip(text.strip(), _ERROR_BYTES)
+    return clip(condense(text).strip(), _ERROR_BYTES)

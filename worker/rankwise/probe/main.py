@@ -11,18 +11,19 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from types import ModuleType
-from typing import Any
 
 from rankwise.library.imports import after_import
 from rankwise.library.topology import whole_number
+from rankwise.probe.blocking import BlockingTest
 from rankwise.probe.exits import preceded
+from rankwise.probe.groups import C10D, world
 from rankwise.probe.line import Line
-from rankwise.probe.recorder import C10D
 from rankwise.probe.sampler import Sampler
 from rankwise.probe.steps import STEPS
-from rankwise.probe.store import await_store
+from rankwise.probe.store import Rendezvous
+from rankwise.protocol import samples
 from rankwise.protocol.recipes import Recipe
-from rankwise.protocol.samples import GLIMPSE, RECIPE, SAMPLE_SECONDS, SURVEY, Hello
+from rankwise.protocol.samples import SAMPLE_SECONDS, Hello
 from rankwise.startup import PROBED
 
 _LOCK_SECONDS = 2.0
@@ -38,6 +39,7 @@ class Probe:
         self.recipe: Callable[[], Recipe] | None = None
         self._port, self._secret, self._folder = 0, "", os.getcwd()
         self._sampler = sampler = Sampler(self._folder)
+        self._blocking, self._rendezvous = BlockingTest(), Rendezvous()
         self._lock = threading.Lock()
         self._rank: int | None = None
         self._lines: list[Line] = []
@@ -45,15 +47,16 @@ class Probe:
         self._thread = 0
         sampler.exits.install(self._send, self._say_goodbye)
         for module, hook in {
-            "torch": lambda _: STEPS.hook_into(sys.modules["torch.optim.optimizer"]),
+            "torch": self._hook_into_torch,
             "torch.cuda.graphs": sampler.recorder.guard_captures,
-            "torch.distributed.rendezvous": _hook_into_rendezvous,
+            "torch.distributed.rendezvous": self._rendezvous.hook_into,
             C10D: self._hook_into_c10d,
         }.items():
             after_import(module, preceded(lambda _: None, hook))
 
     def start(self, port: str, secret: str) -> None:
         self._port, self._secret = int(port), secret
+        self._rendezvous.port = os.environ.get("MASTER_PORT")
         # With RANK alone this may be a launcher, to which Kubeflow's convention gives that.
         if {"RANK", "LOCAL_RANK"} <= os.environ.keys() and "multiprocessing." not in " ".join(
             sys.orig_argv[:6]
@@ -98,8 +101,8 @@ class Probe:
 
     def _wake(self) -> bool:
         with self._lock:
-            if self._rank is None and (world := self._sampler.recorder.world()) and world[1] > 1:
-                self._connect(*world)
+            if self._rank is None and (place := world()) and place[1] > 1:
+                self._connect(*place)
         return self._rank is not None
 
     def _send(self, requests: bytes = b"", goodbye: bool = False) -> None:
@@ -108,13 +111,20 @@ class Probe:
             return
         try:
             if self._rank is not None and (goodbye or not self._is_over):
-                sample = self._sampler.sample(self._rank, SURVEY in requests, goodbye)
-                recipe = self.recipe() if RECIPE in requests and self.recipe else None
-                if GLIMPSE in requests:
-                    sample = replace(sample, glimpse=self._sampler.glimpse(self._rank))
-                self._lines[0].send(replace(sample, thread=self._thread, recipe=recipe))
+                self._lines[0].send(self._answer(self._rank, requests, goodbye))
         finally:
             self._lock.release()
+
+    def _answer(self, rank: int, requests: bytes, goodbye: bool) -> samples.Sample:
+        sample = self._sampler.sample(rank, requests, goodbye)
+        if samples.RECIPE in requests and self.recipe:
+            sample = replace(sample, recipe=self.recipe())
+        if samples.GLIMPSE in requests:
+            sample = replace(sample, glimpse=self._sampler.glimpse(rank))
+        if samples.TEST_BLOCKED in requests:
+            is_blocked = self._blocking.is_blocked(sample.awaits_gpu, sample.sighting.marks)
+            sample = replace(sample, is_blocked=is_blocked)
+        return replace(sample, thread=self._thread)
 
     def _say_goodbye(self, is_hurried: bool) -> None:
         self._send(goodbye=True)
@@ -122,16 +132,22 @@ class Probe:
             self._sampler.read_last_collectives(0 if is_hurried else _WATCHDOG_SECONDS)
             self._send(goodbye=True)
 
+    def _hook_into_torch(self, torch: ModuleType) -> None:
+        STEPS.hook_into(sys.modules["torch.optim.optimizer"])
+        self._rendezvous.prepare_host(torch)
+
     def _hook_into_c10d(self, c10d: ModuleType) -> None:
         def before_destroying(group: object = None) -> None:
             if group is None or group is c10d.GroupMember.WORLD:
                 self._sampler.note_leaving()
             else:
-                self._sampler.recorder.reused_names.add(c10d._world.pg_names[group])
+                self._sampler.recorder.memberships.reused_names.add(c10d._world.pg_names[group])
 
         def before_meeting(*_: object, **__: object) -> None:
             self.before_meeting()
-            self._sampler.recorder.begin_anew()
+            self._sampler.note_joining()
+            if c10d.is_nccl_available():
+                self._blocking.install()
 
         hooks: dict[str, Callable[..., None]] = {
             "init_process_group": before_meeting,
@@ -146,7 +162,7 @@ class Probe:
     def _after_fork(self) -> None:
         self._lock = threading.Lock()
         self._hang_up()
-        if self._rank is None and not self._sampler.recorder.world():  # or it is a rank's helper
+        if self._rank is None and not world():  # or it is a rank's helper
             self._start_thread()
 
     def _hang_up(self) -> None:
@@ -157,7 +173,3 @@ class Probe:
                 faulthandler.disable()
             for line in lines:
                 line.close()
-
-
-def _hook_into_rendezvous(module: Any) -> None:
-    module._create_c10d_store = preceded(module._create_c10d_store, await_store)

@@ -1,6 +1,7 @@
 """Reads PyTorch's flight recorder. All of it is private, so whatever is missing is done without."""
 
 import collections
+import contextlib
 import functools
 import json
 import os
@@ -12,93 +13,84 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from rankwise.diagnosis import frames
-from rankwise.diagnosis.frames import Frame
+from rankwise.probe import entries, gpu
+from rankwise.probe.entries import Entry
+from rankwise.probe.groups import C10D, Membership, Memberships, world
 from rankwise.protocol.signs import Collective, Group
 
-C10D = "torch.distributed.distributed_c10d"
-MAX_GROUPS = 32
-_KEPT = 4  # collectives on each side of the first that is pending
 _DUMPS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
-# The forms of one collective have one name. Sends and coalesced calls have none.
-_KIND = re.compile(
-    r"\w+:_?(?:all_reduce_(?=barrier))?"
-    r"(all_reduce|all_gather|all_to_all|reduce_scatter|barrier|broadcast|reduce|gather|scatter)"
-    r"(?:_base|v)?"
-)
-
-_Entry = dict[str, Any]
 
 
 class Recorder:
+    """The counters and the latest collectives of this rank's groups, for each backend."""
+
     def __init__(self, folder: str) -> None:
-        self.memberships: dict[str, tuple[str, int]] = {}  # each group's key and size, by name
-        self.reused_names: set[str] = set()  # of destroyed groups, which a new one may take
+        self.memberships = Memberships()
         self._folder = folder
         self._former: set[tuple[str, int]] = set()  # an earlier world's groups, by backend and id
         self._capture = threading.Lock()
         self._captures_begun = self._captures_ended = 0
 
-    def world(self) -> tuple[int, int] | None:
-        """This process's rank and the world's size, while it has a process group."""
-        c10d = sys.modules.get(C10D)
-        group = getattr(getattr(c10d, "_world", None), "default_pg", None)
-        return None if group is None else (group.rank(), group.size())
-
     def begin_anew(self) -> None:
         """A second world's groups have the first one's names, and count from 1 again."""
-        if not self.world():
-            self.memberships, self.reused_names = {}, set()
-            self._former = {(backend, int(it)) for backend in _DUMPS for it in _statuses(backend)}
+        self.memberships.begin_new_world()
+        self._former = {(backend, int(id_)) for backend in _DUMPS for id_ in _statuses(backend)}
 
-    def sees_everything(self, counts: dict[str, list[tuple[int, int]]]) -> bool:
-        """Whether a collective would show in these counts."""
-        if counts:
-            return all(enqueued >= 0 for groups in counts.values() for enqueued, _ in groups)
-        sizes = map(os.environ.get, ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"))
-        backend = sys.modules[C10D].get_backend() if self.world() else ""
-        is_recorded = re.search("gloo|nccl|undefined", backend)
-        return bool(is_recorded and _function("_dump_fr_trace") and "0" not in sizes)
-
-    def note_memberships(self) -> None:
-        """They are kept once the groups are destroyed, since peers may still be waiting."""
-        if self.world():
-            world = sys.modules[C10D]._world
-            ranks = dict(world.pg_group_ranks)
-            groups = [(name, tuple(ranks.get(it, ()))) for it, name in dict(world.pg_names).items()]
-            # Disjoint groups can share a name.
-            self.memberships = {
-                name: (f"{name[:16]}/{hash(members):x}", len(members))
-                for name, members in groups[:MAX_GROUPS]
-            }
+    def sees_everything(self) -> bool:
+        """Whether a collective would show in the counts."""
+        if self.memberships.uses_nccl:
+            return _is_enabled("nccl") and _has_watchdog()
+        backend = sys.modules[C10D].get_backend() if world() else ""
+        return bool(re.search("gloo|undefined", backend)) and _is_enabled("gloo")
 
     def counts(self) -> dict[str, list[tuple[int, int]]]:
-        """Each group's latest enqueued and completed collective, by backend. It touches no GPU."""
+        """Each group's latest enqueued and completed collective, by backend. It touches no GPU.
+
+        Both numbers start at -1. One that waits in communicator set-up counts as enqueued.
+        """
         found = {
             backend: [
-                (int(it["last_enqueued_collective"]), int(it["last_completed_collective"]))
-                for it in _statuses(backend).values()
+                (int(status["last_enqueued_collective"]), int(status["last_completed_collective"]))
+                for status in _statuses(backend).values()
             ]
             for backend in _DUMPS
         }
+        found["nccl"] += [(1, -1)] * len(self._connecting())
         return {backend: groups for backend, groups in found.items() if groups}
 
-    def groups(self, backend: str, with_lines: bool, has_failed: bool) -> list[Group]:
-        """Takes some 60 ms. `has_failed` says that the latest collective may not have completed."""
-        # To name lines PyTorch would first import its compiler, which takes seconds.
-        entries = self._entries(backend, with_lines and "torch._inductor" in sys.modules)
-        if entries and has_failed:
-            entries[-1]["retired"] = False
-        by_name: dict[str, list[_Entry]] = collections.defaultdict(list)
-        for entry in entries:
+    def groups(
+        self, backend: str, with_lines: bool, has_failed: bool, location: str | None = None
+    ) -> list[Group]:
+        """Takes some 60 ms. `has_failed` says that the latest collective may not have completed.
+
+        `location` is where the script is, and so where a call that waits in set-up was made.
+        """
+        if (recorded := self._entries(backend, with_lines)) is None:
+            return []
+        if recorded and has_failed:
+            recorded[-1]["retired"] = False
+        by_name: dict[str, list[Entry]] = collections.defaultdict(list)
+        for entry in recorded:
             if (backend, entry["pg_id"]) not in self._former:
                 by_name[entry["process_group"][0]].append(entry)
-        is_whole = bool(entries) and entries[0]["record_id"] == 0
-        return [
-            self._group(backend, key, size, by_name[name])
-            for name, (key, size) in self.memberships.items()
-            if (by_name[name] or is_whole) and name not in self.reused_names
-        ]
+        is_whole = bool(recorded) and recorded[0]["record_id"] == 0
+        is_nccl, found = backend == "nccl", []
+        connecting = self._connecting() if is_nccl else []
+        for name, member in self.memberships.by_name.items():
+            if name in self.memberships.reused_names:
+                continue
+            is_unused = is_nccl and member.nccl_id is not None and not member.nccl_calls
+            if member in connecting and not by_name[name]:
+                first = Collective(1, is_pending=True, location=location)
+                found.append(
+                    Group(member.key, backend, member.size, True, (first,), is_connecting=True)
+                )
+            elif by_name[name] or is_whole or is_unused:
+                has_captured = self._captures_begun > 0
+                found.append(
+                    entries.summarise(backend, member, by_name[name], has_captured, self._folder)
+                )
+        return found
 
     def guard_captures(self, graphs: ModuleType) -> None:
         """Reading NCCL's entries queries CUDA events, which would ruin a graph's capture."""
@@ -120,56 +112,60 @@ class Recorder:
 
         graph.capture_begin, graph.capture_end = capture_begin, capture_end
 
-    def _entries(self, backend: str, with_lines: bool) -> list[_Entry]:
+    def _connecting(self) -> list[Membership]:
+        """The NCCL groups whose first collective has been called, but is not recorded yet."""
+        started = [member for member in self.memberships.by_name.values() if member.nccl_calls == 1]
+        # A collective in a graph's capture is counted too, and never recorded.
+        if not started or self._captures_begun or not _is_enabled("nccl") or not world():
+            return []
+        statuses = _statuses("nccl")
+        return [member for member in started if str(member.nccl_id) not in statuses]
+
+    def _entries(self, backend: str, with_lines: bool) -> list[Entry] | None:
+        """None if they cannot be read safely."""
         dump = _function(_DUMPS[backend])
         if backend == "nccl":
-            # Without a watchdog nothing is counted or retired, and the events may be gone.
-            if any(enqueued < 0 for enqueued, _ in self.counts()[backend]):
-                return []
-            _use_the_ranks_gpu()
-        with self._capture:
+            if not _has_watchdog():  # nothing is retired then, and the entries' events may be gone
+                return None
+            gpu.select_for_this_thread()
+        with self._capture, _without_compiler() if with_lines else contextlib.nullcontext():
             if not dump or (backend == "nccl" and self._captures_begun > self._captures_ended):
-                return []
+                return None
             data = dump(True, with_lines, False)
         return list(pickle.loads(data).get("entries", []))  # this process has just written it
-
-    def _group(self, backend: str, key: str, size: int, entries: list[_Entry]) -> Group:
-        # Gloo matches calls by these very numbers. NCCL's are only a count, which sends, coalescing
-        # and graphs can advance on some ranks alone.
-        is_comparable = backend == "gloo" or not (
-            self._captures_begun
-            or any(it["is_p2p"] or it["op_id"] != it["collective_seq_id"] for it in entries)
-        )
-        pending = next((at for at, it in enumerate(entries) if not it["retired"]), len(entries))
-        kept = entries[max(0, pending - _KEPT) : pending + _KEPT] + entries[pending + _KEPT :][-1:]
-        return Group(key, backend, size, is_comparable, tuple(self._collectives(kept)))
-
-    def _collectives(self, entries: list[_Entry]) -> Iterator[Collective]:
-        for entry in entries:
-            kind = _KIND.fullmatch(entry["profiling_name"])
-            stack = [
-                Frame(it["filename"], it["line"], it["name"]) for it in entry.get("frames", [])
-            ]
-            yield Collective(
-                entry["collective_seq_id"],
-                kind and kind[1],
-                not entry["retired"],
-                frames.own_line([it for it in stack[::-1] if it.line], self._folder),
-            )
 
 
 def _function(name: str) -> Callable[..., bytes] | None:
     return getattr(sys.modules.get("torch._C._distributed_c10d"), name, None)
 
 
-def _statuses(backend: str) -> dict[str, _Entry]:
+def _statuses(backend: str) -> dict[str, dict[str, str]]:
     dump = _function(f"{_DUMPS[backend]}_json")
     return dict(json.loads(dump(False)).get("pg_status", {})) if dump else {}
 
 
-def _use_the_ranks_gpu() -> None:
-    """A CUDA call from a thread with no device of its own would make a context on GPU 0."""
-    cuda, core = sys.modules["torch.cuda"], sys.modules["torch._C"]
-    if threading.get_ident() != threading.main_thread().ident and cuda.is_initialized():
-        used = [it for it in range(cuda.device_count()) if core._cuda_hasPrimaryContext(it)]
-        cuda.set_device(used[-1])
+def _is_enabled(backend: str) -> bool:
+    sizes = map(os.environ.get, ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"))
+    return bool(_function(f"{_DUMPS[backend]}_json")) and "0" not in sizes
+
+
+def _has_watchdog() -> bool:
+    """PyTorch starts none in blocking-wait mode."""
+    names = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
+    return all(os.environ.get(name, "0").lower().startswith(("0", "n", "f")) for name in names)
+
+
+@contextlib.contextmanager
+def _without_compiler() -> Iterator[None]:
+    """Keeps PyTorch from importing its compiler in order to name lines, which takes seconds.
+
+    Lines are read only once the attempt has failed, so no healthy script can notice.
+    """
+    members = vars(sys.modules["torch"])
+    placeholder = ModuleType("torch._inductor")
+    members.setdefault("_inductor", placeholder)
+    try:
+        yield
+    finally:
+        if members["_inductor"] is placeholder:
+            del members["_inductor"]

@@ -1,21 +1,42 @@
-"""The main thread's stack, as seen from any thread."""
+"""The main thread's stack and the exception that it is handling, as seen from any thread."""
 
 import gc
 import sys
 import threading
+from collections.abc import Callable, Mapping
+from types import FrameType
+from typing import Any
 
 from rankwise.diagnosis import frames
 from rankwise.diagnosis.frames import Frame
 
 
 def main_stack() -> list[Frame]:
+    return frames.walk(main_frame())
+
+
+def main_frame() -> FrameType | None:
+    innermost: FrameType | None = _of_main_thread(sys._current_frames)
+    return innermost
+
+
+def main_exception() -> BaseException | None:
+    """The exception whose `except` block, `finally` block or `__exit__` is running.
+
+    Do not keep it: it holds the script's frames, and so their tensors.
+    """
+    found = _of_main_thread(sys._current_exceptions)
+    error = found[1] if isinstance(found, tuple) else found  # a tuple before Python 3.12
+    return error if isinstance(error, BaseException) else None
+
+
+def _of_main_thread(by_thread: Callable[[], Mapping[int, Any]]) -> Any:
     # Before Python 3.12, a collection that starts inside this call can deadlock the interpreter.
     must_pause = sys.version_info < (3, 12) and gc.isenabled()
     if must_pause:
         gc.disable()
     try:
-        innermost = sys._current_frames().get(threading.main_thread().ident or 0)
+        return by_thread().get(threading.main_thread().ident or 0)
     finally:
         if must_pause:
             gc.enable()
-    return frames.walk(innermost)

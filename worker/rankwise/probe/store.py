@@ -1,22 +1,97 @@
-"""Keeps a rank from dialling PyTorch's store before it listens, which costs up to a second."""
+"""How a rank reaches PyTorch's store, the key-value server through which ranks find each other."""
 
 import contextlib
+import functools
+import os
 import socket
+import sys
 import time
 from datetime import timedelta
+from types import ModuleType
+from typing import Any
+
+from rankwise.library.topology import whole_number
+from rankwise.probe.store_host import Request, StoreHost
 
 _POLL_SECONDS = 0.005
 _DIALS_PER_SECOND = 5000  # by all of a large job's ranks together
 _MAX_SECONDS = 10.0  # after this, PyTorch's own backoff hardly matters
 
 
-def await_store(
-    host: str, port: int, rank: int, world_size: int, timeout: timedelta, *_: object, **__: object
-) -> None:
-    """It takes the arguments of PyTorch's `_create_c10d_store`."""
+class Rendezvous:
+    """Wraps the function in which PyTorch creates its store, for `env://` and `tcp://` alike.
+
+    Rank 0 would serve the store itself, and take it along when it exits. On the job's own port a
+    separate process serves it instead, until the attempt ends. Any other port is left to PyTorch.
+    """
+
+    def __init__(self) -> None:
+        self.port: str | None = None  # MASTER_PORT, before the script can change it
+        self._host: StoreHost | None = None
+
+    def prepare_host(self, torch: ModuleType) -> None:
+        """Called as soon as PyTorch has been imported."""
+        env = os.environ
+        has_peers = (whole_number(env, "WORLD_SIZE") or 1) > 1
+        if env.get("RANK") == "0" and has_peers and _is_hosted_by_rank_0():
+            self._host = StoreHost(torch.distributed)
+
+    def hook_into(self, module: Any) -> None:
+        create = module._create_c10d_store
+
+        @functools.wraps(create)
+        def create_store(*args: Any, **options: Any) -> Any:
+            if len(args) < 5:  # PyTorch itself passes these by position
+                return create(*args, **options)
+            host, port, rank, world_size, timeout = args[:5]
+            if rank != 0:
+                _await_store(host, port, world_size, timeout)
+            if str(port) != self.port or world_size < 2 or not _is_hosted_by_rank_0():
+                return create(*args, **options)
+            use_libuv = options.get("use_libuv", all(args[5:6]))
+            request = Request(host, port, world_size, timeout.total_seconds(), use_libuv)
+            if rank == 0 and self._have_served(request):
+                store = module.TCPStore(host, port, None, False, timeout)
+            else:
+                store = create(*args, **options)
+            return _for_this_world(store, rank, world_size)
+
+        module._create_c10d_store = create_store
+
+    def _have_served(self, request: Request) -> bool:
+        """Whether the store is served for rank 0, since an earlier world or from now on."""
+        with contextlib.suppress(OSError):
+            if _listens(request.host, request.port):
+                return True
+        return self._host is not None and self._host.serve(request)
+
+
+def _is_hosted_by_rank_0() -> bool:
+    """Under `launch: PerNode`, torchrun's own agent serves the store."""
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "False"
+
+
+def _for_this_world(store: Any, rank: int, world_size: int) -> Any:
+    """A rank that joins again, in this program or its next, must not find the earlier keys."""
+    times = store.add(f"rankwise/joins/{world_size}/{rank}", 1)
+    first_size = store.compare_set("rankwise/first-world", "", str(world_size)).decode()
+    if (times, first_size) == (1, str(world_size)):
+        return store  # as a rank without a probe sees it
+    prefix = f"rankwise/world/{world_size}/{times}"
+    return sys.modules["torch.distributed"].PrefixStore(prefix, store)
+
+
+def _await_store(host: str, port: int, world_size: int, timeout: timedelta) -> None:
+    """If PyTorch dialled the store before it listens, its backoff would cost up to a second."""
     deadline = time.monotonic() + min(_MAX_SECONDS, timeout.total_seconds() / 10)
-    while rank != 0 and time.monotonic() < deadline:
-        with contextlib.suppress(ConnectionRefusedError):
-            socket.create_connection((host, port), timeout=1).close()
-            return
-        time.sleep(max(_POLL_SECONDS, world_size / _DIALS_PER_SECOND))
+    with contextlib.suppress(Exception):  # PyTorch itself says what is wrong with the address
+        while time.monotonic() < deadline and not _listens(host, port):
+            time.sleep(max(_POLL_SECONDS, world_size / _DIALS_PER_SECOND))
+
+
+def _listens(host: str, port: int) -> bool:
+    try:
+        socket.create_connection((host, port), timeout=1).close()
+    except ConnectionRefusedError:
+        return False
+    return True

@@ -54,7 +54,7 @@ class Predecessor:
 
 @dataclass(frozen=True)
 class Store:
-    """Where rank 0 hosts PyTorch's store. Without a host, agents use the coordinator's."""
+    """Where node 0 hosts PyTorch's store. Without a host, agents use the coordinator's."""
 
     port: int
     host: str | None = None
@@ -82,6 +82,7 @@ class NodeState:
     settled: Inquest | None = None  # the inquest to which it has nothing to add
     exit_codes: tuple[int, ...] = ()  # of the ranks that failed by themselves
     is_warm: bool = False  # all of its ranks started from standbys
+    is_blocked: bool = False  # its ranks were told to stop, and all that are left wait in NCCL
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,8 @@ class Order:
     resumes: bool = False  # the command gets `resumeArgs`
     warm_restart: bool = True
     ousted: str | None = None  # the agent, by its instance, that is to leave its machine
+    is_urgent: bool = False  # report waiting ranks at once, since one is handling an exception
+    kills_blocked: bool = False  # every rank that is left is blocked, so the grace is of no use
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,8 @@ class Import:
     members: tuple[str, ...] = ()  # after `from name import`
     is_late: bool = False  # the rank had met its peers, so could no longer start over by itself
     had_gpu: bool = False  # there was a GPU context by its end, so it may be what made one
+    # The shared libraries that it loaded. Known only if there was a context before it began.
+    native: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from rankwise.protocol.signs import Pulse, Sighting
 SAMPLE_SECONDS = 0.5
 # The agent's requests, of one byte each.
 SAMPLE_NOW, SURVEY, RECIPE, GLIMPSE = b".", b"?", b"i", b"g"
+READ_EARLY = b"!"  # read the latest collectives without waiting for STILL_SECONDS
+TEST_BLOCKED = b"b"  # say whether the script is blocked where no signal handler can run
 
 
 @dataclass(frozen=True)
@@ -44,3 +46,5 @@ class Sample:
     is_goodbye: bool = False  # the script and its exit handlers are over
     recipe: Recipe | None = None  # on request
     glimpse: Sighting | None = None  # on request: where it is, even while it takes steps
+    handling: Ending | None = None  # the exception in whose handler it waits for its peers
+    is_blocked: bool = False  # on request

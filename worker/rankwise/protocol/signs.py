@@ -3,11 +3,14 @@
 from dataclasses import dataclass, field
 
 from rankwise.protocol.codec import Word
+from rankwise.protocol.verdict import Verdict
 
 MAX_METRICS = 16
 METRIC_NAME_BYTES = 40
 # A rank that has gone this long without a step or a collective is worth a closer look.
 STILL_SECONDS = 3.0
+# The same, while some rank's clean-up after an exception is waiting for its peers.
+URGENT_STILL_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Stance(Word):
     CALLING = "Calling"  # in another call that needs its peers
     EXCHANGING = "Exchanging"  # in a call whose progress is not recorded, such as Gloo's send
     GAVE_UP = "GaveUp"  # failed because a peer went away or never came
-    LEFT = "Left"  # has destroyed its process group
+    LEFT = "Left"  # has destroyed its process group, or has nothing left to do but that
     EXITED = "Exited"
 
 
@@ -53,7 +56,10 @@ class Collective:
     sequence: int
     kind: str | None = None  # None for one that cannot be compared with a peer's
     is_pending: bool = False
-    location: str | None = None
+    location: str | None = None  # of the call
+    is_from_backward: bool = False  # called by the autograd engine's thread, so at no line
+    payload: str | None = None  # such as "72 x float32", for a kind in which it must be equal
+    payload_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,8 @@ class Group:
     size: int
     is_comparable: bool  # whether its sequence numbers are sure to mean the same to its peers
     collectives: tuple[Collective, ...]
+    has_sends: bool = False  # it has been used for sends or receives too
+    is_connecting: bool = False  # its first collective waits in NCCL's communicator set-up
 
     @property
     def pending(self) -> Collective | None:
@@ -88,6 +96,9 @@ class Sighting:
     attempt: int = 0
     marks: str = ""  # change whenever it makes progress
     still: float = field(default=0.0, compare=False)  # for how many seconds
+    # The exception that it is handling while it waits for its peers, as in a `finally` block.
+    exception: Verdict | None = None
+    is_gpu_stuck: bool = False  # tested only once the attempt has failed
 
     @property
     def apparent_stance(self) -> Stance:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from rankwise.machine.memory import private_memory
 from rankwise.protocol import codec
 from rankwise.protocol.recipes import Import, Recipe
-from rankwise.warm import origins, surroundings
+from rankwise.warm import native, origins, surroundings
 
 _RECIPE_BYTES = 400 * 1024  # so that it fits in a probe's sample
 _TIME_BYTES = 24
@@ -29,6 +29,7 @@ class Recording:
         self._used: set[str] = set()
         self._sources: dict[str, int] = {}
         self._open_files: set[str] = set()
+        self._mapped: set[str] | None = None  # shared libraries, before an import that follows CUDA
         self._is_inside = self._is_late = self._is_over = False
         self._ends: str | None = None
         sys.meta_path.insert(0, self)
@@ -77,6 +78,7 @@ class Recording:
             is_late=is_late,
         )
         self._open_files = surroundings.files_being_written()
+        self._mapped = native.mapped_libraries() if surroundings.has_gpu_context() else None
         # A module's lock lives exactly as long as its import. Nothing public tells of the end.
         lock = importlib._bootstrap._get_module_lock(name)  # type: ignore[attr-defined]
         weakref.finalize(lock, self._end, entry, private_memory(os.getpid())).atexit = False
@@ -90,6 +92,8 @@ class Recording:
         self._is_inside = False
 
     def _keep(self, entry: Import, size: int) -> None:
+        if self._mapped is not None:
+            entry = replace(entry, native=tuple(sorted(native.mapped_libraries() - self._mapped)))
         self._room -= len(codec.dumps(entry))
         # autoInit sets a rank up inside the import of its framework, which does neither itself.
         is_framework = entry.name in ("torch", "jax")

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from rankwise.protocol.recipes import Cue, Import, Notice
 from rankwise.startup import AUTO_INIT
-from rankwise.warm import preamble, surroundings
+from rankwise.warm import native, preamble, surroundings
 from rankwise.warm.gate import Gate, Loaded
 from rankwise.warm.tripwires import Tripwires
 from rankwise.warm.wire import Wire
@@ -64,21 +64,37 @@ class Standby:
             imports = preamble.first_imports(*script)
         for entry in imports:
             self._listen(0)
-            if self._env is not None or entry.name in cue.barred:
+            if self._env is not None:
                 return
-            package = entry.name.partition(".")[0]
-            if not entry.had_gpu or package in sys.modules or package in sys.stdlib_module_names:
+            if entry.had_gpu and not self._is_sure_to_leave_gpu_alone(entry, cue.barred):
+                self._first_skipped = self._first_skipped or entry.name
+            elif entry.name in cue.barred:
+                return
+            else:
                 self._current = entry.name
                 with _as_recorded(entry, cue.recipe.program if cue.recipe else sys.argv[0]):
                     self._load(entry, is_first=not cue.recipe)
-            else:
-                self._first_skipped = self._first_skipped or entry.name
+
+    def _is_sure_to_leave_gpu_alone(self, entry: Import, barred: Sequence[str]) -> bool:
+        """For an import that came after CUDA had started, so that the rank could not tell.
+
+        Tripwires stop Python code before it reaches CUDA, but not a library's native code.
+        """
+        package = entry.name.partition(".")[0]
+        if package in sys.modules or package in sys.stdlib_module_names:
+            return True
+        # After one is left out, a later one may be what first loads its native code.
+        if self._first_skipped or entry.name in barred or entry.native is None:
+            return False
+        return not native.may_use_gpu(entry.native)
 
     def _load(self, entry: Import, is_first: bool) -> None:
         """`is_first` says that no code of the script's comes before this import."""
         settings, generators = surroundings.settings(), surroundings.generators()
         known, path = set(sys.modules), sys.path[:]
-        with self._tripwires.around_import(entry.is_late or AUTO_INIT in os.environ):
+        is_new_package = entry.name.partition(".")[0] not in sys.modules
+        is_late = entry.is_late or AUTO_INIT in os.environ
+        with self._tripwires.around_import(is_late, entry.had_gpu and is_new_package):
             __import__(entry.name, fromlist=entry.members)
         reads, has_gpu = frozenset(self._tripwires.reads), surroundings.has_gpu_context()
         altered = surroundings.changed(settings, surroundings.settings())

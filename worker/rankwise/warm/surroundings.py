@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import fcntl
 import functools
-import mmap
 import os
 import pickle
 import random
@@ -14,8 +13,9 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from rankwise.probe.recorder import C10D
+from rankwise.probe.groups import C10D
 from rankwise.probe.steps import STEPS
+from rankwise.warm import native
 
 
 def generators(by_seed: bool = False) -> dict[str, object]:
@@ -96,15 +96,9 @@ def set_variables(values: Mapping[str, str | None]) -> None:
 def is_named_by_native_code(variable: str) -> bool:
     """Such code reads variables unseen, but the name is then among its constants."""
     try:
-        with open("/proc/self/maps", "rb") as maps:
-            mapped = {line.split(None, 5)[-1].strip() for line in maps if b" r-xp " in line}
-        for path in (it for it in mapped if it.startswith(b"/")):
-            with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as code:
-                if code.find(os.fsencode(variable) + b"\0") >= 0:
-                    return True
+        return native.mentions(native.mapped_libraries(), [os.fsencode(variable) + b"\0"])
     except OSError:
         return True
-    return False
 
 
 def files_being_written() -> set[str]:

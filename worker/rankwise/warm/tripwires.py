@@ -1,14 +1,16 @@
 """Stops an import in a standby before it does what only a rank may do."""
 
 import contextlib
+import ctypes
 import gc
 import os
+import re
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
-from rankwise.probe.recorder import C10D
+from rankwise.probe.groups import C10D
 from rankwise.startup import PER_ATTEMPT
 from rankwise.warm import origins
 
@@ -39,14 +41,16 @@ class Tripwires:
         self._needs_group_guard = False
 
     @contextlib.contextmanager
-    def around_import(self, is_late: bool) -> Iterator[None]:
-        """`is_late` says that a cold rank might have met its peers by this import."""
+    def around_import(self, is_late: bool, follows_cuda: bool) -> Iterator[None]:
+        """The flags say whether a cold rank might have met its peers, or started CUDA, by then."""
         self.reads, self._path = set(), sys.path[:]
         self._starters, self._needs_group_guard = dict(_STARTERS), is_late
         sys.meta_path.insert(0, self)
         with self._until_release, self._until_the_end:
             self._watch_environment()
             self._guard_frameworks()
+            if follows_cuda:
+                self._guard_ctypes()
             yield
         sys.meta_path.remove(self)
         if any(it() is not None for it in self._blanks):
@@ -103,6 +107,17 @@ class Tripwires:
         if self._needs_group_guard and hasattr(world, "default_pg"):
             self._needs_group_guard, trip = False, self._tripper(_ASKS)
             _replace(self._until_the_end, world, "default_pg", property(self._default_group, trip))
+
+    def _guard_ctypes(self) -> None:
+        """Through ctypes, Python code can call CUDA's libraries without PyTorch."""
+        load = ctypes.CDLL.__init__
+
+        def guarded(library: ctypes.CDLL, name: Any, *args: Any, **options: Any) -> None:
+            if re.match(r"lib(cu[a-z]+|nccl|amdhip64)\.so", os.path.basename(str(name))):
+                self._trip(f"loads {name}")
+            load(library, name, *args, **options)
+
+        _replace(self._until_the_end, ctypes.CDLL, "__init__", guarded)
 
     def _default_group(self, _: object) -> None:
         """`is_initialized`, `get_rank` and the like all come here, through `group.WORLD`.

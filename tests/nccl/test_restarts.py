@@ -1,0 +1,128 @@
+"""Jobs of 2 nodes x 2 GPUs on NCCL, from a failure to the next attempt."""
+
+import os
+import signal
+
+import pytest
+
+from tests.support import ddp, jobs
+from tests.support.warm import READY
+
+SHAPE = {"nodes": 2, "gpusPerNode": 2}
+KILLED_EARLY = "now: blocked in NCCL"
+# A grace that the test would not outlast, should it be waited out.
+ENDLESS_GRACE = {"stopGraceSeconds": 600}
+
+
+def kill_rank_3_once_warm(run):
+    run.logs(READY, times=2)
+    os.kill(ddp.first_steps(run.output, attempt=0)[3][0], signal.SIGKILL)
+    run.finish()
+    [failure] = run.status["failures"]
+    assert [failure[key] for key in ("cause", "rank", "nodeIndex", "warm")] == [
+        "Signal",
+        3,
+        1,
+        True,
+    ]
+
+
+def test_a_killed_rank_is_named_and_the_job_restarts_warm_without_waiting_for_blocked_ranks(
+    local, gpus
+):
+    job = jobs.script(ddp.HANDLER + ddp.SCRIPT, failurePolicy=ENDLESS_GRACE, **SHAPE)
+    run = local.start(job, **gpus.env)
+    kill_rank_3_once_warm(run)
+    assert sorted(ddp.first_steps(run.output, attempt=1)) == [0, 1, 2, 3]
+    assert (run.status["progress"]["step"], run.output.count(KILLED_EARLY)) == (5, 2)
+    # One in each attempt, so none in a standby, a probe's thread or the store's process.
+    gpus.assert_contexts([(rank, rank) for rank in range(4)] * 2)
+
+
+@pytest.mark.parametrize(
+    "handler", ["flag.append(1)", pytest.param("save()", marks=pytest.mark.extended)]
+)
+def test_a_rank_that_can_run_keeps_its_grace_with_a_collective_outstanding(local, gpus, handler):
+    source = f"""
+        import torch, torch.distributed as dist
+        def save():
+            time.sleep(3)
+            print("saved")
+            os._exit(0)
+        flag = []
+        signal.signal(signal.SIGTERM, lambda *_: {handler})
+        torch.cuda.set_device(RANK % 2)
+        dist.init_process_group("nccl")
+        dist.all_reduce(total := torch.ones(1, device="cuda")), total.item()
+        if RANK == 3:
+            time.sleep(1), os.kill(os.getpid(), signal.SIGKILL)
+        dist.all_reduce(total)
+        while RANK == 0 and not flag:
+            time.sleep(0.05)
+        save() if RANK == 0 else total.item()
+    """
+    job = jobs.script(source, failurePolicy={"maxRestarts": 0, **ENDLESS_GRACE}, **SHAPE)
+    output = local.run(job, code=1, **gpus.env).output
+    assert output.index("[rank 0] saved") < output.index(KILLED_EARLY)
+
+
+def test_a_lost_gpu_spends_no_restart_and_ends_a_local_job(local, stand_in):
+    job = jobs.script(ddp.SCRIPT, failurePolicy={"warmRestart": False}, **SHAPE)
+    run = local.start(job, **stand_in.env).wait_for("attempt 0 .*", times=4)
+    stand_in.break_gpu(3, "lost")
+    status = run.finish(code=1).status
+    [failure] = status["failures"]
+    assert [failure[key] for key in ("cause", "rank", "nodeIndex")] == ["GpuFault", 3, 1]
+    assert (status["restarts"], "lost GPU 3" in status["message"]) == (0, True)
+
+
+TRAINER = """
+    from transformers import AutoModelForCausalLM, GPT2Config, Trainer, TrainerCallback
+    from transformers import TrainingArguments
+    class Pace(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            pace()
+    arguments = TrainingArguments(
+        "output", max_steps=STEPS, per_device_train_batch_size=1, save_strategy="no",
+        disable_tqdm=True, report_to=[],
+    )
+    config = GPT2Config(vocab_size=16, n_embd=8, n_layer=1, n_head=1)
+    data = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 1000
+    model = AutoModelForCausalLM.from_config(config)
+    Trainer(model=model, args=arguments, train_dataset=data, callbacks=[Pace()]).train()
+"""
+LIGHTNING = """
+    import lightning, torch
+    class Line(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(4, 1)
+        def training_step(self, batch, _):
+            pace()
+            (loss := self.layer(batch).sum()).item()
+            return loss
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+    lightning.Trainer(
+        accelerator="cuda", strategy="ddp", num_nodes=2, devices=2, max_steps=STEPS, logger=False,
+        enable_checkpointing=False, enable_progress_bar=False,
+    ).fit(Line(), torch.utils.data.DataLoader(torch.zeros(4000, 4)))
+"""
+PACE = """
+    STEPS, told = 5 if ATTEMPT else 100_000, []
+    def pace():
+        time.sleep(0.3)
+        if not told:
+            told.append(print("attempt", ATTEMPT, "on nccl pid", os.getpid(), "at", time.time()))
+"""
+
+
+@pytest.mark.extended
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("source", [TRAINER, LIGHTNING], ids=["Trainer", "Lightning"])
+def test_a_framework_restarts_warm_with_all_its_imports(local, gpus, source):
+    job = jobs.script(PACE + source, failurePolicy=ENDLESS_GRACE, **SHAPE)
+    run = local.start(job, **gpus.env)
+    kill_rank_3_once_warm(run)
+    assert "has standbys that" not in run.output
+    gpus.assert_contexts([(rank, rank) for rank in range(4)] * 2)

@@ -1,0 +1,29 @@
+"""An ordinary DDP script on NCCL, which trains until its first attempt is ended from outside."""
+
+import re
+
+SCRIPT = """
+    import torch, torch.distributed as dist
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl")
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8).cuda())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(5 if ATTEMPT else 100_000):
+        time.sleep(0.1)
+        optimizer.zero_grad()
+        (loss := model(torch.ones(4, 8, device="cuda")).sum()).backward()
+        optimizer.step()
+        loss.item()
+        if step == 0:
+            print(f"attempt {ATTEMPT} on {dist.get_backend()} pid {os.getpid()} at {time.time()}")
+    dist.destroy_process_group()
+"""
+# As Lightning's does, it leaves the rest to a training loop that will never get that far.
+HANDLER = "\n    signal.signal(signal.SIGTERM, lambda *_: None)"
+
+
+def first_steps(output, attempt):
+    """By rank: its pid, and when it had taken its first step."""
+    pattern = rf"^\[rank (\d+)\] attempt {attempt} on nccl pid (\d+) at (\S+)$"
+    found = re.findall(pattern, output, re.MULTILINE)
+    return {int(rank): (int(pid), float(when)) for rank, pid, when in found}

@@ -1,0 +1,56 @@
+"""Finds the ranks that were told to stop but are blocked in NCCL, where no handler can run."""
+
+import asyncio
+import signal
+from collections.abc import Callable
+
+from rankwise.agent import processes
+from rankwise.agent.probes import Probes, Subject
+from rankwise.agent.ranks import Ranks
+from rankwise.console import log
+from rankwise.protocol import samples
+from rankwise.text import enumerate_as
+
+TEST_SECONDS = 0.05
+
+
+class BlockedRanks:
+    """One node's part in cutting a grace short. The coordinator decides, for all nodes together."""
+
+    def __init__(self, ranks: Ranks, probes: Probes, on_change: Callable[[], None]) -> None:
+        self.are_all = False  # every rank that this node has left is blocked
+        self._ranks, self._probes, self._on_change = ranks, probes, on_change
+        self._task: asyncio.Task[None] | None = None
+        self._killed: set[int] = set()
+
+    def start_testing(self) -> None:
+        self._task = asyncio.create_task(self._test())
+
+    def kill(self) -> None:
+        """Only the scripts, so that a shell's trap around one still has the rest of the grace."""
+        due = {
+            subject.hello.pid: subject.hello.rank
+            for subject in self._live()
+            if subject.sample.is_blocked and subject.hello.pid not in self._killed
+        }
+        if due:
+            self._killed.update(due)
+            who = enumerate_as("rank", due.values())
+            log(f"killing {who} now: blocked in NCCL, where no SIGTERM handler can run")
+            processes.send(signal.SIGKILL, processes.Tree().descendants(due))
+
+    def _live(self) -> list[Subject]:
+        return [subject for subject in self._probes.subjects if subject.is_connected]
+
+    async def _test(self) -> None:
+        while True:
+            await asyncio.sleep(TEST_SECONDS)
+            if self._ranks.gone:
+                return
+            live = self._live()
+            unprobed = self._ranks.running.keys() - {subject.hello.rank for subject in live}
+            are_all = bool(live) and not unprobed and all(rank.sample.is_blocked for rank in live)
+            if are_all != self.are_all:
+                self.are_all = are_all
+                self._on_change()
+            self._probes.ask(samples.TEST_BLOCKED + samples.READ_EARLY)

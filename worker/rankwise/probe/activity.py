@@ -1,0 +1,33 @@
+"""What a rank is doing, judged by its main thread's stack."""
+
+from collections.abc import Sequence
+
+from rankwise.diagnosis.frames import Frame
+from rankwise.protocol.signs import Stance
+
+_EXCHANGES = ("send", "recv", "isend", "irecv", "batch_isend_irecv")
+_CALLERS = tuple(
+    f"/torch/distributed/{name}.py"
+    for name in ("distributed_c10d", "utils", "_functional_collectives")
+)
+
+
+def stance_of(stack: Sequence[Frame], is_recorded: bool) -> Stance:
+    """`is_recorded` says whether the flight recorder would show a collective's progress."""
+    if is_inside(stack, "init_process_group"):
+        return Stance.MEETING
+    # DTensor's collectives are operators, and so are called through this file.
+    callers = [frame for frame in stack if not frame.file.endswith("/torch/_ops.py")]
+    file, _, function = callers[-1] if callers else Frame("", 0, "")
+    if file.endswith("/jax/_src/distributed.py"):
+        return Stance.MEETING
+    if file.endswith("/torch/utils/file_baton.py"):
+        return Stance.LOCKED
+    if file.endswith(_CALLERS):
+        return Stance.CALLING if is_recorded and function not in _EXCHANGES else Stance.EXCHANGING
+    return Stance.EXCHANGING if "/torch/distributed/pipelining/" in file else Stance.BUSY
+
+
+def is_inside(stack: Sequence[Frame], function: str) -> bool:
+    """Whether this function of PyTorch's is running."""
+    return any(frame.function == function and "/torch/" in frame.file for frame in stack)

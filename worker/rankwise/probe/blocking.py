@@ -1,0 +1,73 @@
+"""Finds out whether a rank that was told to stop is blocked in NCCL, and can make no use of time.
+
+A wait for the GPU is a call into C, during which Python runs no signal handler. So the test is to
+send the main thread a signal with a handler of our own, and to see whether that runs.
+"""
+
+import contextlib
+import signal
+import threading
+import time
+from pathlib import Path
+from types import FrameType
+
+from rankwise.probe.stack import main_frame
+
+# For so long, nothing about the rank may have changed.
+BLOCKED_SECONDS = 0.4
+
+
+class BlockingTest:
+    """Asked again and again from the probe's thread, once the rank has had SIGTERM."""
+
+    def __init__(self) -> None:
+        self._answers = 0
+        self._state: object = None  # everything that changes when the rank does something
+        self._since = 0.0
+
+    def install(self) -> None:
+        """On the main thread. It takes the last real-time signal, unless the script has."""
+        if signal.getsignal(signal.SIGRTMAX) == signal.SIG_DFL:
+            signal.signal(signal.SIGRTMAX, self._answer)
+
+    def is_blocked(self, awaits_gpu: bool, marks: str) -> bool:
+        """`marks` change with each step and collective."""
+        frame = main_frame()
+        if not awaits_gpu or not frame or _may_be_saving(frame) or not self._is_installed():
+            self._state = None
+            return False
+        state = marks, frame.f_code, frame.f_lasti, self._answers, _bytes_moved()
+        if state != self._state:
+            self._state, self._since = state, time.monotonic()
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGRTMAX)
+        return time.monotonic() - self._since >= BLOCKED_SECONDS
+
+    def _is_installed(self) -> bool:
+        return bool(signal.getsignal(signal.SIGRTMAX) == self._answer)
+
+    def _answer(self, *_: object) -> None:
+        self._answers += 1
+
+
+def _may_be_saving(frame: FrameType | None) -> bool:
+    """In its SIGTERM handler or in `torch.save`, a long call into C may be useful work."""
+    handler = signal.getsignal(signal.SIGTERM)
+    handler = getattr(handler, "func", handler)  # a functools.partial
+    functions = handler, getattr(type(handler), "__call__", None)  # noqa: B004
+    codes = [getattr(function, "__code__", None) for function in functions]
+    while frame:
+        if frame.f_code in codes or frame.f_code.co_filename.endswith("/torch/serialization.py"):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _bytes_moved() -> int:
+    """What the script's threads have read and written, as while one of them writes a checkpoint."""
+    total = 0
+    for thread in Path("/proc/self/task").iterdir():
+        if thread.name != str(threading.get_native_id()):
+            with contextlib.suppress(OSError):
+                _, read, _, written, *_ = (thread / "io").read_text().split()
+                total += int(read) + int(written)
+    return total

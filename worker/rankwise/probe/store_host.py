@@ -1,0 +1,119 @@
+"""A process that serves PyTorch's store for rank 0, so that the store outlives that rank.
+
+It runs PyTorch's own server, and so must have PyTorch loaded. To cost no second import, it is
+forked from rank 0 right after `import torch`, before the script has loaded data or started CUDA.
+The agent adopts it, and ends it with the attempt's other processes.
+"""
+
+import contextlib
+import gc
+import os
+import posix
+import signal
+import socket
+import time
+import warnings
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from types import ModuleType
+
+from rankwise.protocol import codec
+
+NAME = "rankwise-store"  # as `ps` shows it
+# If it is not listening by then, rank 0 serves the store itself.
+_START_SECONDS = 10.0
+_LISTENING, _ALL_JOINED = b"listening\n", b"joined\n"
+
+
+@dataclass(frozen=True)
+class Request:
+    host: str
+    port: int
+    world_size: int
+    timeout_seconds: float
+    use_libuv: bool
+
+
+class StoreHost:
+    """Rank 0's end of the connection to that process, which exits if it is never asked to serve."""
+
+    def __init__(self, distributed: ModuleType) -> None:
+        self._distributed, self._rank_pid = distributed, os.getpid()
+        ours, theirs = socket.socketpair()
+        with theirs, warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about threads, none of which the copy needs
+            if not (child := os.fork()):
+                try:
+                    # A second fork, so that the script finds no child that it did not start.
+                    if not os.fork():
+                        self._run(theirs)
+                finally:
+                    posix._exit(0)  # the probe has wrapped os._exit
+        self._identity = os.fstat(ours.fileno())
+        self._fd: int | None = ours.detach()
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(child, 0)
+
+    def serve(self, request: Request) -> bool:
+        """Returns once every rank has connected, as PyTorch does, or False if it cannot serve."""
+        fd, self._fd = self._fd, None
+        try:
+            # The script may have closed the descriptor, and opened something else.
+            if fd is None or not os.path.samestat(self._identity, os.fstat(fd)):
+                return False
+            with socket.socket(fileno=fd) as connection, connection.makefile("rb") as answers:
+                connection.settimeout(_START_SECONDS)
+                connection.sendall(codec.dumps(request).encode() + b"\n")
+                if answers.readline() != _LISTENING:
+                    return False
+                connection.settimeout(None)
+                answer = answers.readline()
+        except OSError:
+            return False
+        if answer and answer != _ALL_JOINED:
+            raise self._distributed.DistStoreError(answer.decode(errors="replace"))
+        return bool(answer)
+
+    def _run(self, connection: socket.socket) -> None:
+        _detach_from_script(connection.fileno())
+        connection.setblocking(True)
+        request = codec.loads(Request, connection.makefile("rb").readline())
+        with contextlib.suppress(OSError):  # a standby's copy has volunteered to be killed first
+            score = Path(f"/proc/{self._rank_pid}/oom_score_adj").read_text()
+            Path("/proc/self/oom_score_adj").write_text(score)
+        agent, server = os.getppid(), self._start_server(request, world_size=None)
+        connection.sendall(_LISTENING)
+        try:
+            # This shares the server that is running, and waits for the other ranks to connect.
+            self._start_server(request, request.world_size)
+        except self._distributed.DistStoreError as error:
+            connection.sendall(str(error).partition("\n")[0].encode())
+            return
+        connection.sendall(_ALL_JOINED)
+        while server and os.getppid() == agent:
+            time.sleep(1)
+
+    def _start_server(self, request: Request, world_size: int | None) -> object:
+        timeout = timedelta(seconds=request.timeout_seconds)
+        return self._distributed.TCPStore(
+            *(request.host, request.port, world_size, True, timeout),
+            multi_tenant=True,
+            use_libuv=request.use_libuv,
+        )
+
+
+def _detach_from_script(kept: int) -> None:
+    """Drops the script's descriptors and signal handlers, which the fork has copied."""
+    gc.disable()  # a collection would copy the shared pages, and could close reused descriptors
+    signal.set_wakeup_fd(-1)
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the ranks' handlers may need the store
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for fd in map(int, os.listdir("/dev/fd")):
+        if fd not in (kept, nothing):
+            os.dup2(nothing, fd)
+    with contextlib.suppress(OSError):
+        Path("/proc/self/comm").write_text(NAME)
