@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from rankwise.machine.gpus import take_inventory
+
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.gpus import NEWEST_TORCH, RealGpus, StandIn  # noqa: E402
@@ -82,8 +84,11 @@ def stand_in(request, tmp_path_factory, lacking):
 @pytest.fixture
 def gpus(request):
     """Four GPUs for NCCL: the stand-in's, or with --real-gpus this machine's."""
-    is_real = request.config.getoption("--real-gpus")
-    return RealGpus() if is_real else request.getfixturevalue("stand_in")
+    if not request.config.getoption("--real-gpus"):
+        return request.getfixturevalue("stand_in")
+    if (found := len(take_inventory(os.environ).gpus or ())) < 4:
+        pytest.fail(f"--real-gpus needs 4 GPUs, but nvidia-smi finds {found}", pytrace=False)
+    return RealGpus()
 
 
 @pytest.fixture

@@ -99,3 +99,9 @@ def test_the_agent_sets_the_recorder_the_gpu_count_and_xlas_variables(local, tmp
     names = ("TORCH_FR_BUFFER_SIZE", "RANKWISE_GPUS", "PJRT_LOCAL_PROCESS_RANK")
     assert [env[name] for name in names] == ["2000", "2", "1"]
     assert int(env["XLA_COORDINATOR_PORT"]) != int(env["MASTER_PORT"])
+
+
+def test_pytorchs_wait_after_a_timeout_is_short_unless_the_user_wants_its_dumps(local):
+    job, name = jobs.script(DUMP), "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"
+    assert dumps(local.run(job))[0][name] == "1000"
+    assert name not in dumps(local.run(job, TORCH_NCCL_DUMP_ON_TIMEOUT="1"))[0]

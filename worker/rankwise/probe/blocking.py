@@ -15,6 +15,8 @@ from rankwise.probe.stack import main_frame
 
 # For so long, nothing about the rank may have changed.
 BLOCKED_SECONDS = 0.4
+# Less input and output than this is a logging thread's, and no checkpoint.
+_CHATTER_BYTES = 64 * 1024
 
 
 class BlockingTest:
@@ -36,7 +38,7 @@ class BlockingTest:
         if not awaits_gpu or not frame or _may_be_saving(frame) or not self._is_installed():
             self._state = None
             return False
-        state = marks, frame.f_code, frame.f_lasti, self._answers, _bytes_moved()
+        state = marks, frame.f_code, frame.f_lasti, self._answers, _bytes_moved() // _CHATTER_BYTES
         if state != self._state:
             self._state, self._since = state, time.monotonic()
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGRTMAX)
