@@ -131,7 +131,10 @@ def check_lightning(rank):
         strategy="ddp",
         devices=RANKS,
         max_steps=3,
-        barebones=True,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
     )
     trainer.fit(Line(), torch.utils.data.DataLoader(torch.zeros(30, 4)))
     assert trainer.global_step == 3

@@ -90,8 +90,7 @@ def test_pytorch_runs_on_it(stand_in, local):
     run = local.spawn("python", script, **stand_in.env, GPUSIM_MACHINE="worker-a").finish()
     assert "all checks passed" in run.output
     assert "is not modelled" not in run.output
-    contexts = re.findall(r"rank=(\S+) gpu=(\d+)", (stand_in.state / "contexts").read_text())
-    assert sorted(contexts) == [("0", "0"), ("1", "1"), ("2", "2")]
+    stand_in.assert_contexts([(0, 0), (1, 1), (2, 2)])
 
 
 def test_making_and_splitting_a_communicator_wait_for_every_rank(start):

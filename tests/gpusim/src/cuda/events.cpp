@@ -38,8 +38,10 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
   return cudaEventRecord(event, stream);
 }
 
+// This and cudaEventSynchronize use the event's context, and make none. PyTorch counts on that: in
+// 2.6 its watchdog queries events from a thread that has never chosen a device.
 cudaError_t cudaEventQuery(cudaEvent_t event) {
-  TRY(use_context());
+  TRY(check_device(current_device));
   Lock lock(process().mutex);
   if (!event->stream) return cudaSuccess;
   TRY(context_error(event->stream->device));
@@ -47,7 +49,7 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
-  TRY(use_context());
+  TRY(check_device(current_device));
   Lock lock(process().mutex);
   if (event->stream) TRY(wait_for_stream(lock, event->stream, event->position));
   return cudaSuccess;

@@ -11,6 +11,10 @@ namespace {
 constexpr size_t kTimedBytes = 1 << 20;  // a smaller collective takes no extra time
 constexpr int kSlowLinkFactor = 5;
 
+// NCCL sends small messages in whole words. The pipelines of PyTorch 2.9 depend on that: they send
+// an int64 and receive a float32.
+constexpr size_t kWordBytes = 8;
+
 bool is_marked_slow(const std::string& link) {
   return access(state_path("slow-link-" + link).c_str(), F_OK) == 0;
 }
@@ -82,13 +86,16 @@ size_t Call::bytes() const { return count * size_of(type); }
 // The collectives go in order, and then all sends and receives at once.
 void run_calls(const std::vector<Call>& calls) {
   std::vector<Transfer> transfers;
+  char padding[kWordBytes] = {};
   for (const Call& call : calls) {
+    if (call.is_collective()) {
+      run_collective(call);
+      continue;
+    }
     bool is_send = call.kind == kSend;
     char* data = (char*)(is_send ? call.input : call.output);
-    if (call.is_collective())
-      run_collective(call);
-    else
-      transfers.push_back({is_send, call.other, data, call.bytes()});
+    transfers.push_back({is_send, call.other, data, call.bytes()});
+    transfers.push_back({is_send, call.other, padding, -call.bytes() % kWordBytes});
   }
   exchange(*calls[0].comm, kPointToPoint, transfers);
 }
