@@ -99,13 +99,15 @@ def time_all_reduces(rank: Rank, size: int) -> None:
     def take_part(scope: str, members: Sequence[int], ranks: Sequence[int]) -> None:
         """One round. All groups of a round run together, and a rank with no group sits it out."""
         rank.total(0)
-        if not ranks:
-            return
-        # Only members make the group, so the cost does not grow with the job.
-        group = None if scope == WORLD else dist.new_group(ranks, use_local_synchronization=True)
-        seconds = _time_all_reduce(rank, buffer, group, len(ranks))
-        if rank.index == ranks[0]:
-            emit(AllReduce(scope, tuple(members), len(ranks), size, seconds))
+        group = None
+        if scope != WORLD:
+            # Only members make the group, so the cost does not grow with the job. Newer versions
+            # of PyTorch name it by how many groups a rank has made, so an idle rank makes one too.
+            group = dist.new_group(ranks or [rank.index], use_local_synchronization=True)
+        if ranks:
+            seconds = _time_all_reduce(rank, buffer, group, len(ranks))
+            if rank.index == ranks[0]:
+                emit(AllReduce(scope, tuple(members), len(ranks), size, seconds))
         if group is not None:
             dist.destroy_process_group(group)  # each communicator holds GPU memory
 
