@@ -317,6 +317,9 @@ def doctor(
     buffer_mib: Annotated[
         int | None, number(1, "The size of a timed all-reduce. Default: 256, or 8 on CPUs.")
     ] = None,
+    no_restart: Annotated[
+        bool, typer.Option("--no-restart", help="Do not test a crash and restart; it is quicker.")
+    ] = False,
     timeout: Annotated[
         int | None,
         number(1, f"Seconds for the test job, waiting included. Default: {DOCTOR_SECONDS}."),
@@ -356,10 +359,12 @@ def doctor(
             raise InputError("--ranks does not go with a test job; give --procs, for each node")
         if not (image or is_local):
             raise InputError("the test job needs an image with PyTorch; give --image, or --local")
-        test_job = job.build(dataclasses.replace(flags, gpus=gpus), buffer_mib, timeout)
+        test_job = job.build(
+            dataclasses.replace(flags, gpus=gpus), buffer_mib, timeout, restarts=not no_restart
+        )
         client = None if is_local else _client(namespace, context, kubeconfig)
         raise typer.Exit(run_test_job(test_job, client, timeout, output))
-    if flags != Flags() or buffer_mib or timeout or output:
+    if flags != Flags() or buffer_mib or no_restart or timeout or output:
         raise InputError(
             "some of these flags are for a test job; add --nodes or --image to run one"
         )

@@ -6,6 +6,7 @@ from tests.support.gpus import StandIn
 
 # On the stand-in these are waits, long enough that a busy CPU does not change their ratios.
 TIMINGS = {"GPUSIM_MATMUL_MS": "100", "GPUSIM_COLLECTIVE_MS": "100"}
+QUICK = "--no-restart --buffer-mib 1 -o json"
 
 
 def doctor(local, flags, *more, **env):
@@ -62,13 +63,13 @@ def test_on_nccl_it_reports_each_gpu_the_transports_and_a_warm_restart(local, gp
 def test_it_names_a_slow_gpu_and_a_slow_machine(local, stand_in):
     (stand_in.state / "fault-0").write_text("slow")
     (stand_in.state / "slow-link-2").touch()
-    run = doctor(local, "--nodes 3 --gpus 1 --buffer-mib 1 -o json", **stand_in.env, **TIMINGS)
+    run = doctor(local, f"--nodes 3 --gpus 1 {QUICK}", **stand_in.env, **TIMINGS)
     assert faults(report_of(run.finish(1))) == {("SlowGpu", 0, 0), ("SlowMachine", 2)}
 
 
 def test_it_names_a_gpu_with_a_slow_link(local, stand_in):
     (stand_in.state / "slow-link-gpu-1").touch()
-    run = doctor(local, "--nodes 1 --gpus 3 --buffer-mib 1 -o json", **stand_in.env, **TIMINGS)
+    run = doctor(local, f"--nodes 1 --gpus 3 {QUICK}", **stand_in.env, **TIMINGS)
     assert faults(report_of(run.finish(1))) == {("SlowGpuLink", 0, 1)}
 
 

@@ -20,10 +20,11 @@ DEADLINE_MARGIN_SECONDS = 60
 TTL_SECONDS = 300
 
 
-def build(flags: Flags, buffer_mib: int | None, timeout: int) -> TrainingJob:
+def build(flags: Flags, buffer_mib: int | None, timeout: int, restarts: bool = True) -> TrainingJob:
     """The user's flags choose the image and the place. The command and the policy are ours."""
     command = ["python3", "-m", PACKAGE, f"--gpus={flags.gpus or 0}"]
     command += [f"--buffer-mib={buffer_mib}"] if buffer_mib else []
+    command += [f"--standby-seconds={timeout // 4}"] if restarts else []
     name = f"rankwise-doctor-{secrets.token_hex(3)}"
     manifest = manifests.as_written(dataclasses.replace(flags, command=command).job(None, name))
     machine = {"name": MACHINE_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}
@@ -32,7 +33,8 @@ def build(flags: Flags, buffer_mib: int | None, timeout: int) -> TrainingJob:
         "env": [*manifest["spec"].get("env", []), machine],
         # The one restart is for the staged crash. A lost pod or GPU is a finding, not to be hidden.
         "failurePolicy": {
-            "maxRestarts": 1,
+            "maxRestarts": 1 if restarts else 0,
+            "warmRestart": restarts,
             "maxDisruptions": 0,
             "hangTimeoutSeconds": HANG_SECONDS,
         },

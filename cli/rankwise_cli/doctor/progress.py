@@ -64,6 +64,8 @@ class Progress:
             return None
         if status.attempt:
             return "the ranks have restarted"
+        if not self.job.spec.failure_policy.max_restarts and self.seen.sums:
+            return "measuring"
         if self._has_signalled or self.seen.sums:
             return f"measuring; then rank {self.job.spec.world_size - 1} crashes on purpose"
         if self.seen.start_port:

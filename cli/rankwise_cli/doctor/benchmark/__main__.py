@@ -18,6 +18,7 @@ def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--gpus", type=int, required=True)
     parser.add_argument("--buffer-mib", type=int)
+    parser.add_argument("--standby-seconds", type=int, help="without it, no restart is tested")
     options = parser.parse_args()
 
     # Rankwise times a restart up to the first optimizer step. An optimizer imports much of
@@ -30,8 +31,10 @@ def main() -> None:
         dist.init_process_group("nccl" if rank.has_gpu else "gloo")
         rank.total(0)
         optimizer.step()
-        if os.environ["RANKWISE_ATTEMPT"] == "0":
-            start_signal.wait(rank, optimizer.step)
+        if options.standby_seconds is None:
+            _measure(rank, options.buffer_mib, nccl_log)
+        elif os.environ["RANKWISE_ATTEMPT"] == "0":
+            start_signal.wait(rank, optimizer.step, options.standby_seconds)
             _measure(rank, options.buffer_mib, nccl_log)
             _stage_crash(rank)
         dist.destroy_process_group()
@@ -44,11 +47,11 @@ def _measure(rank: Rank, buffer_mib: int | None, nccl_log: network.NcclLog) -> N
     measure.time_all_reduces(rank, buffer_mib * 2**20)
     if rank.has_gpu:
         emit(network.describe(rank.index, nccl_log.text(), os.environ))
+    rank.total(0)  # no rank leaves before all have printed their results
 
 
 def _stage_crash(rank: Rank) -> None:
     """The last rank exits, and the others are left in a collective, as after a real crash."""
-    rank.total(0)  # every rank has printed its results
     if rank.index == rank.world_size - 1:
         os._exit(CRASH_EXIT_CODE)
     rank.total(0)

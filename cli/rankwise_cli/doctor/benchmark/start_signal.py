@@ -14,15 +14,14 @@ from .measure import Rank
 from .records import Waiting, emit
 
 STEP_SECONDS = 0.1
-# In case the CLI has gone, cannot reach rank 0, or never sees the standbys get ready.
-MAX_WAIT_SECONDS = 120
 
 
-def wait(rank: Rank, step: Callable[[], object]) -> None:
+def wait(rank: Rank, step: Callable[[], object], limit: float) -> None:
+    """The limit, in seconds, is for a CLI that has gone or cannot reach rank 0."""
     listener = socket.create_server(("127.0.0.1", 0)) if rank.index == 0 else None
     if listener:
         emit(Waiting(listener.getsockname()[1]))
-    deadline = time.monotonic() + MAX_WAIT_SECONDS
+    deadline = time.monotonic() + limit
     while True:
         is_due = listener is not None and (_was_called(listener) or time.monotonic() > deadline)
         if rank.total(int(is_due)):
