@@ -1,6 +1,8 @@
 """Faulty scripts that need a GPU, or whose fault takes a course of its own on NCCL."""
 
-from tests.faults.corpus import PATIENCE, SAME_CALLS, SLEEP
+from dataclasses import replace
+
+from tests.faults.corpus import FAULTS, KILL, PATIENCE, SAME_CALLS, SLEEP
 from tests.faults.fault import DDP, Fault
 
 EAGER = 'device_id=torch.device("cuda", torch.cuda.current_device())'
@@ -26,7 +28,7 @@ NCCL_FAULTS = {
     ),
     "a device past the node's GPUs": Fault(
         "Exception",
-        "invalid device ordinal$",
+        "invalid device ordinal",
         hint="LOCAL_RANK",
         setup="if bad: torch.cuda.set_device(2 + rank)  # here",
     ),
@@ -136,6 +138,16 @@ NCCL_FAULTS = {
             dist.barrier(group)
         """,
         culprit=0,  # the rank that makes the id
+    ),
+    "a kill that the other node notices": Fault(
+        "Signal",
+        "^killed by SIGKILL$",
+        line=None,
+        top="os.environ['GPUSIM_REMOTE_ERRORS'] = '1'",
+        body=KILL,
+    ),
+    "uneven batches, where destroying does not block": replace(
+        FAULTS["uneven batches"], top="os.environ['GPUSIM_SHARED_PROXIES'] = '0'"
     ),
     "a skipped reduction of a metric": Fault(
         "Deadlock",

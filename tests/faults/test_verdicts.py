@@ -13,6 +13,7 @@ DIFFER_ON_NCCL = {
     "exception before a barrier in a finally block",
     "a different collective",
     "uneven batches",
+    "exception that a shell hides",
     "PyTorch's own timeout",
 }
 # Each of these is a variant of another that a usual run has.
@@ -23,6 +24,8 @@ VARIANTS = {
     "a hang before DDP",
     "a hang in a mesh of groups",
     "another dtype",
+    "a kill that the other node notices",
+    "uneven batches, where destroying does not block",
 }
 
 

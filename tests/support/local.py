@@ -45,8 +45,8 @@ class Run:
         until(lambda: len(self.said(pattern)) >= times, 120, lambda: self.output)
         return self
 
-    def logs(self, text, times=1):
-        until(lambda: self.output.count(text) >= times, 120, lambda: self.output)
+    def logs(self, text, times=1, seconds=120):
+        until(lambda: self.output.count(text) >= times, seconds, lambda: self.output)
         return self
 
     def finish(self, code=0):

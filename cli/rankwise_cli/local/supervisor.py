@@ -107,7 +107,10 @@ class Supervisor:
             if not (note := notes.get(node, Note())).outcome:
                 message = f"its agent died with code {code}, and local mode replaces no node"
                 verdict = note.unfit or Verdict(Cause.NODE_LOST.value, message, node_index=node)
-                return Ending(Phase.FAILED, str(verdict.cause), str(verdict), verdict)
+                last = self._history.last_failure  # which a lost GPU has become already
+                is_known = last and last.cause == verdict.cause == Cause.GPU_FAULT
+                news = None if is_known else verdict
+                return Ending(Phase.FAILED, str(verdict.cause), verdict.with_hint, news)
         deadline = endings.deadline(self.job, has_started=self._history.attempt >= 0)
         return deadline[1] if deadline and time.time() >= deadline[0] else None
 

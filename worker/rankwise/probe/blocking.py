@@ -12,6 +12,7 @@ from pathlib import Path
 from types import FrameType
 
 from rankwise.probe.stack import main_frame
+from rankwise.warm.origins import is_installed
 
 # For so long, nothing about the rank may have changed.
 BLOCKED_SECONDS = 0.4
@@ -52,13 +53,21 @@ class BlockingTest:
 
 
 def _may_be_saving(frame: FrameType | None) -> bool:
-    """In its SIGTERM handler or in `torch.save`, a long call into C may be useful work."""
+    """In `torch.save` or the user's own SIGTERM handler, a long call into C may be useful work.
+
+    A framework's handler is not taken for that. Lightning's, for one, waits for the GPU.
+    """
+    if frame and frame.f_code.co_filename.endswith("/torch/distributed/distributed_c10d.py"):
+        return False
     handler = signal.getsignal(signal.SIGTERM)
     handler = getattr(handler, "func", handler)  # a functools.partial
     functions = handler, getattr(type(handler), "__call__", None)  # noqa: B004
     codes = [getattr(function, "__code__", None) for function in functions]
+    has_users_code = False
     while frame:
-        if frame.f_code in codes or frame.f_code.co_filename.endswith("/torch/serialization.py"):
+        file = frame.f_code.co_filename
+        has_users_code |= not is_installed(file)
+        if file.endswith("/torch/serialization.py") or (frame.f_code in codes and has_users_code):
             return True
         frame = frame.f_back
     return False

@@ -92,6 +92,14 @@ class Recorder:
                 )
         return found
 
+    def nccl_totals(self) -> list[Group]:
+        """Only how many collectives each NCCL group has entered, which takes no entries to say."""
+        return [
+            Group(member.key, "nccl", member.size, True, (Collective(member.nccl_calls),))
+            for name, member in self.memberships.by_name.items()
+            if member.nccl_id is not None and name not in self.memberships.reused_names
+        ]
+
     def guard_captures(self, graphs: ModuleType) -> None:
         """Reading NCCL's entries queries CUDA events, which would ruin a graph's capture."""
         graph = graphs.CUDAGraph

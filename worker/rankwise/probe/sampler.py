@@ -117,15 +117,20 @@ class Sampler:
         """For a process on its way out: they show which one it never entered, or failed in."""
         ending = self.exits.ending(is_goodbye=True)
         has_failed = bool(ending and ending.code)
-        if ending and has_failed and not hints.echo_in(ending.chain):
-            return  # its own error says it all
-        # NCCL's events may be gone by now, so its entries are read only once all are retired.
-        deadline = time.monotonic() + (0 if has_failed else patience)
-        while (busy := self._nccl_is_busy()) and time.monotonic() < deadline:
-            time.sleep(0.01)
-        backends = self._backends(self.recorder.counts())
-        if readable := [name for name in backends if name != "nccl" or not busy]:
+        readable: list[str] = []
+        if not has_failed or (ending and hints.echo_in(ending.chain)):  # or its error says it all
+            # NCCL's events may be gone by now, so its entries are read only once all are retired.
+            deadline = time.monotonic() + (0 if has_failed else patience)
+            while (busy := self._nccl_is_busy()) and time.monotonic() < deadline:
+                time.sleep(0.01)
+            backends = self._backends(self.recorder.counts())
+            readable = [name for name in backends if name != "nccl" or not busy]
+        if readable:
             self._read_groups(readable, with_lines=has_failed, has_failed=has_failed)
+        # NCCL's peers never notice an exit, so only this can prove that they wait in vain.
+        if "nccl" not in readable and (totals := self.recorder.nccl_totals()):
+            others = [group for group in self._groups or () if group.backend != "nccl"]
+            self._groups = (*others, *totals)[:_MAX_REPORTED]
 
     def _look(
         self, is_stepping: bool
