@@ -33,10 +33,10 @@ demo: .venv/.demo ## Run the quick start on this machine
 
 test: ## Lint and test; the NCCL and cluster tests run if this machine can
 	$(MAKE) --no-print-directory -j 2 lint gpusim-if-possible
-	$(IN_VENV) pytest -n 2 --dist loadgroup --torch $(TORCH) $(PYTEST_FLAGS)
+	$(IN_VENV) pytest -n 3 --dist loadgroup --torch $(TORCH) $(PYTEST_FLAGS)
 
 test-nccl: .venv/.test gpusim ## Run all NCCL tests on the GPU stand-in, with the PyTorch version TORCH
-	$(IN_VENV) pytest -n 2 -m nccl --torch $(TORCH) --all-faults $(PYTEST_FLAGS)
+	$(IN_VENV) pytest -n 2 --dist loadgroup -m nccl --torch $(TORCH) --extended $(PYTEST_FLAGS)
 
 test-versions: ## Run test-nccl for each of TORCH_VERSIONS
 	@failed=; for version in $(TORCH_VERSIONS); do \
@@ -70,7 +70,8 @@ pictures: .venv/.test ## Draw the README's pictures from a real run, on the test
 	trap '$(TEST_BED) down' EXIT; tests/cluster/images.sh && \
 	  $(IN_VENV) $(TEST_BED) exec python -m docs.pictures
 
-soak: .venv/.test ## Throw FAULTS faults at one job, and run each faulty script ROUNDS times
+soak: .venv/.test gpusim ## Run the extended tests, throw FAULTS faults at one job, and run each faulty script ROUNDS times
+	$(IN_VENV) pytest -n 2 -m extended --extended
 	$(IN_VENV) pytest tests/cluster/test_soak.py --faults $(FAULTS) -s
 	$(IN_VENV) pytest tests/faults/test_verdicts.py --rounds $(ROUNDS) -n $$(($$(getconf _NPROCESSORS_ONLN) + 1))
 

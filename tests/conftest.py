@@ -22,9 +22,7 @@ def pytest_addoption(parser):
     group = parser.getgroup("NCCL tests")
     group.addoption("--real-gpus", action="store_true", help="use 4 real GPUs, not the stand-in")
     group.addoption("--torch", default=NEWEST_TORCH, help="the version to run on the stand-in")
-    group.addoption(
-        "--all-faults", action="store_true", help="also run the scripts marked `extended`"
-    )
+    group.addoption("--extended", action="store_true", help="also run the tests marked `extended`")
     group = parser.getgroup("cluster tests")
     group.addoption(
         "--require-cluster", action="store_true", help="fail, not skip, if a program is missing"
@@ -45,7 +43,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if {"gpus", "stand_in"} & set(item.fixturenames):
             item.add_marker(pytest.mark.nccl)
-    if not config.getoption("--all-faults"):
+    if not config.getoption("--extended"):
         extended = [item for item in items if item.get_closest_marker("extended")]
         config.hook.pytest_deselected(items=extended)
         items[:] = [item for item in items if item not in extended]

@@ -170,7 +170,7 @@ MOVING = {
 }
 
 
-# On NCCL, where each takes three times the CPU, the others run only with --all-faults.
+# On NCCL, where each takes three times the CPU, the others run only with --extended.
 USUAL_ON_NCCL = {
     "a long evaluation on rank 0",
     "a second world that one node reaches long before the other",
@@ -179,7 +179,7 @@ USUAL_ON_NCCL = {
     "a pipeline of batched sends, whose first stage pauses and ends early",
     "a point-to-point pipeline",
 }
-# Written for what NCCL does, so these run on Gloo only with --all-faults.
+# Written for what NCCL does, so these run on Gloo only with --extended.
 EXTENDED_ON_GLOO = {
     "a slow start before the first collective",
     "uneven evaluation",

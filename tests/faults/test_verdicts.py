@@ -7,7 +7,7 @@ from tests.faults.corpus_nccl import NCCL_FAULTS
 from tests.faults.fault import NODES, PROCS
 
 # Of the scripts for both backends, these take a course of their own on NCCL. The others run there
-# only with --all-faults.
+# only with --extended.
 DIFFER_ON_NCCL = {
     "exception after the group is destroyed",
     "exception before a barrier in a finally block",

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.support.gpus import StandIn
 
 # On the stand-in these are waits, long enough that a busy CPU does not change their ratios.
@@ -42,6 +44,7 @@ def test_without_gpus_it_measures_gloo_and_a_warm_restart(local):
     assert not list(local.folder.glob("rankwise-*"))
 
 
+@pytest.mark.extended
 def test_on_nccl_it_reports_each_gpu_the_transports_and_a_warm_restart(local, gpus):
     is_simulated = isinstance(gpus, StandIn)
     size = ["--buffer-mib=1"] if is_simulated else []
@@ -67,6 +70,7 @@ def test_it_names_a_slow_gpu_and_a_slow_machine(local, stand_in):
     assert faults(report_of(run.finish(1))) == {("SlowGpu", 0, 0), ("SlowMachine", 2)}
 
 
+@pytest.mark.extended
 def test_it_names_a_gpu_with_a_slow_link(local, stand_in):
     (stand_in.state / "slow-link-gpu-1").touch()
     run = doctor(local, f"--nodes 1 --gpus 3 {QUICK}", **stand_in.env, **TIMINGS)
