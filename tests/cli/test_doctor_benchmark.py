@@ -109,6 +109,7 @@ def test_the_program_needs_only_python_3_10_and_pytorch():
         ("--nodes 2", "give --image, or --local"),
         ("--nodes 2 --local --ranks 2", "give --procs"),
         ("--image i --gpus 1 --procs 2", "two ranks cannot share a GPU"),
+        ("--image i --gpus 4 --procs 2", "would go untested"),
         ("--image i --memory 64", "write 512Mi or 64Gi"),
         ("--nodes 300 --local", "at most 256"),
         ("--nodes 0 --local", "--nodes"),

@@ -4,8 +4,8 @@ import pytest
 
 from tests.support import jobs
 
-HEAD = """
-    import torch, torch.distributed as dist
+HEAD = f"""
+    {jobs.IMPORT_TORCH}
     def total(group=None):
         dist.all_reduce(number := torch.ones(1, device=DEVICE), group=group)
         return int(number.item())
@@ -49,6 +49,33 @@ def test_later_worlds_and_later_programs_find_no_earlier_keys(local):
     run = local.run(jobs.script(HEAD + source, nodes=2, command=command, failurePolicy=ONCE))
     assert run.said("arrival 1 total 2") == [0] * 4 + [1] * 4
     assert run.said("no child") == [0, 0, 1, 1]
+
+
+def test_a_script_may_share_the_store_and_a_program_without_a_probe_may_follow_it(local):
+    source = """
+    dist.init_process_group(BACKEND)
+    address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    shared = dist.TCPStore(*address, is_master=RANK == 0, multi_tenant=True)
+    print("arrival", shared.add(f"arrivals-{RANK}", 1), "total", total())
+    dist.destroy_process_group()
+    """
+    command = ["sh", "-c", "python train.py && PYTHONPATH= python train.py"]
+    run = local.run(jobs.script(HEAD + source, nodes=2, command=command, failurePolicy=ONCE))
+    assert run.said("arrival 1 total 2") == [0, 0, 1, 1]
+
+
+def test_a_rank_that_is_still_in_its_first_program_has_not_deserted_the_second(local, gpus):
+    source = """
+    dist.init_process_group(BACKEND)
+    if sys.argv[1] == "train":
+        print("total", total())
+    dist.destroy_process_group()
+    if (sys.argv[1], RANK) == ("prepare", 0):
+        time.sleep(20)
+    """
+    command = ["sh", "-c", "python train.py prepare && python train.py train"]
+    job = jobs.script(HEAD + source, nodes=2, gpusPerNode=1, command=command, failurePolicy=ONCE)
+    assert local.run(job, **gpus.env).said("total 2") == [0, 1]
 
 
 def test_a_script_may_serve_the_port_itself_or_close_every_descriptor(local):

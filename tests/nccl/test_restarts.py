@@ -14,6 +14,12 @@ SHAPE = {"nodes": 2, "gpusPerNode": 2}
 KILLED_EARLY = "now: blocked in NCCL"
 # A grace that the test would not outlast, should it be waited out.
 ENDLESS_GRACE = {"stopGraceSeconds": 600}
+JOIN = 'dist.init_process_group("nccl")'
+FIND_STORE = """
+    threads = [open(f"/proc/self/task/{id}/comm").read() for id in os.listdir("/proc/self/task")]
+    if RANK == 0 and not any("tcpstore" in name for name in threads):
+        print("the store has its own process")
+"""
 
 
 def kill_rank_3_once_warm(run):
@@ -32,38 +38,56 @@ def kill_rank_3_once_warm(run):
 def test_a_killed_rank_is_named_and_the_job_restarts_warm_without_waiting_for_blocked_ranks(
     local, gpus
 ):
-    job = jobs.script(ddp.HANDLER + ddp.SCRIPT, failurePolicy=ENDLESS_GRACE, **SHAPE)
+    job = jobs.script(
+        ddp.HANDLER + ddp.SCRIPT.replace(JOIN, JOIN + FIND_STORE),
+        failurePolicy=ENDLESS_GRACE,
+        **SHAPE,
+    )
     run = local.start(job, **gpus.env)
     kill_rank_3_once_warm(run)
+    assert run.said("the store has its own process") == [0, 0]
     assert sorted(ddp.first_steps(run.output, attempt=1)) == [0, 1, 2, 3]
     assert (run.status["progress"]["step"], run.output.count(KILLED_EARLY)) == (5, 2)
     # One in each attempt, so none in a standby, a probe's thread or the store's process.
     gpus.assert_contexts([(rank, rank) for rank in range(4)] * 2)
 
 
+# What rank 0 does before it waits for the dead rank. In each, `save` takes seconds to finish.
+SAVING = {
+    "a thread": "threading.Thread(target=save).start()",
+    "a child process": "subprocess.Popen(['sh', '-c', CHILD])",
+    "the main thread, told by its handler": "flag.wait(), save()",
+    "its handler": "signal.signal(signal.SIGTERM, lambda *_: save()), time.sleep(5)",
+}
+
+
 @pytest.mark.parametrize(
-    "handler", ["flag.append(1)", pytest.param("save()", marks=pytest.mark.extended)]
+    "saving",
+    [
+        pytest.param(source, id=who, marks=[pytest.mark.extended] * (who != "a thread"))
+        for who, source in SAVING.items()
+    ],
 )
-def test_a_rank_that_can_run_keeps_its_grace_with_a_collective_outstanding(local, gpus, handler):
+def test_a_rank_that_is_saving_keeps_its_grace_with_a_collective_outstanding(local, gpus, saving):
     source = f"""
-        import torch, torch.distributed as dist
+        {jobs.IMPORT_TORCH}
+        import threading
+        CHILD = "timeout 5 sh -c 'while :; do :; done'; echo saved >&2"
         def save():
-            time.sleep(3)
-            print("saved")
-            os._exit(0)
-        flag = []
-        signal.signal(signal.SIGTERM, lambda *_: {handler})
-        torch.cuda.set_device(RANK % 2)
+            time.sleep(4)
+            print("saved", file=sys.stderr)
+        flag = threading.Event()
+        signal.signal(signal.SIGTERM, lambda *_: flag.set())
         dist.init_process_group("nccl")
         dist.all_reduce(total := torch.ones(1, device="cuda")), total.item()
-        if RANK == 3:
-            time.sleep(1), os.kill(os.getpid(), signal.SIGKILL)
+        if RANK == 1:
+            time.sleep(0.5), os.kill(os.getpid(), signal.SIGKILL)
         dist.all_reduce(total)
-        while RANK == 0 and not flag:
-            time.sleep(0.05)
-        save() if RANK == 0 else total.item()
+        {saving}
+        total.item()
     """
-    job = jobs.script(source, failurePolicy={"maxRestarts": 0, **ENDLESS_GRACE}, **SHAPE)
+    policy = {"maxRestarts": 0, **ENDLESS_GRACE}
+    job = jobs.script(source, nodes=2, gpusPerNode=1, failurePolicy=policy)
     output = local.run(job, code=1, **gpus.env).output
     assert output.index("[rank 0] saved") < output.index(KILLED_EARLY)
 

@@ -29,8 +29,8 @@ def test_a_lost_gpu_is_a_fault_of_the_rank_that_used_it(last_line):
     assert verdict.message.startswith("lost GPU 2 (GPU-2)")
 
 
-def test_if_nvidia_smi_now_fails_altogether_no_rank_is_named():
-    verdict = check(parse_inventory("Failed to initialize NVML: Unknown Error"))
+def test_if_all_gpus_are_lost_no_rank_is_named():
+    verdict = check(parse_inventory("No devices were found"))
     assert (verdict.cause, verdict.rank, verdict.location) == ("GpuFault", None, None)
 
 
@@ -40,8 +40,9 @@ def test_if_nvidia_smi_now_fails_altogether_no_rank_is_named():
         parse_inventory("\n".join(GPUS)),
         parse_inventory("\n".join([UNKNOWN, *GPUS[1:]])),
         Inventory(complaint="it gave no answer within 15 s"),
+        parse_inventory("Failed to initialize NVML: Driver/library version mismatch"),
     ],
-    ids=["all are there", "another job's is lost", "nvidia-smi is slow"],
+    ids=["all are there", "another job's is lost", "nvidia-smi is slow", "or out of order"],
 )
 def test_otherwise_the_failure_stands(inventory):
     assert check(inventory) is None

@@ -8,6 +8,7 @@ from rankwise_cli import manifests
 from rankwise_cli.doctor import benchmark
 from rankwise_cli.doctor.benchmark.records import CRASH_EXIT_CODE, MACHINE_VARIABLE
 from rankwise_cli.flags import Flags
+from rankwise_cli.messages import InputError
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.status import Failure
 
@@ -22,6 +23,8 @@ TTL_SECONDS = 300
 
 def build(flags: Flags, buffer_mib: int | None, timeout: int, restarts: bool = True) -> TrainingJob:
     """The user's flags choose the image and the place. The command and the policy are ours."""
+    if flags.procs and flags.procs < (flags.gpus or 0):
+        raise InputError("--procs is less than --gpus, so some GPUs would go untested; remove it")
     command = ["python3", "-m", PACKAGE, f"--gpus={flags.gpus or 0}"]
     command += [f"--buffer-mib={buffer_mib}"] if buffer_mib else []
     command += [f"--standby-seconds={timeout // 4}"] if restarts else []

@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import time
 from collections.abc import Callable
 
 from rankwise.agent import processes
@@ -22,6 +23,8 @@ class BlockedRanks:
         self._ranks, self._probes, self._on_change = ranks, probes, on_change
         self._task: asyncio.Task[None] | None = None
         self._killed: set[int] = set()
+        self._helpers: dict[int, int] = {}  # the CPU time of each process that a rank has started
+        self._helpers_worked = 0.0
 
     def start_testing(self) -> None:
         self._task = asyncio.create_task(self._test())
@@ -42,6 +45,15 @@ class BlockedRanks:
     def _live(self) -> list[Subject]:
         return [subject for subject in self._probes.subjects if subject.is_connected]
 
+    def _are_helpers_idle(self, live: list[Subject]) -> bool:
+        """A blocked rank's child may be writing or uploading a checkpoint."""
+        tree, now = processes.Tree(), time.monotonic()
+        children = (child for rank in live for child in list(tree.family(rank.hello.pid))[1:])
+        helpers = {child.pid: processes.cpu_ticks(child.pid) for child in children}
+        if helpers != self._helpers:
+            self._helpers, self._helpers_worked = helpers, now
+        return now - self._helpers_worked >= samples.BLOCKED_SECONDS
+
     async def _test(self) -> None:
         while True:
             await asyncio.sleep(TEST_SECONDS)
@@ -49,7 +61,8 @@ class BlockedRanks:
                 return
             live = self._live()
             unprobed = self._ranks.running.keys() - {subject.hello.rank for subject in live}
-            are_all = bool(live) and not unprobed and all(rank.sample.is_blocked for rank in live)
+            is_quiet = bool(live) and self._are_helpers_idle(live) and not unprobed
+            are_all = is_quiet and all(rank.sample.is_blocked for rank in live)
             if are_all != self.are_all:
                 self.are_all = are_all
                 self._on_change()

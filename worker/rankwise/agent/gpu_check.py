@@ -12,7 +12,10 @@ from rankwise.machine.gpus import Inventory, take_inventory
 from rankwise.protocol.verdict import MESSAGE_BYTES, Cause, Verdict
 from rankwise.text import one_line
 
-_GPU_ERROR = re.compile(r"CUDA|Cuda|cuda[A-Z]|CUBLAS|cuDNN|NCCL|nccl[A-Z]|NVML")
+_GPU_ERROR = re.compile(
+    r"CUDA (driver |unknown )?error|Cuda failure|CU(BLAS|DNN)_STATUS|NCCL error"
+    r"|CUDA driver initialization failed|No CUDA GPUs"
+)
 
 
 class GpuCheck:
@@ -52,7 +55,7 @@ def lost_gpu(
     """A `GpuFault` if nvidia-smi no longer has one of the GPUs that the preflight saw."""
     present = {gpu.uuid for gpu in now.gpus or ()}
     lost = {device: gpu for device, gpu in enumerate(before.gpus or ()) if gpu.uuid not in present}
-    if not lost or not now.has_answered:  # to be slow, nvidia-smi needs only a busy driver
+    if not lost or now.gpus is None:  # which may be nvidia-smi's own trouble
         return None
     (device, gpu), *more = lost.items()
     what = f"{len(lost)} GPUs" if more else f"GPU {gpu.index} ({gpu.uuid})"

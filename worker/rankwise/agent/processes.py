@@ -121,6 +121,14 @@ def is_runnable(pid: int, apart_from: int = 0) -> bool:
     return any(_status(it, "State") in ("R", "D") for it in threads if it != apart_from)
 
 
+def cpu_ticks(pid: int) -> int:
+    """The CPU time of all its threads, in hundredths of a second."""
+    with contextlib.suppress(OSError):
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        return int(fields[11]) + int(fields[12])
+    return 0
+
+
 def _strings(pid: int, file: str) -> list[str]:
     with contextlib.suppress(OSError):
         return os.fsdecode(Path(f"/proc/{pid}/{file}").read_bytes()).split("\0")[:-1]

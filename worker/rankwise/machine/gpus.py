@@ -37,7 +37,6 @@ class Gpu:
 class Inventory:
     gpus: tuple[Gpu, ...] | None = None  # None if there is no telling
     complaint: str | None = None  # None if all is well, or there is no nvidia-smi
-    has_answered: bool = False  # nvidia-smi ran to its end, even if only to complain
 
     @property
     def is_countable(self) -> bool:
@@ -79,8 +78,8 @@ def parse_inventory(output: str) -> Inventory:
                 others.append(line.strip())
     complaint = " ".join(others) or None
     if gpus or _ABSENCE.search(output):
-        return Inventory(tuple(gpus), complaint, has_answered=True)
-    return Inventory(complaint=complaint or "it printed nothing", has_answered=True)
+        return Inventory(tuple(gpus), complaint)
+    return Inventory(complaint=complaint or "it printed nothing")
 
 
 def visible(gpus: Sequence[Gpu], env: Mapping[str, str]) -> list[Gpu]:

@@ -11,13 +11,19 @@ import time
 from pathlib import Path
 from types import FrameType
 
-from rankwise.probe.stack import main_frame
+from rankwise.probe.stack import current_frames, main_frame
+from rankwise.protocol.samples import BLOCKED_SECONDS
 from rankwise.warm.origins import is_installed
 
-# For so long, nothing about the rank may have changed.
-BLOCKED_SECONDS = 0.4
 # Less input and output than this is a logging thread's, and no checkpoint.
 _CHATTER_BYTES = 64 * 1024
+# Where the threads of thread pools, DataLoaders and progress bars wait for work.
+_IDLE_PLACES = {
+    ("threading.py", "wait"),
+    ("selectors.py", "select"),
+    ("socket.py", "accept"),
+    ("thread.py", "_worker"),
+}
 
 
 class BlockingTest:
@@ -36,7 +42,8 @@ class BlockingTest:
     def is_blocked(self, awaits_gpu: bool, marks: str) -> bool:
         """`marks` change with each step and collective."""
         frame = main_frame()
-        if not awaits_gpu or not frame or _may_be_saving(frame) or not self._is_installed():
+        can_tell = awaits_gpu and self._is_installed()
+        if not can_tell or not frame or _may_be_saving(frame) or _has_busy_thread():
             self._state = None
             return False
         state = marks, frame.f_code, frame.f_lasti, self._answers, _bytes_moved() // _CHATTER_BYTES
@@ -70,6 +77,19 @@ def _may_be_saving(frame: FrameType | None) -> bool:
         if file.endswith("/torch/serialization.py") or (frame.f_code in codes and has_users_code):
             return True
         frame = frame.f_back
+    return False
+
+
+def _has_busy_thread() -> bool:
+    """Whether another of the script's threads is at work, as in a background save."""
+    innermost = current_frames()
+    for thread in threading.enumerate():
+        # A dummy stands for a native thread, such as autograd's, which waits for the GPU too.
+        if thread is threading.main_thread() or isinstance(thread, threading._DummyThread):
+            continue
+        code = frame.f_code if (frame := innermost.get(thread.ident or 0)) else None
+        if code and (Path(code.co_filename).name, code.co_name) not in _IDLE_PLACES:
+            return True
     return False
 
 

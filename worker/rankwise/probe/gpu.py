@@ -2,6 +2,7 @@
 
 import _thread
 import contextlib
+import os
 import sys
 import threading
 import time
@@ -22,7 +23,8 @@ def is_stuck() -> bool:
 
     This takes a stream from the script's pool, so it is only for an attempt that has failed.
     """
-    if not _devices_in_use():
+    # With one queue to the GPU, as Megatron asks for, no stream gets past a waiting collective.
+    if not _devices_in_use() or os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1":
         return False
     has_answered = threading.Event()
 

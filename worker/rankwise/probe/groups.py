@@ -29,6 +29,8 @@ class Memberships:
     def __init__(self) -> None:
         self.by_name: dict[str, Membership] = {}
         self.reused_names: set[str] = set()  # of destroyed groups, which a new one may take
+        # Which world of the attempt this is, by the job's store. It also counts earlier programs'.
+        self.world_number = 0
         self._earlier_worlds: collections.Counter[int] = collections.Counter()  # by size
 
     @property
@@ -44,7 +46,7 @@ class Memberships:
         for group, name in list(registry.pg_names.items())[:MAX_GROUPS]:
             members = tuple(ranks.get(group, ()))
             # Disjoint groups can share a name, and so do those of one world and the next.
-            key = f"{name[:16]}/{hash((generation, members)):x}"
+            key = f"{name[:16]}/{hash((generation, self.world_number, members)):x}"
             current[name] = Membership(key, len(members), *_nccl_counters(group))
         if world():  # or the script has destroyed them meanwhile, and some were missed
             self.by_name = current
@@ -52,7 +54,7 @@ class Memberships:
     def begin_new_world(self) -> None:
         if self.by_name:
             self._earlier_worlds[max(member.size for member in self.by_name.values())] += 1
-        self.by_name, self.reused_names = {}, set()
+        self.by_name, self.reused_names, self.world_number = {}, set(), 0
 
 
 def world() -> tuple[int, int] | None:

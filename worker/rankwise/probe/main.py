@@ -39,7 +39,7 @@ class Probe:
         self.recipe: Callable[[], Recipe] | None = None
         self._port, self._secret, self._folder = 0, "", os.getcwd()
         self._sampler = sampler = Sampler(self._folder)
-        self._blocking, self._rendezvous = BlockingTest(), Rendezvous()
+        self._blocking, self._rendezvous = BlockingTest(), Rendezvous(sampler.recorder.memberships)
         self._lock = threading.Lock()
         self._rank: int | None = None
         self._lines: list[Line] = []

@@ -144,6 +144,12 @@ class Recorder:
 
 
 def _function(name: str) -> Callable[..., bytes] | None:
+    """None until `torch.distributed` is imported, by when the probe has set the recorder's size.
+
+    The first dump creates the recorder, which then keeps the size that it finds.
+    """
+    if "distributed" not in getattr(sys.modules.get("torch"), "__dict__", ()):
+        return None
     return getattr(sys.modules.get("torch._C._distributed_c10d"), name, None)
 
 

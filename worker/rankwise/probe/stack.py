@@ -16,8 +16,12 @@ def main_stack() -> list[Frame]:
 
 
 def main_frame() -> FrameType | None:
-    innermost: FrameType | None = _of_main_thread(sys._current_frames)
-    return innermost
+    return current_frames().get(threading.main_thread().ident or 0)
+
+
+def current_frames() -> Mapping[int, FrameType]:
+    """Each thread's innermost frame."""
+    return _without_collection(sys._current_frames)
 
 
 def main_exception() -> BaseException | None:
@@ -25,18 +29,18 @@ def main_exception() -> BaseException | None:
 
     Do not keep it: it holds the script's frames, and so their tensors.
     """
-    found = _of_main_thread(sys._current_exceptions)
+    found = _without_collection(sys._current_exceptions).get(threading.main_thread().ident or 0)
     error = found[1] if isinstance(found, tuple) else found  # a tuple before Python 3.12
     return error if isinstance(error, BaseException) else None
 
 
-def _of_main_thread(by_thread: Callable[[], Mapping[int, Any]]) -> Any:
+def _without_collection(by_thread: Callable[[], Mapping[int, Any]]) -> Mapping[int, Any]:
     # Before Python 3.12, a collection that starts inside this call can deadlock the interpreter.
     must_pause = sys.version_info < (3, 12) and gc.isenabled()
     if must_pause:
         gc.disable()
     try:
-        return by_thread().get(threading.main_thread().ident or 0)
+        return by_thread()
     finally:
         if must_pause:
             gc.enable()

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from rankwise.library.topology import whole_number
+from rankwise.probe.groups import Memberships
 from rankwise.probe.store_host import Request, StoreHost
 
 _POLL_SECONDS = 0.005
@@ -22,11 +23,12 @@ class Rendezvous:
     """Wraps the function in which PyTorch creates its store, for `env://` and `tcp://` alike.
 
     Rank 0 would serve the store itself, and take it along when it exits. On the job's own port a
-    separate process serves it instead, until the attempt ends. Any other port is left to PyTorch.
+    separate process serves it instead, for as long as any rank uses it. Any other port is left to PyTorch.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, memberships: Memberships) -> None:
         self.port: str | None = None  # MASTER_PORT, before the script can change it
+        self._memberships = memberships
         self._host: StoreHost | None = None
 
     def prepare_host(self, torch: ModuleType) -> None:
@@ -54,7 +56,7 @@ class Rendezvous:
                 store = module.TCPStore(host, port, None, False, timeout)
             else:
                 store = create(*args, **options)
-            return _for_this_world(store, rank, world_size)
+            return self._for_this_world(store, rank, world_size)
 
         module._create_c10d_store = create_store
 
@@ -63,7 +65,20 @@ class Rendezvous:
         with contextlib.suppress(OSError):
             if _listens(request.host, request.port):
                 return True
-        return self._host is not None and self._host.serve(request)
+        if self._host is None or not self._host.serve(request):
+            return False
+        _connect_in_place_of_serving(sys.modules["torch.distributed"].TCPStore, request.port)
+        return True
+
+    def _for_this_world(self, store: Any, rank: int, world_size: int) -> Any:
+        """A rank that joins again, in this program or its next, must not find the earlier keys."""
+        number = store.add(f"rankwise/joins/{world_size}/{rank}", 1)
+        first_size = store.compare_set("rankwise/first-world", "", str(world_size)).decode()
+        self._memberships.world_number = number
+        if (number, first_size) == (1, str(world_size)):
+            return store  # as a rank without a probe sees it
+        prefix = f"rankwise/world/{world_size}/{number}"
+        return sys.modules["torch.distributed"].PrefixStore(prefix, store)
 
 
 def _is_hosted_by_rank_0() -> bool:
@@ -71,14 +86,20 @@ def _is_hosted_by_rank_0() -> bool:
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "False"
 
 
-def _for_this_world(store: Any, rank: int, world_size: int) -> Any:
-    """A rank that joins again, in this program or its next, must not find the earlier keys."""
-    times = store.add(f"rankwise/joins/{world_size}/{rank}", 1)
-    first_size = store.compare_set("rankwise/first-world", "", str(world_size)).decode()
-    if (times, first_size) == (1, str(world_size)):
-        return store  # as a rank without a probe sees it
-    prefix = f"rankwise/world/{world_size}/{times}"
-    return sys.modules["torch.distributed"].PrefixStore(prefix, store)
+def _connect_in_place_of_serving(store_class: Any, served_port: int) -> None:
+    """A script's own server on that port would have shared rank 0's, and now could not bind."""
+    initialise = store_class.__init__
+
+    def __init__(store: Any, *args: Any, **options: Any) -> None:
+        named = dict(zip(("host_name", "port", "world_size", "is_master"), args, strict=False))
+        if (named | options).get("port") == served_port and (named | options).get("is_master"):
+            if "is_master" in named:
+                args = (*args[:3], False, *args[4:])
+            else:
+                options["is_master"] = False
+        initialise(store, *args, **options)
+
+    store_class.__init__ = __init__
 
 
 def _await_store(host: str, port: int, world_size: int, timeout: timedelta) -> None:

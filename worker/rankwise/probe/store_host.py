@@ -2,7 +2,7 @@
 
 It runs PyTorch's own server, and so must have PyTorch loaded. To cost no second import, it is
 forked from rank 0 right after `import torch`, before the script has loaded data or started CUDA.
-The agent adopts it, and ends it with the attempt's other processes.
+It exits once rank 0 has ended and no rank is connected, or with the attempt's other processes.
 """
 
 import contextlib
@@ -23,6 +23,7 @@ from rankwise.protocol import codec
 NAME = "rankwise-store"  # as `ps` shows it
 # If it is not listening by then, rank 0 serves the store itself.
 _START_SECONDS = 10.0
+_POLL_SECONDS = 0.1
 _LISTENING, _ALL_JOINED = b"listening\n", b"joined\n"
 
 
@@ -82,7 +83,7 @@ class StoreHost:
         with contextlib.suppress(OSError):  # a standby's copy has volunteered to be killed first
             score = Path(f"/proc/{self._rank_pid}/oom_score_adj").read_text()
             Path("/proc/self/oom_score_adj").write_text(score)
-        agent, server = os.getppid(), self._start_server(request, world_size=None)
+        server = self._start_server(request, world_size=None)
         connection.sendall(_LISTENING)
         try:
             # This shares the server that is running, and waits for the other ranks to connect.
@@ -91,8 +92,9 @@ class StoreHost:
             connection.sendall(str(error).partition("\n")[0].encode())
             return
         connection.sendall(_ALL_JOINED)
-        while server and os.getppid() == agent:
-            time.sleep(1)
+        # Then the port is free again, for whatever the command runs next.
+        while server and (_is_running(self._rank_pid) or _has_clients(request.port)):
+            time.sleep(_POLL_SECONDS)
 
     def _start_server(self, request: Request, world_size: int | None) -> object:
         timeout = timedelta(seconds=request.timeout_seconds)
@@ -103,8 +105,32 @@ class StoreHost:
         )
 
 
+def _has_clients(port: int) -> bool:
+    """Apart from the connection that PyTorch's server object has to itself."""
+    accepted = 0
+    for fd in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):  # it is no socket, or one that only listens
+            borrowed = socket.socket(fileno=fd)
+            try:
+                accepted += borrowed.getsockname()[1:2] == (port,) and bool(borrowed.getpeername())
+            finally:
+                borrowed.detach()
+        if accepted > 1:
+            return True
+    return False
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
+
+
 def _detach_from_script(kept: int) -> None:
     """Drops the script's descriptors and signal handlers, which the fork has copied."""
+    socket.setdefaulttimeout(None)  # or a look at the server's sockets would change their mode
     gc.disable()  # a collection would copy the shared pages, and could close reused descriptors
     signal.set_wakeup_fd(-1)
     for number in signal.valid_signals():

@@ -6,6 +6,8 @@ from rankwise.protocol.recipes import Recipe
 from rankwise.protocol.signs import Pulse, Sighting
 
 SAMPLE_SECONDS = 0.5
+# A rank counts as blocked once nothing about it has changed for so long.
+BLOCKED_SECONDS = 0.4
 # The agent's requests, of one byte each.
 SAMPLE_NOW, SURVEY, RECIPE, GLIMPSE = b".", b"?", b"i", b"g"
 READ_EARLY = b"!"  # read the latest collectives without waiting for STILL_SECONDS
