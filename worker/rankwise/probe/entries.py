@@ -65,12 +65,19 @@ def _collective(entry: Entry, backend: str, folder: str) -> Collective:
         Frame(call["filename"], call["line"], call["name"]) for call in entry.get("frames", [])
     ]
     payload = _payload(entry) if backend == "nccl" and kind in _EQUAL_INPUTS else None
+    location = frames.own_line([frame for frame in stack[::-1] if frame.line], folder)
+    # The stack of the main thread, or of any that Python started, has one of these at its base.
+    is_from_backward = "frames" in entry and not any(
+        frame.function in ("<module>", "_bootstrap") for frame in stack
+    )
+    if is_from_backward and location and location.startswith("torch/"):  # such as FSDP's hooks
+        location = None
     return Collective(
         entry["collective_seq_id"],
         kind,
         not entry["retired"],
-        frames.own_line([frame for frame in stack[::-1] if frame.line], folder),
-        entry.get("thread_name", "").startswith("pt_autograd"),
+        location,
+        is_from_backward,
         *(payload or ()),
     )
 

@@ -23,7 +23,8 @@ class Rendezvous:
     """Wraps the function in which PyTorch creates its store, for `env://` and `tcp://` alike.
 
     Rank 0 would serve the store itself, and take it along when it exits. On the job's own port a
-    separate process serves it instead, for as long as any rank uses it. Any other port is left to PyTorch.
+    separate process serves it instead, for as long as any rank uses it. Any other port is left to
+    PyTorch.
     """
 
     def __init__(self, memberships: Memberships) -> None:
