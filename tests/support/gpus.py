@@ -5,8 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.support.jobs import ROOT
-
+ROOT = Path(__file__).parents[2]
 SOURCE = ROOT / "tests" / "gpusim"
 NEWEST_TORCH = "2.14.1"
 

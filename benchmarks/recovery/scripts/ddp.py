@@ -1,4 +1,4 @@
-"""With --stubborn, survivors block and ignore SIGTERM, as they do on NCCL."""
+"""With --stubborn, survivors ignore SIGTERM and go on running, so they get the whole grace."""
 
 import signal
 import sys
