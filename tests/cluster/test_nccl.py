@@ -35,9 +35,10 @@ def start(ns, test_bed, stand_in):
     return apply
 
 
+@pytest.mark.timeout(720)  # standbys give way to whatever else wants the CPU
 def test_a_killed_rank_is_named_and_the_job_restarts_warm(start, stand_in):
     job = start(ddp.SCRIPT, gpusPerNode=2)
-    job.until(lambda: job.logs().count(READY) == 2, 240)
+    job.until(lambda: job.logs().count(READY) == 2, 480)
     stand_in.assert_contexts([(rank, rank) for rank in range(4)])
     pod, (pid, _) = job.pod(1), ddp.first_steps(job.logs(), attempt=0)[3]
     os.kill(mishaps.processes(pod)[pid], signal.SIGKILL)

@@ -100,6 +100,8 @@ def test_a_replacement_waits_for_a_slow_kubelet_to_say_why_the_pod_ended():
     assert cleanup(JOB, [pod(end)], 110).end == []
     assert replaced_at(pod(end, initContainerStatuses=[{"name": "a", "state": RUNNING}])) == 105
     assert replaced_at(pod(end, phase="Failed", reason="Evicted")) == 0
+    unready = {"type": "Ready", "status": "False", "lastTransitionTime": times.show(100)}
+    assert replaced_at(pod(exited(reason="ContainerStatusUnknown"), conditions=[unready])) == 130
 
 
 def test_a_machine_with_a_gpu_fault_is_barred_until_no_other_has_had_room_for_long():

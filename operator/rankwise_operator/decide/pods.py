@@ -146,6 +146,8 @@ class Pod:
     def explained_at(self) -> float:
         """The kubelet gives an eviction's reason only with the pod's end, after the trainer's."""
         stamp = self.termination.get("finishedAt")
+        if self.termination and not stamp:  # the kubelet has removed the container, and its times
+            stamp = self.condition("Ready").get("lastTransitionTime")
         is_open = stamp and self.holds_resources and self.deletion_deadline is None
         has_sidecar = any("running" in it.get("state", {}) for it in self.containers)
         patience = _SIDECAR_SECONDS if has_sidecar else _TEARDOWN_SECONDS
