@@ -81,6 +81,12 @@ NCCL_FAULTS = {
         hint=SAME_CALLS,
         setup="if bad: sys.exit(0)  # here",
     ),
+    "an exit before the watchdog has seen the last collective end": Fault(
+        "Deadlock",
+        "^exited without entering collective 4",
+        hint=SAME_CALLS,
+        body="if due: sys.exit(0)  # here",
+    ),
     "a hang before DDP": Fault(
         "Hang",
         "^made no progress, while ranks .* waited at",

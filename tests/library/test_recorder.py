@@ -9,6 +9,7 @@ import torch
 
 from rankwise.probe.groups import Membership
 from rankwise.probe.recorder import Recorder
+from rankwise.probe.sampler import Sampler
 
 
 def entry(sequence, name, retired=True, **more):
@@ -27,7 +28,9 @@ def entry(sequence, name, retired=True, **more):
 @pytest.fixture
 def nccl(monkeypatch):
     core = torch._C._distributed_c10d
-    nccl = types.SimpleNamespace(entries=[], enqueued=1, recorder=Recorder("/"), dumps=0)
+    nccl = types.SimpleNamespace(
+        entries=[], enqueued=1, completed=-1, recorder=Recorder("/"), dumps=0
+    )
 
     def dump(*_):
         nccl.dumps += 1
@@ -35,7 +38,10 @@ def nccl(monkeypatch):
 
     def status(with_entries):
         assert not with_entries
-        counts = {"last_enqueued_collective": nccl.enqueued, "last_completed_collective": -1}
+        counts = {
+            "last_enqueued_collective": nccl.enqueued,
+            "last_completed_collective": nccl.completed,
+        }
         return json.dumps({"pg_status": {"0": counts}})
 
     monkeypatch.setattr(core, "_dump_nccl_trace", dump, raising=False)
@@ -109,6 +115,16 @@ def test_sizes_are_given_only_where_they_must_be_equal(nccl, name, payload):
     nccl.entries = [entry(1, name, retired=False, input_sizes=[[2, 3]], input_dtypes=["BFloat16"])]
     call = nccl.read()[0].pending
     assert (call.payload, call.payload_bytes) == payload
+
+
+def test_an_exiting_rank_reports_its_last_collective_even_if_that_completes_meanwhile(nccl):
+    sampler = Sampler("/")
+    sampler.recorder, nccl.enqueued = nccl.recorder, 2
+    sampler.sample(rank=0, goodbye=True)
+    sampler.read_last_collectives(patience=0)
+    nccl.completed = 2  # PyTorch's watchdog thread notices this up to 0.1 s late
+    [group] = sampler.sample(rank=0, goodbye=True).sighting.groups
+    assert (group.key, group.last) == ("world", 2)
 
 
 def test_a_pytorch_without_a_recorder_has_no_counts(monkeypatch):

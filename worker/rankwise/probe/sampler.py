@@ -38,6 +38,7 @@ class Sampler:
         self._read_at = -math.inf
         self._has_joined = self._is_leaving = self._is_surveyed = self._is_gpu_stuck = False
         self._left_at: str | None = None
+        self._has_read_last = False
 
     def note_joining(self) -> None:
         if not world():
@@ -115,6 +116,7 @@ class Sampler:
 
     def read_last_collectives(self, patience: float) -> None:
         """For a process on its way out: they show which one it never entered, or failed in."""
+        self._has_read_last = True
         ending = self.exits.ending(is_goodbye=True)
         has_failed = bool(ending and ending.code)
         readable: list[str] = []
@@ -144,7 +146,9 @@ class Sampler:
         return stack, {}, False
 
     def _note_marks(self, signs_of_progress: tuple[object, ...]) -> None:
-        if (marks := f"{hash(signs_of_progress):x}") != self._marks:
+        # After the script's end, the counts can still change as the watchdog catches up. That is
+        # no progress, and must not discard the last collectives, which cannot be read again.
+        if not self._has_read_last and (marks := f"{hash(signs_of_progress):x}") != self._marks:
             self._marks, self._moved, self._groups = marks, time.monotonic(), None
 
     def _backends(self, counts: dict[str, list[tuple[int, int]]]) -> list[str]:
