@@ -20,11 +20,11 @@ from rankwise.coordinator.state import Coordinator
 from rankwise.protocol import channel as wire
 from rankwise.protocol.history import History, Policy
 from rankwise.protocol.messages import Action, Heartbeat, Join, NodeState, Order, Store
-from rankwise.protocol.signs import Pulse
+from rankwise.protocol.progress import ProgressSample
 from rankwise.protocol.verdict import Cause, Verdict
 
 SIZES, RUNS = (100, 300, 1000), 7
-ROUNDS = 3  # of orders: the inquest, the stop and the start
+ROUNDS = 3  # of orders: the triage, the stop and the start
 CRASH = Verdict(Cause.EXCEPTION, "ValueError: bad batch", rank=1, node_index=1, exit_code=1)
 
 
@@ -55,11 +55,11 @@ async def restart(port: int, nodes: int) -> float:
                 return time.perf_counter()
             is_running, is_first = order.action == Action.RUN, state.attempt < order.history.attempt
             state = replace(
-                state, attempt=order.history.attempt, busy=is_running, settled=order.inquest
+                state, attempt=order.history.attempt, busy=is_running, settled=order.triage
             )
             channel.send(state)
             if is_first:
-                channel.send(Pulse(step=1))
+                channel.send(ProgressSample(step=1))
                 await running.wait()
                 if node == 1:
                     await failing.wait()

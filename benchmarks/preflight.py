@@ -7,10 +7,11 @@ import sys
 import timeit
 from collections.abc import Callable
 
-from rankwise.agent.environment import Place, tuning
-from rankwise.agent.preflight import Inspection
+from rankwise.agent.setup.environment import tuning
+from rankwise.agent.setup.preflight import Inspection
 from rankwise.machine.gpus import parse_inventory
 from rankwise.machine.limits import read_limits
+from rankwise.protocol.identity import NodePosition
 
 LISTING = "\n".join(f"{index}, GPU-{index}, H100, 570.86.15, 0, Disabled" for index in range(8))
 ADDRESS = "192.0.2.1"  # no interface holds it, so all of them are searched
@@ -20,7 +21,7 @@ def preflight() -> None:
     inspection = Inspection(parse_inventory(LISTING), read_limits(), os.environ)
     inspection.findings(ranks=8, granted=8)
     inspection.hardware()
-    tuning(Place(0, 2, 8), inspection, ADDRESS)
+    tuning(NodePosition(0, 2, 8), inspection, ADDRESS)
 
 
 def empty_interpreter() -> None:

@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 
-from rankwise.protocol.inquiries import Inquiry, NodeView, Stack, Trend, grouped
+from rankwise.protocol.queries import NodeView, Query, Stack, Trend, grouped
 from rankwise_cli.client import Client, live
 from rankwise_cli.client.jobs import OUTAGE_SECONDS
 from rankwise_cli.client.logs import MAX_FOLLOWED, latest_pods
@@ -99,7 +99,7 @@ def stacks(client: Client, name: str, output: Format | None) -> None:
 
 def _stacks(client: Client, job: TrainingJob) -> list[Stack]:
     first = latest_pods(job, client.pods(job)).get(0)
-    answers = live.ask(client, job, first, Inquiry(wants_stacks=True))
+    answers = live.ask(client, job, first, Query(wants_stacks=True))
     return grouped(it for it in answers if isinstance(it, Stack))
 
 
@@ -126,7 +126,7 @@ def _snapshot(client: Client, job: TrainingJob) -> Snapshot:
     if job.status.is_final or not (0 in pods and pods[0].is_running):
         return Snapshot(job, pods)
     try:
-        answers = live.ask(client, job, pods[0], Inquiry())
+        answers = live.ask(client, job, pods[0], Query())
     except live.Unreachable as error:
         return Snapshot(job, pods, unreachable=str(error))
     views = {it.node: it for it in answers if isinstance(it, NodeView)}

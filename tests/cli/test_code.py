@@ -8,7 +8,7 @@ import tarfile
 
 import pytest
 
-from rankwise.agent.workspace import unpack
+from rankwise.agent.setup.workspace import unpack
 from rankwise.errors import SetupError
 from rankwise.protocol.config import JobConfig
 from rankwise_cli.client import InputError, pack

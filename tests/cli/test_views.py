@@ -3,8 +3,8 @@ import io
 import pytest
 from rich.console import Console
 
-from rankwise.protocol.inquiries import NodeView, Stack, Trend, grouped
-from rankwise.protocol.signs import Stance
+from rankwise.protocol.queries import NodeView, Stack, Trend, grouped
+from rankwise.protocol.rank_state import RankActivity
 from rankwise_cli.views import reasons, stacks, status
 from rankwise_cli.views.snapshot import Snapshot
 from tests.support.jobs import stored
@@ -26,8 +26,13 @@ def test_status_fits_a_screen_and_shows_the_odd_node(nodes, procs):
     written = {"phase": "Running", "message": "fine", "attempt": 1, "failures": [FAILURE]}
     job = stored(nodes=nodes, gpusPerNode=procs, status=written | {"progress": progress})
     gpus = ("NVIDIA H100 80GB HBM3, GPU-1",) * procs
-    views = {it: NodeView(it, True, gpus, None, (Stance.CALLING,) * procs) for it in range(nodes)}
-    views[1] = NodeView(1, True, gpus, None, (Stance.BUSY, *(Stance.CALLING,) * (procs - 1)))
+    views = {
+        it: NodeView(it, True, gpus, None, (RankActivity.IN_COLLECTIVE,) * procs)
+        for it in range(nodes)
+    }
+    views[1] = NodeView(
+        1, True, gpus, None, (RankActivity.BUSY, *(RankActivity.IN_COLLECTIVE,) * (procs - 1))
+    )
     trend = Trend(60, {HOSTILE[:40]: (-1e308, 1e308), "steps/s": (2.0,) * 120})
     text = shown(status.view(Snapshot(job, {}, views, trend), 60))
     assert len(text.splitlines()) < 52
@@ -70,8 +75,10 @@ def test_why_has_an_answer_for_each_state(written, words):
 
 
 def test_equal_stacks_are_one_and_the_odd_rank_is_first():
-    waiting = [Stack((it,), Stance.CALLING, "a.py:1", "Stack\nwait") for it in (0, 1, 2, 5)]
-    found = grouped([*waiting, Stack((3,), Stance.BUSY, "a.py:2", "Stack\nwork")])
+    waiting = [
+        Stack((it,), RankActivity.IN_COLLECTIVE, "a.py:1", "Stack\nwait") for it in (0, 1, 2, 5)
+    ]
+    found = grouped([*waiting, Stack((3,), RankActivity.BUSY, "a.py:2", "Stack\nwork")])
     assert [it for it in shown(stacks.view(found, 6)).splitlines() if it] == [
         "rank 4: no answer",
         "rank 3 at a.py:2",

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from rankwise.agent.ports import Reservation
+from rankwise.agent.setup.ports import Reservation
 from tests.faults.corpus import FAULTS
 from tests.faults.fault import NODES, PROCS
 from tests.support.local import LocalRuns

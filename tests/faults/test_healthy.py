@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from rankwise.coordinator.vigil import DEADLOCK_SECONDS
+from rankwise.coordinator.hang_detector import DEADLOCK_SECONDS
 from tests.support import jobs
 
 HEAD = f"""\

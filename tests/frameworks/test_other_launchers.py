@@ -2,7 +2,7 @@
 
 import json
 
-from rankwise.agent.ports import Reservation
+from rankwise.agent.setup.ports import Reservation
 from tests.support import jobs, nvidia
 from tests.support.nvidia import H100, RTX_4090
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import rankwise
-from rankwise.agent import preflight
+from rankwise.agent.setup import preflight
 from tests.support import jobs
 from tests.support.local import losses
 from tests.support.warm import READY, Project, seen, standbys, was_warm

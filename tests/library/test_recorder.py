@@ -7,8 +7,8 @@ import types
 import pytest
 import torch
 
+from rankwise.probe.flight_recorder import FlightRecorder
 from rankwise.probe.groups import Membership
-from rankwise.probe.recorder import Recorder
 from rankwise.probe.sampler import Sampler
 
 
@@ -29,7 +29,7 @@ def entry(sequence, name, retired=True, **more):
 def nccl(monkeypatch):
     core = torch._C._distributed_c10d
     nccl = types.SimpleNamespace(
-        entries=[], enqueued=1, completed=-1, recorder=Recorder("/"), dumps=0
+        entries=[], enqueued=1, completed=-1, recorder=FlightRecorder("/"), dumps=0
     )
 
     def dump(*_):
@@ -123,11 +123,11 @@ def test_an_exiting_rank_reports_its_last_collective_even_if_that_completes_mean
     sampler.sample(rank=0, goodbye=True)
     sampler.read_last_collectives(patience=0)
     nccl.completed = 2  # PyTorch's watchdog thread notices this up to 0.1 s late
-    [group] = sampler.sample(rank=0, goodbye=True).sighting.groups
+    [group] = sampler.sample(rank=0, goodbye=True).state.groups
     assert (group.key, group.last) == ("world", 2)
 
 
 def test_a_pytorch_without_a_recorder_has_no_counts(monkeypatch):
     for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json"):
         monkeypatch.delattr(torch._C._distributed_c10d, name, raising=False)
-    assert Recorder("/").counts() == {}
+    assert FlightRecorder("/").counts() == {}

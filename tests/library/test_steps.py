@@ -44,7 +44,7 @@ def test_a_step_counts_once_however_optimizers_are_combined(steps, kinds):
     for _ in range(5):
         for optimizer in several:
             optimizer.step()
-    assert steps.pulse().step == 5
+    assert steps.progress().step == 5
 
 
 def test_a_pytorch_without_torch_compiler_has_its_steps_counted_too(monkeypatch, request):
@@ -53,7 +53,7 @@ def test_a_pytorch_without_torch_compiler_has_its_steps_counted_too(monkeypatch,
     steps = request.getfixturevalue("steps")
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: False, raising=False)  # for SGD
     sgd().step()
-    assert steps.pulse().step == 1
+    assert steps.progress().step == 1
 
 
 def test_a_compiled_step_is_compiled_no_more_often_than_without_the_probe(steps):
@@ -76,13 +76,13 @@ def test_a_reported_step_overrides_the_count_and_only_finite_metrics_show(steps)
     rankwise.report(5000, loss=torch.tensor(0.5, requires_grad=True), norm=1)
     sgd().step()
     rankwise.report(norm=float("nan"))
-    assert (steps.pulse().step, steps.pulse().metrics) == (5000, {"loss": 0.5})
+    assert (steps.progress().step, steps.progress().metrics) == (5000, {"loss": 0.5})
 
 
 def test_metrics_past_the_limit_are_dropped_with_a_warning(steps):
     with pytest.warns(UserWarning, match="first 16"):
         rankwise.report(**{f"layer {index}": index for index in range(1000)})
-    assert len(steps.pulse().metrics) == 16
+    assert len(steps.progress().metrics) == 16
 
 
 @pytest.mark.parametrize(

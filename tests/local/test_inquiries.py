@@ -5,21 +5,21 @@ import re
 import socket
 from pathlib import Path
 
-from rankwise.coordinator.inquiries import MAX_POINTS, Chronicle
+from rankwise.coordinator.queries import MAX_POINTS, TrendRecorder
 from rankwise.protocol import channel
-from rankwise.protocol.inquiries import Inquiry, NodeView
-from rankwise.protocol.signs import MAX_METRICS, Progress
+from rankwise.protocol.progress import MAX_METRICS, Progress
+from rankwise.protocol.queries import NodeView, Query
 from rankwise_cli.client.live import converse
 from tests.support import jobs
 from tests.support.waiting import until
 
 
-def ask(local, run, inquiry):
+def ask(local, run, query):
     environments = (Path(f"/proc/{pid}/environ").read_text() for pid in run.processes())
     port = int(re.findall(r"RANKWISE_PORT=(\d+)", "".join(environments))[0])
     [token] = local.folder.glob("*/config/token")
     connection = socket.create_connection(("127.0.0.1", port))
-    return asyncio.run(converse(connection, token.read_text(), inquiry))
+    return asyncio.run(converse(connection, token.read_text(), query))
 
 
 def test_stacks_cover_ranks_that_cannot_answer_and_harm_none(local):
@@ -39,8 +39,8 @@ def test_stacks_cover_ranks_that_cannot_answer_and_harm_none(local):
     run = local.start(manifest).wait_for("up", 6)
 
     def stacks():
-        found = ask(local, run, Inquiry(wants_stacks=True))
-        return [(it.ranks, it.stance) for it in found]
+        found = ask(local, run, Query(wants_stacks=True))
+        return [(it.ranks, it.activity) for it in found]
 
     wanted = [((1,), "Stopped"), ((2,), "HoldsGil"), ((3,), "Exited"), ((0, 4, 5), "Busy")]
     until(lambda: stacks() == wanted, 60, lambda: str(stacks()))
@@ -60,15 +60,15 @@ def test_a_rank_that_waits_inside_backward_is_not_the_odd_one(local):
     run = local.start(jobs.script(source, nodes=2)).wait_for("up", 2)
 
     def seen():
-        stacks = [(it.ranks, it.stance) for it in ask(local, run, Inquiry(wants_stacks=True))]
-        return stacks, [it.stances for it in ask(local, run, Inquiry()) if type(it) is NodeView]
+        stacks = [(it.ranks, it.activity) for it in ask(local, run, Query(wants_stacks=True))]
+        return stacks, [it.activities for it in ask(local, run, Query()) if type(it) is NodeView]
 
     wanted = [((1,), "Busy"), ((0,), "Calling")], [("Calling",), ("Busy",)]
     until(lambda: seen() == wanted, 60, lambda: str(seen()))
 
 
 def test_a_long_jobs_trend_fits_in_a_message_and_keeps_its_start():
-    chronicle = Chronicle()
+    chronicle = TrendRecorder()
     for second in range(20_000):
         metrics = {f"{it:40}": -1e-100 * second / 7 for it in range(MAX_METRICS)}
         chronicle.note(Progress(second, float(second), 1.0, metrics), second)

@@ -9,7 +9,7 @@ import pytest
 from rankwise.diagnosis import hints
 from rankwise.diagnosis.boilerplate import condense
 from rankwise.launchers import torchrun
-from rankwise.protocol.verdict import Echo
+from rankwise.protocol.verdict import SecondaryFailure
 
 ASK = """
 import ctypes, json, re, torch
@@ -42,10 +42,10 @@ HINTED = {
     ("Failed to CUDA calloc",): "smaller batch",
 }
 ECHOES = {
-    "Watchdog caught collective operation timeout": Echo.TIMED_OUT,
-    "retrieving ncclUniqueId from [0] via c10d key-value store": Echo.LOST_PEER,
-    "NCCL communicator was aborted on rank": Echo.LOST_PEER,
-    "remote process exited or there was a network error": Echo.LOST_PEER,
+    "Watchdog caught collective operation timeout": SecondaryFailure.TIMED_OUT,
+    "retrieving ncclUniqueId from [0] via c10d key-value store": SecondaryFailure.LOST_PEER,
+    "NCCL communicator was aborted on rank": SecondaryFailure.LOST_PEER,
+    "remote process exited or there was a network error": SecondaryFailure.LOST_PEER,
 }
 STOCK_PHRASES = [
     "ncclInternalError: Internal check failed.",

@@ -5,7 +5,7 @@ import pytest
 from rankwise.protocol import codec
 from rankwise.protocol.config import Handover
 from rankwise.protocol.history import History
-from rankwise.protocol.messages import Note, Phase, Report
+from rankwise.protocol.messages import Phase, Report, TerminationMessage
 from rankwise.protocol.verdict import MESSAGE_BYTES, OUTPUT_BYTES, Verdict
 from rankwise_operator.decide import endings, incarnations, status, times
 from rankwise_operator.decide.cleanup import cleanup
@@ -69,7 +69,9 @@ def test_the_outcome_survives_a_termination_message_cut_anywhere_after_it():
     verdict = Verdict(
         "ExitCode", "m" * MESSAGE_BYTES, 3, 1, 1, "gpu-17", 1, last_output="o" * OUTPUT_BYTES
     )
-    whole = Note(Phase.FAILED, True, History(3, 3, 0, (verdict,)), f"no restarts left: {verdict}")
+    whole = TerminationMessage(
+        Phase.FAILED, True, History(3, 3, 0, (verdict,)), f"no restarts left: {verdict}"
+    )
     text = codec.dumps(whole)
     assert len(text) < 1400
     assert pod(exited(text)).note == whole

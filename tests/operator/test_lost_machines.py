@@ -6,7 +6,7 @@ import pytest
 
 from rankwise.protocol import codec
 from rankwise.protocol.history import History
-from rankwise.protocol.messages import Note, Phase, Report, Silence
+from rankwise.protocol.messages import Phase, Report, Silence, TerminationMessage
 from rankwise.protocol.verdict import Cause, Verdict
 from rankwise_operator.decide import silences, times
 from rankwise_operator.decide.avoidance import BAR_SECONDS
@@ -105,7 +105,7 @@ def test_a_replacement_waits_for_a_slow_kubelet_to_say_why_the_pod_ended():
 
 
 def test_a_machine_with_a_gpu_fault_is_barred_until_no_other_has_had_room_for_long():
-    note = Note(ran=True, unfit=Verdict(Cause.GPU_FAULT, "had a GPU fault"))
+    note = TerminationMessage(ran=True, unfit=Verdict(Cause.GPU_FAULT, "had a GPU fault"))
     [second] = vacancies(JOB, [pod(exited(codec.dumps(note)), phase="Failed")], History())
     assert second.pod.avoidance == Avoidance(("gpu-17",), barred=("gpu-17",))
     unplaced = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}

@@ -6,7 +6,7 @@ import pytest
 from rankwise.protocol import codec
 from rankwise.protocol.config import Handover
 from rankwise.protocol.history import History
-from rankwise.protocol.messages import Note, Phase, Predecessor, Report
+from rankwise.protocol.messages import Phase, Predecessor, Report, TerminationMessage
 from rankwise.protocol.verdict import Verdict
 from rankwise_operator.decide import endings, placements, times
 from rankwise_operator.decide import status as statuses
@@ -33,7 +33,7 @@ def stopping(**spec):
 
 
 def ended(**note):
-    return pod(exited(codec.dumps(Note(ran=True, **note))), phase="Failed")
+    return pod(exited(codec.dumps(TerminationMessage(ran=True, **note))), phase="Failed")
 
 
 def unplaced(new):

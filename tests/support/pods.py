@@ -2,7 +2,7 @@
 
 from rankwise.protocol import codec
 from rankwise.protocol.history import History
-from rankwise.protocol.messages import Note
+from rankwise.protocol.messages import TerminationMessage
 from rankwise_operator.decide import times
 from rankwise_operator.decide.pods import Pod
 from rankwise_operator.plan import objects
@@ -11,7 +11,7 @@ from rankwise_operator.plan.template import pod_template
 from tests.support.jobs import stored
 
 JOB = stored(resources={"limits": {"memory": "1Gi"}})
-RAN = codec.dumps(Note(ran=True, history=History(attempt=0)))
+RAN = codec.dumps(TerminationMessage(ran=True, history=History(attempt=0)))
 
 
 def pod(state=None, new=NewPod(0), deleted=None, **status):  # noqa: B008

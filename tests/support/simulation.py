@@ -7,16 +7,9 @@ from collections import deque
 
 from rankwise.coordinator.state import Coordinator
 from rankwise.protocol.history import History, Policy
-from rankwise.protocol.messages import (
-    LEASE_SECONDS,
-    Action,
-    Heartbeat,
-    Join,
-    NodeState,
-    Predecessor,
-    Store,
-)
-from rankwise.protocol.verdict import Cause, Echo, Verdict
+from rankwise.protocol.messages import Action, Heartbeat, Join, NodeState, Predecessor, Store
+from rankwise.protocol.timing import LEASE_SECONDS
+from rankwise.protocol.verdict import Cause, SecondaryFailure, Verdict
 
 TICK = 0.5
 
@@ -73,7 +66,7 @@ class Pod:
                 self.world.starts(self)
                 self.busy, self.predecessor, self.kill_at = True, None, math.inf
                 self.ends_at = self.world.now + self.world.random.uniform(20, 40)
-        self.settled = order.inquest
+        self.settled = order.triage
         if order.action != Action.RUN:
             self.stop(order.grace)
 
@@ -83,7 +76,7 @@ class Pod:
             self.done = True
             world.finished.add((self.attempt, self.node))
         if self.node and now - self.acknowledged >= LEASE_SECONDS:
-            self.stop(self.grace, Verdict(Cause.NODE_LOST, echo=Echo.LOST_PEER))
+            self.stop(self.grace, Verdict(Cause.NODE_LOST, secondary=SecondaryFailure.LOST_PEER))
         self.busy &= now < self.kill_at
         link, first = self.connection, world.current[0]
         if link and (link.host not in world.pods or now - link.heard > LEASE_SECONDS / 3):

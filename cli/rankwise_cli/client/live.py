@@ -7,8 +7,8 @@ import socket
 
 from rankwise.protocol import channel as wire
 from rankwise.protocol.config import TOKEN_FILE
-from rankwise.protocol.inquiries import GATHERING_SECONDS, Answered, Inquiry
 from rankwise.protocol.messages import Message
+from rankwise.protocol.queries import GATHERING_SECONDS, EndOfAnswer, Query
 from rankwise_cli.client.api import CONNECT_SECONDS
 from rankwise_cli.client.jobs import Client
 from rankwise_cli.messages import ClusterError
@@ -23,7 +23,7 @@ class Unreachable(Exception):
     pass
 
 
-def ask(client: Client, job: TrainingJob, first: Pod | None, inquiry: Inquiry) -> list[Message]:
+def ask(client: Client, job: TrainingJob, first: Pod | None, query: Query) -> list[Message]:
     """`first` is node 0's pod."""
     if not first or not first.is_running:
         raise Unreachable("node 0 is not running")
@@ -31,7 +31,7 @@ def ask(client: Client, job: TrainingJob, first: Pod | None, inquiry: Inquiry) -
         secret = client.api.call("GET", path("Secret", client.namespace, names.lasting_name(job)))
         token = base64.b64decode(secret["data"][TOKEN_FILE]).decode()
         where, port = path("Pod", client.namespace, first.name), coordinator_port(first.manifest)
-        return asyncio.run(converse(client.api.forward(where, port), token, inquiry))
+        return asyncio.run(converse(client.api.forward(where, port), token, query))
     except ClusterError as error:
         is_forbidden = error.status == 403
         raise Unreachable("that takes the edit role" if is_forbidden else str(error)) from None
@@ -39,15 +39,15 @@ def ask(client: Client, job: TrainingJob, first: Pod | None, inquiry: Inquiry) -
         raise Unreachable("the coordinator on node 0 does not answer") from None
 
 
-async def converse(connection: socket.socket, token: str, inquiry: Inquiry) -> list[Message]:
+async def converse(connection: socket.socket, token: str, query: Query) -> list[Message]:
     channel = wire.Channel(
         *await asyncio.open_connection(sock=connection, limit=wire.MESSAGE_LIMIT)
     )
     with contextlib.closing(channel):
         await asyncio.wait_for(channel.answer(token), CONNECT_SECONDS)
-        channel.send(inquiry)
+        channel.send(query)
         answers: list[Message] = []
         async with asyncio.timeout(4 * GATHERING_SECONDS):
-            while not isinstance(message := await channel.receive(), Answered):
+            while not isinstance(message := await channel.receive(), EndOfAnswer):
                 answers.append(message)
         return answers

@@ -2,7 +2,7 @@
 
 import os
 
-from rankwise.agent import preflight
+from rankwise.agent.setup import preflight
 from rankwise.machine import nccl
 from rankwise.text import plain
 

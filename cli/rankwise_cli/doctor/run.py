@@ -6,7 +6,7 @@ import socket
 from collections.abc import Iterator
 from typing import NoReturn
 
-from rankwise.agent.settings import LOOPBACK
+from rankwise.protocol.config import LOOPBACK
 from rankwise.text import count
 from rankwise_cli.client import Client
 from rankwise_cli.client.logs import MAX_FOLLOWED, latest_pods

@@ -4,9 +4,8 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from rankwise.agent.settings import LOOPBACK
 from rankwise.protocol import codec, config
-from rankwise.protocol.config import JobConfig
+from rankwise.protocol.config import LOOPBACK, JobConfig
 from rankwise_cli.messages import InputError
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.pod import trainer

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import IO
 
 from rankwise import console
-from rankwise.agent import processes
-from rankwise.agent.processes import Tree
+from rankwise.agent.process import process_tree
+from rankwise.agent.process.process_tree import ProcessTree
 from rankwise.protocol.config import WORKER_FILE, Variable
 from rankwise_cli.local.kubelet import expand
 from rankwise_operator.plan.template import AGENT_FLAGS
@@ -27,7 +27,7 @@ class Nodes:
     def __init__(self, on_exit: Callable[[], None], on_line: Callable[[int, str], None]) -> None:
         """`on_line` gets each line of output with its stream's number, from several threads."""
         self._on_line = on_line
-        processes.adopt_orphans()
+        process_tree.adopt_orphans()
         self._loop, self._on_exit = asyncio.get_running_loop(), on_exit
         self._agents: list[subprocess.Popen[bytes]] = []
         self._threads: list[threading.Thread] = []
@@ -85,8 +85,8 @@ class Nodes:
         self.send(signal.SIGKILL)
         for agent in self._agents:
             agent.wait()
-        while sys.platform == "linux" and (left := list(Tree().family(os.getpid()))[1:]):
-            processes.send(signal.SIGKILL, left)
+        while sys.platform == "linux" and (left := list(ProcessTree().family(os.getpid()))[1:]):
+            process_tree.send(signal.SIGKILL, left)
             with contextlib.suppress(ChildProcessError):
                 while os.waitpid(-1, os.WNOHANG)[0]:
                     pass

@@ -11,8 +11,7 @@ import time
 import uuid
 from pathlib import Path
 
-from rankwise.agent.settings import LOOPBACK
-from rankwise.protocol.config import WORK_FOLDER, Variable
+from rankwise.protocol.config import LOOPBACK, WORK_FOLDER, Variable
 from rankwise.text import count
 from rankwise_cli import results
 from rankwise_cli.local import kubelet
@@ -98,7 +97,7 @@ def _prepare_nodes(job: TrainingJob, root: Path, port: int, token: str) -> list[
         here = {
             Variable.CONFIG: str(root / "config"),
             Variable.HOME: str(home),
-            Variable.NOTE: str(home / "note.json"),
+            Variable.TERMINATION_MESSAGE: str(home / "note.json"),
             Variable.PORT: str(port),
             Variable.READY_PORT: "",
             **gpus,

@@ -10,12 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rankwise import console
-from rankwise.agent import signals
-from rankwise.agent.settings import LOOPBACK
+from rankwise.agent.process import signals
 from rankwise.protocol import codec
-from rankwise.protocol.config import Variable
+from rankwise.protocol.config import LOOPBACK, Variable
 from rankwise.protocol.history import History
-from rankwise.protocol.messages import FINAL_PHASES, Note, Phase, Report
+from rankwise.protocol.messages import FINAL_PHASES, Phase, Report, TerminationMessage
 from rankwise.protocol.verdict import Cause, Verdict
 from rankwise_cli.local.nodes import Nodes
 from rankwise_cli.messages import say
@@ -104,7 +103,7 @@ class Supervisor:
             name = signal.Signals(self.signals[0]).name
             return Ending(Phase.FAILED, "Interrupted", f"interrupted by {name}")
         for node, code in exits.items():
-            if not (note := notes.get(node, Note())).outcome:
+            if not (note := notes.get(node, TerminationMessage())).outcome:
                 message = f"its agent died with code {code}, and local mode replaces no node"
                 verdict = note.unfit or Verdict(Cause.NODE_LOST.value, message, node_index=node)
                 last = self._history.last_failure  # which a lost GPU has become already
@@ -114,8 +113,11 @@ class Supervisor:
         deadline = endings.deadline(self.job, has_started=self._history.attempt >= 0)
         return deadline[1] if deadline and time.time() >= deadline[0] else None
 
-    def _note(self, node: int) -> Note | None:
+    def _note(self, node: int) -> TerminationMessage | None:
         try:
-            return codec.loads(Note, Path(self._envs[node][Variable.NOTE]).read_bytes())
+            return codec.loads(
+                TerminationMessage,
+                Path(self._envs[node][Variable.TERMINATION_MESSAGE]).read_bytes(),
+            )
         except (OSError, ValueError):
             return None

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from rankwise.protocol.inquiries import Stack
 from rankwise.protocol.messages import Phase
+from rankwise.protocol.queries import Stack
 from rankwise_cli.views import stacks, terminal
 from rankwise_cli.views.status import phase_of
 from rankwise_cli.views.terminal import indented, rows, words

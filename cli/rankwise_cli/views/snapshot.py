@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from rankwise.protocol.inquiries import NodeView, Trend
 from rankwise.protocol.messages import Phase
-from rankwise.protocol.signs import Stance
+from rankwise.protocol.queries import NodeView, Trend
+from rankwise.protocol.rank_state import RankActivity
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.status import SUSPENDED
@@ -16,11 +16,14 @@ RUNNING, WAITING, STILL, FAILED, LOST = "running", "waiting", "still", "failed",
 STARTING, DONE, STOPPED = "starting", "done", "stopped"
 # A node is shown as the first of these that any of its ranks is.
 STATES = (FAILED, LOST, STILL, STARTING, WAITING, RUNNING, STOPPED, DONE)
-_BY_STANCE = {
-    **dict.fromkeys((Stance.MOVING, Stance.UNSEEN), RUNNING),
-    **dict.fromkeys((Stance.MEETING, Stance.CALLING, Stance.EXCHANGING), WAITING),
-    **dict.fromkeys((Stance.EXITED, Stance.LEFT), DONE),
-    Stance.GAVE_UP: STOPPED,
+_BY_ACTIVITY = {
+    **dict.fromkeys((RankActivity.MOVING, RankActivity.UNPROBED), RUNNING),
+    **dict.fromkeys(
+        (RankActivity.IN_RENDEZVOUS, RankActivity.IN_COLLECTIVE, RankActivity.IN_UNRECORDED_CALL),
+        WAITING,
+    ),
+    **dict.fromkeys((RankActivity.EXITED, RankActivity.LEFT_GROUP), DONE),
+    RankActivity.LOST_PEER: STOPPED,
 }
 
 
@@ -56,8 +59,8 @@ class Snapshot:
     def _node(self, index: int) -> Node:
         pod, view, procs = self.pods.get(index), self.views.get(index), self.job.spec.procs
         ranks = [self._state(pod, view)] * procs
-        if view and view.is_connected and len(view.stances) == procs:
-            ranks = [_BY_STANCE.get(it, STILL) for it in view.stances]
+        if view and view.is_connected and len(view.activities) == procs:
+            ranks = [_BY_ACTIVITY.get(it, STILL) for it in view.activities]
         for failure in (
             self.job.status.failures[-1:] if self.job.status.phase == Phase.FAILED else ()
         ):

@@ -5,19 +5,19 @@ from collections.abc import Sequence
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from rankwise.protocol.inquiries import Stack
-from rankwise.protocol.signs import Stance
+from rankwise.protocol.queries import Stack
+from rankwise.protocol.rank_state import RankActivity
 from rankwise_cli.views.terminal import ranges, words
 
 _DOING = {
-    Stance.UNSEEN: "without a probe, so there is no stack",
-    Stance.HOLDS_GIL: "holding the GIL, or starved",
-    Stance.STOPPED: "stopped by a signal",
-    Stance.LOCKED: "waiting for a build lock",
-    Stance.MEETING: "waiting for peers to join",
-    Stance.CALLING: "waiting for peers",
-    Stance.EXCHANGING: "waiting for peers",
-    Stance.EXITED: "exited",
+    RankActivity.UNPROBED: "without a probe, so there is no stack",
+    RankActivity.HOLDS_GIL: "holding the GIL, or starved",
+    RankActivity.STOPPED: "stopped by a signal",
+    RankActivity.IN_BUILD_LOCK: "waiting for a build lock",
+    RankActivity.IN_RENDEZVOUS: "waiting for peers to join",
+    RankActivity.IN_COLLECTIVE: "waiting for peers",
+    RankActivity.IN_UNRECORDED_CALL: "waiting for peers",
+    RankActivity.EXITED: "exited",
 }
 
 
@@ -29,7 +29,7 @@ def view(stacks: Sequence[Stack], world_size: int) -> RenderableType:
         is_odd = stack is stacks[0] and len(stacks) > 1
         title = words(_who(stack.ranks), "bold red" if is_odd else "bold")
         title += words(f" at {stack.location}" if stack.location else "", "cyan")
-        title += f": {_DOING[stack.stance]}" if stack.stance in _DOING else ""
+        title += f": {_DOING[stack.activity]}" if stack.activity in _DOING else ""
         frames = (stack.text or "").partition("\n")[2]
         parts += [title, *([words(frames)] if frames else []), Text()]
     return Group(*parts[:-1])

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from rankwise.protocol.inquiries import STEP_RATE
 from rankwise.protocol.messages import Phase
+from rankwise.protocol.queries import STEP_RATE
 from rankwise.protocol.verdict import seconds_since_epoch
 from rankwise.text import clip, count
 from rankwise_cli.views import nodes, terminal

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from rankwise.protocol.history import History
-from rankwise.protocol.messages import FINAL_PHASES, Note, Phase, Report
-from rankwise.protocol.signs import Progress
+from rankwise.protocol.messages import FINAL_PHASES, Phase, Report, TerminationMessage
+from rankwise.protocol.progress import Progress
 from rankwise.protocol.verdict import Cause, Verdict
 from rankwise.text import count
 from rankwise_operator.api.job import TrainingJob
@@ -24,7 +24,9 @@ class Ending:
     progress: Progress | None = None
 
 
-def from_agents(notes: Iterable[Note], report: Report | None, history: History) -> Ending | None:
+def from_agents(
+    notes: Iterable[TerminationMessage], report: Report | None, history: History
+) -> Ending | None:
     """Any one copy of the outcome is final."""
     copies = [(note.outcome, note.message, note.progress) for note in notes]
     if report:

@@ -9,9 +9,9 @@ import random
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
-from rankwise.coordinator.attempt import fence
 from rankwise.protocol.history import History
-from rankwise.protocol.messages import Note, Phase, Report
+from rankwise.protocol.messages import Phase, Report, TerminationMessage
+from rankwise.protocol.timing import fence_seconds
 from rankwise.protocol.verdict import Cause, Verdict
 from rankwise.text import count
 from rankwise_operator.api.job import TrainingJob
@@ -82,7 +82,7 @@ def releasing(job: TrainingJob, pods: Sequence[Pod], now: float) -> Status:
 
 def gone_at(job: TrainingJob, pods: Iterable[Pod]) -> float:
     """When no rank can be left. A dead machine never says so, and gets a lease's time."""
-    patience = fence(job.spec.failure_policy.stop_grace_seconds)
+    patience = fence_seconds(job.spec.failure_policy.stop_grace_seconds)
     ends = (it.stop_deadline + patience for it in pods if it.holds_a_machine or _may_start(it))
     return max(ends, default=-math.inf)
 
@@ -130,7 +130,7 @@ def _may_start(pod: Pod) -> bool:
     return pod.holds_resources and pod.deletion_deadline is None
 
 
-def _before_the_release(status: Status, note: Note) -> Note:
+def _before_the_release(status: Status, note: TerminationMessage) -> TerminationMessage:
     """To the agents it looks like any other disruption, and may even be one too many."""
     history, last = note.history, note.history.last_failure
     if not last or not last.is_disruption or last.attempt < history.attempt:
@@ -138,4 +138,4 @@ def _before_the_release(status: Status, note: Note) -> Note:
     if any(it.attempt == last.attempt for it in status.failures):
         return note
     history = replace(history, failures=(), disruptions=status.disruptions)
-    return Note(ran=note.ran, history=history)
+    return TerminationMessage(ran=note.ran, history=history)

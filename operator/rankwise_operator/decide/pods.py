@@ -10,7 +10,7 @@ import pydantic_core
 
 from rankwise.protocol import codec
 from rankwise.protocol.config import Handover
-from rankwise.protocol.messages import Note
+from rankwise.protocol.messages import TerminationMessage
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.pod import TRAINER, trainer
@@ -158,7 +158,7 @@ class Pod:
         return any("containerID" in container for container in self.containers)
 
     @cached_property
-    def note(self) -> Note | None:
+    def note(self) -> TerminationMessage | None:
         """The agent's termination message, or as much of it as Kubernetes has kept."""
         text = self.termination.get("message", "")
         with contextlib.suppress(ValueError):
@@ -167,7 +167,7 @@ class Pod:
             if "message" not in data and isinstance(history, dict):
                 del data["history"]  # cut short, and half a count is worse than none
             if "outcome" in data or "ran" in data:
-                return codec.build(Note, data)
+                return codec.build(TerminationMessage, data)
         return None
 
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from rankwise.protocol.messages import LEASE_SECONDS, Report, Silence
+from rankwise.protocol.messages import Report, Silence
+from rankwise.protocol.timing import LEASE_SECONDS
 from rankwise_operator.decide import times
 from rankwise_operator.decide.pods import Pod
 from rankwise_operator.plan.objects import ready_port

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from rankwise.protocol import signs
+from rankwise.protocol import progress as worker_progress
 from rankwise.protocol.history import History
-from rankwise.protocol.messages import Note, Phase, Report
+from rankwise.protocol.messages import Phase, Report, TerminationMessage
 from rankwise.protocol.verdict import (
     LOCATION_BYTES,
     MESSAGE_BYTES,
@@ -32,7 +32,9 @@ class Event:
     warning: bool = False
 
 
-def gather_history(status: Status, notes: Iterable[Note], report: Report | None) -> History:
+def gather_history(
+    status: Status, notes: Iterable[TerminationMessage], report: Report | None
+) -> History:
     history = History(
         -1 if status.attempt is None else status.attempt,
         status.restarts,
@@ -158,13 +160,14 @@ def _status(
     return status.with_placement(suspended_seconds=0) if started and not old.start_time else status
 
 
-def _progress(progress: signs.Progress) -> Progress:
-    metrics = list(progress.metrics.items())[: signs.MAX_METRICS]
+def _progress(progress: worker_progress.Progress) -> Progress:
+    metrics = list(progress.metrics.items())[: worker_progress.MAX_METRICS]
     return Progress(
         step=progress.step,
         steps_per_second=progress.steps_per_second,
         goodput=progress.goodput,
-        metrics={one_line(name, signs.METRIC_NAME_BYTES): it for name, it in metrics} or None,
+        metrics={one_line(name, worker_progress.METRIC_NAME_BYTES): it for name, it in metrics}
+        or None,
     )
 
 

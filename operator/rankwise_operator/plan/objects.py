@@ -5,9 +5,9 @@ import copy
 import json
 from dataclasses import dataclass
 
-from rankwise.agent.environment import Place, node_identity
 from rankwise.protocol import codec, config
 from rankwise.protocol.config import AutoInit, Handover, JobConfig, LaunchMode, Variable
+from rankwise.protocol.identity import NodePosition, node_identity
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.pod import trainer
@@ -110,7 +110,7 @@ def pod(job: TrainingJob, template: Manifest, new: NewPod) -> Manifest:
     result = merge(copy.deepcopy(template), {"metadata": metadata})
     avoid(result["spec"], new.avoidance)
     port = ready_port(template, new.node)
-    values = node_identity(Place(new.node, job.spec.nodes, job.spec.procs)) | {
+    values = node_identity(NodePosition(new.node, job.spec.nodes, job.spec.procs)) | {
         Variable.INCARNATION.value: str(new.incarnation),
         Variable.READY_PORT.value: str(port),
     }

@@ -3,9 +3,9 @@
 import copy
 import functools
 
-from rankwise.agent.environment import IDENTITY
 from rankwise.protocol import config
 from rankwise.protocol.config import Variable
+from rankwise.protocol.identity import IDENTITY
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.pod import TRAINER, PodTemplate, trainer
@@ -134,7 +134,7 @@ def _defaults(job: TrainingJob, coordinator: str, wanted: Manifest) -> Manifest:
         Variable.PORT: str(_port(job, wanted)),
         Variable.CONFIG: CONFIG_FOLDER,
         Variable.HOME: HOME_FOLDER,
-        Variable.NOTE: NOTE_PATH,
+        Variable.TERMINATION_MESSAGE: NOTE_PATH,
     }
     fields = {Variable.ADDRESS: "status.podIP", Variable.MACHINE: "spec.nodeName"}
     container: Manifest = {

@@ -12,18 +12,19 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import rankwise
-from rankwise.agent import ports, signals
-from rankwise.agent.node import Agent
-from rankwise.agent.note import NoteFile
-from rankwise.agent.settings import LOOPBACK, Settings, from_config
+from rankwise.agent.agent import Agent
+from rankwise.agent.process import signals
+from rankwise.agent.settings import Settings, from_config
+from rankwise.agent.setup import ports
 from rankwise.agent.standalone import USAGE, standalone
+from rankwise.agent.termination_message import TerminationMessageFile
 from rankwise.console import log
 from rankwise.coordinator.server import Server
 from rankwise.coordinator.state import Coordinator
 from rankwise.errors import SetupError
-from rankwise.protocol.config import Variable
+from rankwise.protocol.config import LOOPBACK, Variable
 from rankwise.protocol.history import History
-from rankwise.protocol.messages import Note, Phase
+from rankwise.protocol.messages import Phase, TerminationMessage
 from rankwise.protocol.verdict import MESSAGE_BYTES, Cause, Verdict
 from rankwise.text import one_line
 
@@ -31,7 +32,7 @@ T = TypeVar("T")
 
 
 def main() -> None:
-    notes = NoteFile(os.environ.get(Variable.NOTE))
+    notes = TerminationMessageFile(os.environ.get(Variable.TERMINATION_MESSAGE))
     has_started = os.environ.get(Variable.INCARNATION, "0") != "0"
     try:
         if Variable.CONFIG in os.environ:
@@ -52,15 +53,17 @@ def main() -> None:
     sys.exit(0 if succeeded else 1)
 
 
-def _last_word(problem: str, has_started: bool) -> Note:
+def _last_word(problem: str, has_started: bool) -> TerminationMessage:
     if has_started:
         # The job has started before, so this is the machine: its predecessor may hold the port.
-        return Note(unfit=Verdict(Cause.DISRUPTED, problem))
+        return TerminationMessage(unfit=Verdict(Cause.DISRUPTED, problem))
     history = History().record(Verdict(Cause.SETUP, problem))
-    return Note(Phase.FAILED, history=history, message=f"the job cannot start: {problem}")
+    return TerminationMessage(
+        Phase.FAILED, history=history, message=f"the job cannot start: {problem}"
+    )
 
 
-async def run_node(settings: Settings, notes: NoteFile) -> bool:
+async def run_node(settings: Settings, notes: TerminationMessageFile) -> bool:
     if settings.place.node != 0:
         return await _run_agent(settings, (settings.coordinator, settings.port), notes)
     listener = _coordinator_socket(settings)
@@ -101,7 +104,9 @@ def _coordinator_socket(settings: Settings) -> socket.socket:
     return ports.listen(host, settings.port, "the coordinator")
 
 
-async def _run_agent(settings: Settings, coordinator: tuple[str, int], notes: NoteFile) -> bool:
+async def _run_agent(
+    settings: Settings, coordinator: tuple[str, int], notes: TerminationMessageFile
+) -> bool:
     agent, loop = Agent(settings, coordinator, notes), asyncio.get_running_loop()
     signals.handle(stop=lambda _: agent.leave(), forward=agent.forward)
     if (lifeline := settings.lifeline) is not None:

@@ -6,20 +6,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rankwise.agent.environment import Place
 from rankwise.library.topology import whole_number
 from rankwise.protocol import codec, config
 from rankwise.protocol.config import Handover, JobConfig, Variable
 from rankwise.protocol.history import Policy
+from rankwise.protocol.identity import NodePosition
 from rankwise.protocol.verdict import Verdict
-
-LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True)
 class Settings:
     job: JobConfig
-    place: Place
+    place: NodePosition
     token: str
     coordinator: str
     port: int
@@ -52,7 +50,7 @@ def from_config(env: Mapping[str, str]) -> Settings:
     folder = Path(env[Variable.CONFIG])
     return Settings(
         job=codec.loads(JobConfig, (folder / config.JOB_FILE).read_bytes()),
-        place=Place(*(int(env[name]) for name in ("NODE_RANK", "NNODES", "NPROC_PER_NODE"))),
+        place=NodePosition(*(int(env[name]) for name in ("NODE_RANK", "NNODES", "NPROC_PER_NODE"))),
         token=(folder / config.TOKEN_FILE).read_text(),
         coordinator=env[Variable.COORDINATOR],
         port=int(env[Variable.PORT]),

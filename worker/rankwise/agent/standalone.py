@@ -7,16 +7,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from rankwise.agent.environment import Place
-from rankwise.agent.settings import LOOPBACK, Settings
+from rankwise.agent.settings import Settings
 from rankwise.console import log
 from rankwise.errors import SetupError
 from rankwise.launchers import torchrun
 from rankwise.launchers.torchrun import Torchrun
 from rankwise.library.topology import DEFAULT_PORT
 from rankwise.machine.gpus import take_inventory, visible
-from rankwise.protocol.config import JobConfig, Variable
+from rankwise.protocol.config import LOOPBACK, JobConfig, Variable
 from rankwise.protocol.history import Policy
+from rankwise.protocol.identity import NodePosition
 
 USAGE = f"""\
 usage: rankwise-worker [FLAGS] (SCRIPT.py | -m MODULE | PROGRAM) [ARGUMENTS]
@@ -88,7 +88,7 @@ def _read_arguments(arguments: Sequence[str], env: Mapping[str, str]) -> Torchru
     return Torchrun(flags, target, python=(sys.executable,))
 
 
-def _place(given: Torchrun, env: Mapping[str, str]) -> Place:
+def _place(given: Torchrun, env: Mapping[str, str]) -> NodePosition:
     sizes = range(1, 2) if "standalone" in given.flags or given.nodes is None else given.nodes
     if len(sizes) != 1 or sizes[0] < 1:
         raise SetupError(f"--nnodes is {given.flags['nnodes']!r}; give one number, from 1")
@@ -97,7 +97,9 @@ def _place(given: Torchrun, env: Mapping[str, str]) -> Place:
         raise SetupError(f"with {nodes} nodes, give each its own --node-rank, from 0")
     if (node or 0) >= nodes:
         raise SetupError(f"--node-rank is {node}, but must be below --nnodes, which is {nodes}")
-    return Place(node or 0, nodes, given.procs or _procs(given.flags.get("nproc-per-node"), env))
+    return NodePosition(
+        node or 0, nodes, given.procs or _procs(given.flags.get("nproc-per-node"), env)
+    )
 
 
 def _procs(wish: str | None, env: Mapping[str, str]) -> int:

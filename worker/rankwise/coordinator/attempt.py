@@ -4,14 +4,13 @@ import math
 import signal
 from dataclasses import dataclass, field, replace
 
-from rankwise.coordinator.vigil import Vigil
+from rankwise.coordinator.hang_detector import HangDetector
 from rankwise.diagnosis.blame import blame, distance_from_cause
-from rankwise.protocol.messages import LEASE_SECONDS, Inquest, NodeState, Store
-from rankwise.protocol.verdict import Cause, Echo, Verdict
+from rankwise.protocol.messages import NodeState, Store, Triage
+from rankwise.protocol.timing import fence_seconds
+from rankwise.protocol.verdict import Cause, SecondaryFailure, Verdict
 from rankwise.text import count, name_nodes
 
-# For SIGKILL to take effect, and for the tick on which an agent notices its lease has run out.
-FENCE_MARGIN_SECONDS = 3.0
 # Stopping the others at once would hide that they were about to fail in the same way. So they run
 # until each has failed or is waiting, which mostly takes milliseconds.
 SETTLE_SECONDS = 0.5
@@ -28,13 +27,13 @@ class Attempt:
     number: int
     started: float
     members: dict[int, str]  # each node's agent, by its instance
-    vigil: Vigil
+    hang_detector: HangDetector
     store: Store | None = None
     flaw: str | None = None
     resumes: bool = False
     is_inherited: bool = False  # from an earlier coordinator
     stall: Verdict | None = None
-    inquest: Inquest | None = None
+    triage: Triage | None = None
     stopping: bool = False
     grace: float = 0.0
     done: set[int] = field(default_factory=set)
@@ -71,7 +70,7 @@ class Attempt:
         self.exit_codes.update(state.exit_codes)
         if state.failure:
             known = self._evidence.get(node)
-            if known is None or not known.took_the_node or not state.failure.echo:
+            if known is None or not known.took_the_node or not state.failure.secondary:
                 self.accuse(node, state.failure, now)
         if state.done:
             self.done.add(node)
@@ -84,13 +83,13 @@ class Attempt:
             self.blocked.discard(node)
         if not state.busy:
             self.live.discard(node)
-        if not state.busy or (state.settled and state.settled == self.inquest):
+        if not state.busy or (state.settled and state.settled == self.triage):
             self._settled.add(node)
         else:
             self._settled.discard(node)
 
     def accuse(self, node: int | None, verdict: Verdict, now: float) -> None:
-        if (known := self._evidence.get(node)) and known.echo and not verdict.echo:
+        if (known := self._evidence.get(node)) and known.secondary and not verdict.secondary:
             del self._evidence[node]  # so that it counts as heard only now
         self._evidence[node] = verdict
         self._lead = min(self._lead or verdict, verdict, key=distance_from_cause)
@@ -99,16 +98,16 @@ class Attempt:
             self.troubled_at = min(self.troubled_at, now)
 
     def inquire(self, now: float, has_stepped: bool) -> bool:
-        """Moves the inquest on, and says whether the time has come to stop the ranks."""
+        """Moves the triage on, and says whether the time has come to stop the ranks."""
         if not (lead := self._lead):
             return False
-        age, is_explained = now - self._failed_at, not (lead.echo or lead.is_standstill)
+        age, is_explained = now - self._failed_at, not (lead.secondary or lead.is_standstill)
         if is_explained and (lead.cause == Cause.SETUP or lead.took_the_node):
             return True
-        needs_survey = lead.is_standstill or (lead.echo and age >= SURVEY_AFTER_SECONDS)
-        inquest = Inquest.SURVEY if needs_survey else Inquest.SETTLE
-        if inquest != self.inquest:
-            self.inquest, self._settled = inquest, self._settled - self.live
+        needs_survey = lead.is_standstill or (lead.secondary and age >= SURVEY_AFTER_SECONDS)
+        triage = Triage.SURVEY if needs_survey else Triage.QUIESCE
+        if triage != self.triage:
+            self.triage, self._settled = triage, self._settled - self.live
         is_settled = len(self._settled) == len(self.members)
         if is_explained:
             limit, lasted = SETTLE_SECONDS, self._failed_at - self.started
@@ -122,18 +121,18 @@ class Attempt:
         """A rank's own failure if there is one, and else what the survey has found."""
         verdict = blame(self._evidence.values())
         assert verdict, "an attempt stops only on evidence"
-        if verdict.took_the_node or not (verdict.echo or verdict.is_standstill):
+        if verdict.took_the_node or not (verdict.secondary or verdict.is_standstill):
             return verdict
-        found = self.vigil.post_mortem()
+        found = self.hang_detector.post_mortem()
         if not found or found.cause != Cause.HANG:
             return found or verdict
         if verdict.is_standstill:
             # The survey adds lines, but also takes in ranks that have only just paused.
             is_same = (found.cause, found.rank) == (verdict.cause, verdict.rank)
-            return found if is_same or self.vigil.has_stuck_gpu(found.rank) else verdict
-        if self.vigil.has_gone(found.rank):
+            return found if is_same or self.hang_detector.has_stuck_gpu(found.rank) else verdict
+        if self.hang_detector.has_gone(found.rank):
             return replace(found, cause=Cause.DEADLOCK)
-        if verdict.echo == Echo.TIMED_OUT:
+        if verdict.secondary == SecondaryFailure.TIMED_OUT:
             message = f"{found.message} until PyTorch's timeout"
             return replace(
                 found, message=message, hint=found.hint if found.traceback else verdict.hint
@@ -170,10 +169,5 @@ class Attempt:
             self.troubled_at = min(self.troubled_at, last_contact)
 
     def expire_leases(self, now: float) -> None:
-        limit = now - fence(self.grace)
+        limit = now - fence_seconds(self.grace)
         self.live.difference_update(node for node, it in self.unreachable.items() if it <= limit)
-
-
-def fence(grace: float) -> float:
-    """So long after its last contact, an agent has no ranks left."""
-    return LEASE_SECONDS + grace + FENCE_MARGIN_SECONDS

@@ -1,15 +1,15 @@
-"""A job's progress, from its nodes' pulses."""
+"""A job's progress, from its nodes' samples."""
 
 import math
 from dataclasses import replace
 
 from rankwise.protocol.history import History
-from rankwise.protocol.signs import Progress, Pulse, combine
+from rankwise.protocol.progress import Progress, ProgressSample, combine
 
 
-class Meter:
+class ProgressTracker:
     def __init__(self) -> None:
-        self._pulses: dict[int, Pulse] = {}  # of the latest attempt
+        self._samples: dict[int, ProgressSample] = {}  # of the latest attempt
         self._since = math.inf  # the start of the time that the history does not have yet
         self._is_booked = False
         self.first_step: float | None = None  # when, in the latest attempt
@@ -19,19 +19,19 @@ class Meter:
         return self.first_step is not None
 
     @property
-    def pulse(self) -> Pulse:
-        return combine([pulse for _, pulse in sorted(self._pulses.items())])
+    def sample(self) -> ProgressSample:
+        return combine([sample for _, sample in sorted(self._samples.items())])
 
     def begin(self, now: float) -> None:
-        self._pulses, self._since, self._is_booked = {}, min(self._since, now), False
+        self._samples, self._since, self._is_booked = {}, min(self._since, now), False
         self.first_step = None
 
-    def hear(self, node: int, pulse: Pulse, now: float) -> None:
+    def hear(self, node: int, sample: ProgressSample, now: float) -> None:
         if not self._is_booked:
-            self._pulses[node] = pulse
-            if pulse.step is not None and not self.has_stepped:
+            self._samples[node] = sample
+            if sample.step is not None and not self.has_stepped:
                 self.first_step = now
-            self._since = min(self._since, now - pulse.age)  # from before this coordinator's time
+            self._since = min(self._since, now - sample.age)  # from before this coordinator's time
 
     def book(self, history: History, now: float) -> History:
         """The history, with the time of the attempt that has just ended."""
@@ -40,16 +40,16 @@ class Meter:
         return history
 
     def progress(self, history: History, now: float, is_stepping: bool) -> Progress | None:
-        pulse, history = self.pulse, self._so_far(history, now)
-        has_stepped = pulse.step is not None or history.stepping_seconds > 0
+        sample, history = self.sample, self._so_far(history, now)
+        has_stepped = sample.step is not None or history.stepping_seconds > 0
         if not has_stepped:
-            return Progress(metrics=pulse.metrics) if pulse.metrics else None
+            return Progress(metrics=sample.metrics) if sample.metrics else None
         share = history.stepping_seconds / max(history.running_seconds, 1e-3)
-        rate = pulse.rate and (float(f"{pulse.rate:.3g}") if is_stepping else 0.0)
-        return Progress(pulse.step, rate, round(min(share, 1), 3), pulse.metrics)
+        rate = sample.rate and (float(f"{sample.rate:.3g}") if is_stepping else 0.0)
+        return Progress(sample.step, rate, round(min(share, 1), 3), sample.metrics)
 
     def _so_far(self, history: History, now: float) -> History:
-        stepping = 0 if self._is_booked else self.pulse.stepping
+        stepping = 0 if self._is_booked else self.sample.stepping
         return replace(
             history,
             running_seconds=round(history.running_seconds + max(now - self._since, 0), 2),

@@ -3,9 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from rankwise.coordinator.attempt import Attempt, fence
+from rankwise.coordinator.attempt import Attempt
 from rankwise.protocol.history import History, Policy
 from rankwise.protocol.messages import Predecessor
+from rankwise.protocol.timing import fence_seconds
 from rankwise.protocol.verdict import seconds_since_epoch
 from rankwise.text import count
 
@@ -19,7 +20,7 @@ class Recovery:
     def take_over(self, predecessor: Predecessor | None, policy: Policy, now: float) -> None:
         """A node 0 that was cut off may have started an attempt of which nobody else has heard."""
         if predecessor and not predecessor.gone:
-            self._fenced_until = now + fence(policy.stop_grace_seconds)
+            self._fenced_until = now + fence_seconds(policy.stop_grace_seconds)
 
     def restart_at(self, history: History) -> float:
         backoff_ends = self._began(history) + history.backoff if history.backoff else -math.inf

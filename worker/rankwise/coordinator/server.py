@@ -8,15 +8,13 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from rankwise.console import log
-from rankwise.coordinator import roster
-from rankwise.coordinator.inquiries import Desk
+from rankwise.coordinator import rank_log
+from rankwise.coordinator.queries import QueryHandler
 from rankwise.coordinator.state import Coordinator
 from rankwise.protocol import channel as wire
 from rankwise.protocol.channel import Channel
 from rankwise.protocol.history import History, Policy
-from rankwise.protocol.inquiries import Inquiry, Stacks
 from rankwise.protocol.messages import (
-    LEASE_SECONDS,
     Action,
     Dismissal,
     Hardware,
@@ -29,7 +27,10 @@ from rankwise.protocol.messages import (
     Report,
     Welcome,
 )
-from rankwise.protocol.signs import Pulse, Sighting
+from rankwise.protocol.progress import ProgressSample
+from rankwise.protocol.queries import Query, Stacks
+from rankwise.protocol.rank_state import RankState
+from rankwise.protocol.timing import LEASE_SECONDS
 from rankwise.protocol.verdict import Verdict
 
 TICK_SECONDS = 0.25
@@ -56,7 +57,7 @@ class Server:
         self._read_policy = read_policy
         self._agents: dict[int, Channel] = {}
         self._heard: dict[Channel, float] = {}
-        self._desk = Desk(coordinator, self._agents)
+        self._desk = QueryHandler(coordinator, self._agents)
         self._observers: set[Channel] = set()
         self._strangers: dict[Channel, None] = {}  # the oldest first
         self._outcome_observed = not is_observed  # on plain machines nobody will ask
@@ -122,8 +123,8 @@ class Server:
                     await self._serve_agent(channel, join)
                 case Observe():
                     await self._serve_observer(channel)
-                case Inquiry() as inquiry:
-                    await self._desk.answer(channel, inquiry)
+                case Query() as query:
+                    await self._desk.answer(channel, query)
 
     async def _challenge(self, channel: Channel) -> None:
         if len(self._strangers) >= self._coordinator.nodes + MAX_STRANGERS:
@@ -154,7 +155,7 @@ class Server:
                 if isinstance(message, Heartbeat):
                     coordinator.heartbeat(node, self._now)
                     channel.send(message)
-                elif isinstance(message, Pulse | Sighting):
+                elif isinstance(message, ProgressSample | RankState):
                     had_stepped = coordinator.history.has_stepped
                     coordinator.observe(node, message, self._now)
                     if coordinator.history.has_stepped != had_stepped:
@@ -202,9 +203,9 @@ class Server:
         new = {node: entry for node, entry in nodes.items() if self._logged.get(node) != entry}
         self._logged = nodes
         lines = [
-            line for node, entry in new.items() for line in roster.rank_map(node, *entry, procs)
+            line for node, entry in new.items() for line in rank_log.rank_map(node, *entry, procs)
         ]
-        warning = roster.mixed_drivers({node: hardware for node, (_, hardware) in nodes.items()})
+        warning = rank_log.mixed_drivers({node: hardware for node, (_, hardware) in nodes.items()})
         if lines:
             log("\n".join(filter(None, [*lines, warning])))
 

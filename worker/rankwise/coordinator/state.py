@@ -5,15 +5,13 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from rankwise.coordinator.attempt import Attempt
-from rankwise.coordinator.progress import Meter
+from rankwise.coordinator.hang_detector import HangDetector
+from rankwise.coordinator.membership import Member, Membership
+from rankwise.coordinator.progress import ProgressTracker
 from rankwise.coordinator.recovery import Recovery
-from rankwise.coordinator.seats import Seat, Seats
-from rankwise.coordinator.vigil import Vigil
 from rankwise.diagnosis.blame import pronounce
 from rankwise.protocol.history import PROGRESS_SECONDS, STEADY_SECONDS, History, Policy
-from rankwise.protocol.inquiries import NodeView
 from rankwise.protocol.messages import (
-    LEASE_SECONDS,
     Action,
     Hardware,
     Join,
@@ -23,7 +21,10 @@ from rankwise.protocol.messages import (
     Report,
     Silence,
 )
-from rankwise.protocol.signs import Progress, Pulse, Sighting
+from rankwise.protocol.progress import Progress, ProgressSample
+from rankwise.protocol.queries import NodeView
+from rankwise.protocol.rank_state import RankState
+from rankwise.protocol.timing import LEASE_SECONDS
 from rankwise.protocol.verdict import Cause, Verdict
 
 
@@ -42,10 +43,10 @@ class Coordinator:
         self.history = history
         self.outcome: Report | None = None
         self.nodes, self.procs = nodes, procs
-        self._seats = Seats(nodes, procs)
+        self._members = Membership(nodes, procs)
         self._attempt: Attempt | None = None
         self._unfit: Verdict | None = None
-        self._meter = Meter()
+        self._meter = ProgressTracker()
         self._recovery = Recovery(epoch)
         self._replaces_pods = replaces_pods
         # As of the latest tick.
@@ -61,37 +62,39 @@ class Coordinator:
 
     def roster(self) -> dict[int, tuple[str | None, Hardware]]:
         """Each node's machine and hardware."""
-        taken = sorted(self._seats.items())
-        return {node: (seat.join.machine, seat.state.hardware) for node, seat in taken}
+        taken = sorted(self._members.items())
+        return {node: (member.join.machine, member.state.hardware) for node, member in taken}
 
     def view(self, node: int, is_connected: bool) -> NodeView:
-        if not (seat := self._seats.get(node)):
+        if not (member := self._members.get(node)):
             return NodeView(node)
-        attempt, state = self._attempt, seat.state
+        attempt, state = self._attempt, member.state
         ranks = range(node * self.procs, (node + 1) * self.procs)
-        stances = tuple(map(attempt.vigil.stance_of, ranks)) if attempt and state.busy else ()
-        return NodeView(node, is_connected, state.hardware.gpus, state.preparing, stances)
+        activities = (
+            tuple(map(attempt.hang_detector.activity_of, ranks)) if attempt and state.busy else ()
+        )
+        return NodeView(node, is_connected, state.hardware.gpus, state.preparing, activities)
 
     def join(self, join: Join, now: float) -> str | None:
-        """Seats an agent, or gives the reason why not."""
-        if refusal := self._seats.refusal(join):
+        """Membership an agent, or gives the reason why not."""
+        if refusal := self._members.refusal(join):
             return refusal
-        were_taken = self._seats.are_taken
-        if former := self._seats.take(join, now):
+        were_taken = self._members.are_taken
+        if former := self._members.take(join, now):
             self._replace(former, join)
-        if self._seats.are_taken and not were_taken:
-            self._recovery.take_over(self._seats[0].join.predecessor, self.policy, now)
+        if self._members.are_taken and not were_taken:
+            self._recovery.take_over(self._members[0].join.predecessor, self.policy, now)
         if not self._attempt and not self.outcome:
             self.history = self.history.merge(join.history)
         if self._attempt and not self._attempt.stopping:
-            self._attempt.vigil.forget(join.node)
-        if join.pulse:
-            self.observe(join.node, join.pulse, now)
+            self._attempt.hang_detector.forget(join.node)
+        if join.progress:
+            self.observe(join.node, join.progress, now)
         self.update(join.node, join.state, now)
         return None
 
     def update(self, node: int, state: NodeState, now: float) -> None:
-        self._seats.hear(node, state, now)
+        self._members.hear(node, state, now)
         attempt = self._attempt
         if attempt and self._is_member(node) and state.attempt == attempt.number:
             attempt.hear(node, state, now)
@@ -99,42 +102,42 @@ class Coordinator:
             self._unfit = self._unfit or state.unfit
         self._advance(now)
 
-    def observe(self, node: int, sign: Pulse | Sighting, now: float) -> None:
+    def observe(self, node: int, sign: ProgressSample | RankState, now: float) -> None:
         if sign.attempt != self.history.attempt or not self.history.is_open:
             return
-        if isinstance(sign, Pulse):
+        if isinstance(sign, ProgressSample):
             self._meter.hear(node, sign, now)
             if sign.step is not None and not self.history.has_stepped:
                 self.history = replace(self.history, has_stepped=True)
         elif self._attempt and not self._attempt.stopping:
-            self._attempt.vigil.see(node, sign, now)
+            self._attempt.hang_detector.see(node, sign, now)
 
     def heartbeat(self, node: int, now: float) -> None:
-        self._seats[node].heard = now
+        self._members[node].heard = now
 
     def disconnect(self, node: int) -> None:
         """A running attempt goes on, since the agent will dial again. A new one waits for it.
 
         The caller hangs up on an agent that has been silent for a whole lease.
         """
-        self._seats.wait_for(node)
+        self._members.wait_for(node)
 
     def tick(self, now: float) -> None:
         if attempt := self._attempt:
             for node in attempt.live - attempt.unreachable.keys():
-                seat = self._seats[node]
-                if now - seat.heard >= LEASE_SECONDS:
-                    silent = seat.lost(f"silent for {LEASE_SECONDS:.0f} s")
-                    attempt.miss(node, seat.state.unfit or silent, seat.heard)
+                member = self._members[node]
+                if now - member.heard >= LEASE_SECONDS:
+                    silent = member.lost(f"silent for {LEASE_SECONDS:.0f} s")
+                    attempt.miss(node, member.state.unfit or silent, member.heard)
             attempt.expire_leases(now)
             if not attempt.stopping:
                 self._credit(attempt, now)
-            if not (attempt.stopping or attempt.inquest):
-                self._keep_vigil(attempt, now)
+            if not (attempt.stopping or attempt.triage):
+                self._keep_hang_detector(attempt, now)
         self._advance(now)
         is_stepping = bool(self._attempt and not (self._attempt.stall or self._attempt.stopping))
         self.progress = self._meter.progress(self.history, now, is_stepping)
-        self._silences = self._seats.silences(now)
+        self._silences = self._members.silences(now)
 
     def order(self) -> Order:
         attempt, policy = self._attempt, self.policy
@@ -144,7 +147,7 @@ class Coordinator:
             grace=policy.stop_grace_seconds,
             max_restarts=policy.max_restarts,
             warm_restart=policy.warm_restart,
-            ousted=self._seats.ousted,
+            ousted=self._members.ousted,
         )
         if outcome := self.outcome:
             action = Action.SUCCEED if outcome.phase == Phase.SUCCEEDED else Action.FAIL
@@ -159,9 +162,9 @@ class Coordinator:
             Action.RUN,
             store=attempt.store,
             flaw=attempt.flaw,
-            inquest=attempt.inquest,
+            triage=attempt.triage,
             resumes=attempt.resumes,
-            is_urgent=attempt.vigil.is_urgent,
+            is_urgent=attempt.hang_detector.is_urgent,
         )
 
     def applies_to(self, order: Order, node: int) -> bool:
@@ -177,10 +180,10 @@ class Coordinator:
             return Report(Phase.RUNNING, message, history, self.progress, is_stalled)
         if attempt:
             message = attempt.describe()
-        elif self._seats.are_ready:
+        elif self._members.are_ready:
             message = self._recovery.reason_to_wait(history)
         else:
-            message = self._seats.reason_to_wait()
+            message = self._members.reason_to_wait()
         phase = Phase.PENDING if history.attempt < 0 else Phase.RESTARTING
         return Report(phase, message, history, self.progress, silences=self._silences)
 
@@ -188,7 +191,7 @@ class Coordinator:
         if now - attempt.started >= PROGRESS_SECONDS:
             # Its steps may be of a kind that no probe sees.
             self.history = replace(self.history, disruptions=0, streak=0, has_stepped=True)
-        elif self.history.streak and self._meter.pulse.stepping >= STEADY_SECONDS:
+        elif self.history.streak and self._meter.sample.stepping >= STEADY_SECONDS:
             self.history = replace(self.history, streak=0)
         self._note_recovery(attempt)
 
@@ -196,41 +199,45 @@ class Coordinator:
         if not attempt.is_inherited:
             self.history = self._recovery.note(self.history, attempt, self._meter.first_step)
 
-    def _keep_vigil(self, attempt: Attempt, now: float) -> None:
-        vigil, timeout = attempt.vigil, self.policy.hang_timeout_seconds
-        vigil.feel(self._meter.pulse, now)
+    def _keep_hang_detector(self, attempt: Attempt, now: float) -> None:
+        hang_detector, timeout = attempt.hang_detector, self.policy.hang_timeout_seconds
+        hang_detector.feel(self._meter.sample, now)
         # A node that is out of touch may have moved on, so that time does not count.
-        known = min((self._seats[node].heard for node in attempt.live - attempt.done), default=now)
-        stall = vigil.stall(known)
+        known = min(
+            (self._members[node].heard for node in attempt.live - attempt.done), default=now
+        )
+        stall = hang_detector.stall(known)
         attempt.stall = stall and self._locate(stall, attempt)
-        if verdict := vigil.deadlock(known) or (timeout and vigil.stall(known, timeout)):
+        if verdict := hang_detector.deadlock(known) or (
+            timeout and hang_detector.stall(known, timeout)
+        ):
             attempt.accuse(None, verdict, now)
 
     def _locate(self, verdict: Verdict, attempt: Attempt) -> Verdict:
         if verdict.rank is None or not verdict.is_standstill:
             return verdict
-        node = attempt.vigil.node_of(verdict.rank)
+        node = attempt.hang_detector.node_of(verdict.rank)
         node = verdict.rank // self.procs if node is None else node
-        return replace(verdict, node_index=node, node_name=self._seats[node].join.machine)
+        return replace(verdict, node_index=node, node_name=self._members[node].join.machine)
 
     def _is_member(self, node: int) -> bool:
         attempt = self._attempt
-        return attempt is not None and attempt.members[node] == self._seats[node].join.instance
+        return attempt is not None and attempt.members[node] == self._members[node].join.instance
 
-    def _replace(self, seat: Seat, successor: Join) -> None:
-        if not self._attempt or self._attempt.members[successor.node] != seat.join.instance:
+    def _replace(self, member: Member, successor: Join) -> None:
+        if not self._attempt or self._attempt.members[successor.node] != member.join.instance:
             return
         known = successor.predecessor
-        verdict = known.verdict if known else seat.lost("another agent took its place")
-        last_contact = None if known and known.gone else seat.heard
-        self._attempt.lose(successor.node, seat.state.unfit or verdict, last_contact)
+        verdict = known.verdict if known else member.lost("another agent took its place")
+        last_contact = None if known and known.gone else member.heard
+        self._attempt.lose(successor.node, member.state.unfit or verdict, last_contact)
         if successor.node not in self._attempt.done:
-            self._attempt.troubled_at = min(self._attempt.troubled_at, seat.heard)
+            self._attempt.troubled_at = min(self._attempt.troubled_at, member.heard)
 
     def _advance(self, now: float) -> None:
         if self.outcome:
             return
-        if not self._attempt and self.history.is_open and self._seats.are_taken:
+        if not self._attempt and self.history.is_open and self._members.are_taken:
             self._attempt = self._inherit(now)
         if attempt := self._attempt:
             if not attempt.stopping and len(attempt.done) == self.nodes:
@@ -249,7 +256,7 @@ class Coordinator:
         if self._unfit:
             self.history = self.history.record(self._unfit)
             self._finish(Phase.FAILED, f"the job cannot start: {self._unfit.with_hint}", now)
-        elif self._seats.are_ready and now >= self._recovery.restart_at(self.history):
+        elif self._members.are_ready and now >= self._recovery.restart_at(self.history):
             self.history = replace(self.history, attempt=self.history.attempt + 1)
             self._attempt = self._new_attempt(now)
             self._meter.begin(now)
@@ -258,10 +265,10 @@ class Coordinator:
         return Attempt(
             self.history.attempt,
             now,
-            {node: seat.join.instance for node, seat in self._seats.items()},
-            Vigil(self.nodes * self.procs, now),
-            self._seats.store(),
-            self._seats.flaw(),
+            {node: member.join.instance for node, member in self._members.items()},
+            HangDetector(self.nodes * self.procs, now),
+            self._members.store(),
+            self._members.flaw(),
             resumes=self.history.has_stepped,
         )
 
@@ -269,14 +276,14 @@ class Coordinator:
         """The attempt that an earlier coordinator started and did not live to settle."""
         attempt = self._new_attempt(now)
         attempt.is_inherited = True
-        attempt.accuse(0, self._seats[0].lost("the coordinator was replaced"), now)
-        for node, seat in self._seats.items():
-            if known := seat.join.predecessor:
+        attempt.accuse(0, self._members[0].lost("the coordinator was replaced"), now)
+        for node, member in self._members.items():
+            if known := member.join.predecessor:
                 attempt.members[node] = ""
                 attempt.lose(node, known.verdict, None if known.gone else now)
-            elif seat.state.attempt == attempt.number:
-                attempt.hear(node, seat.state, now)
-            elif not seat.state.busy:
+            elif member.state.attempt == attempt.number:
+                attempt.hear(node, member.state, now)
+            elif not member.state.busy:
                 attempt.live.discard(node)
         return attempt
 
@@ -288,10 +295,10 @@ class Coordinator:
         self.history = self._meter.book(self.history, now)
         self._charge(verdict, attempt.exit_codes, now)
         if self._replaces_pods and (node := verdict.node_index) is not None and not self.outcome:
-            has_choice = len({seat.join.machine for seat in self._seats.values()}) > 1
+            has_choice = len({member.join.machine for member in self._members.values()}) > 1
             is_suspect = verdict.cause == Cause.GPU_FAULT or (has_choice and self.history.suspect)
-            if is_suspect and attempt.members.get(node) == self._seats[node].join.instance:
-                self._seats.oust(node)
+            if is_suspect and attempt.members.get(node) == self._members[node].join.instance:
+                self._members.oust(node)
 
     def _charge(self, verdict: Verdict, exit_codes: Iterable[int], now: float) -> None:
         self.history = self.history.record(verdict)
@@ -303,9 +310,9 @@ class Coordinator:
     def _reconsider(self, now: float) -> None:
         """An agent cannot tell why it is told to stop. Its successor knows if the job caused it."""
         last = self.history.setback
-        if not last or last.cause != Cause.DISRUPTED or not self._seats.are_taken:
+        if not last or last.cause != Cause.DISRUPTED or not self._members.are_taken:
             return
-        known = self._seats[last.node_index or 0].join.predecessor
+        known = self._members[last.node_index or 0].join.predecessor
         if known and not known.verdict.is_disruption and last.attempt == known.attempt:
             self.history = self.history.retract()
             self._charge(replace(known.verdict, time=last.time), (), now)

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 
-from rankwise.diagnosis.deaths import LAST_OUTPUT
-from rankwise.protocol.verdict import MESSAGE_BYTES, Cause, Echo, Verdict
+from rankwise.diagnosis.exits import LAST_OUTPUT
+from rankwise.protocol.verdict import MESSAGE_BYTES, Cause, SecondaryFailure, Verdict
 from rankwise.text import enumerate_as, one_line
 
 
@@ -28,17 +28,17 @@ def pronounce(verdict: Verdict, world_size: int) -> Verdict:
     if len(ranks) > 1:
         who = f"all {world_size} ranks" if len(ranks) == world_size else enumerate_as("rank", ranks)
         verdict, message = replace(verdict, rank=None), f"{who} failed alike: {message}"
-    elif verdict.echo and ranks and world_size > 1:
+    elif verdict.secondary and ranks and world_size > 1:
         verdict, message = replace(verdict, rank=None), f"rank {ranks[0]} lost a peer: {message}"
-    return replace(verdict, message=one_line(message, MESSAGE_BYTES), echo=None, alike=None)
+    return replace(verdict, message=one_line(message, MESSAGE_BYTES), secondary=None, alike=None)
 
 
 def distance_from_cause(verdict: Verdict) -> tuple[bool, ...]:
     return (
         verdict.cause != Cause.SETUP,
         not verdict.took_the_node,  # which makes healthy ranks fail, never the other way round
-        verdict.echo == Echo.LOST_PEER,  # perhaps a peer that had timed out
-        verdict.echo == Echo.TIMED_OUT,
+        verdict.secondary == SecondaryFailure.LOST_PEER,  # perhaps a peer that had timed out
+        verdict.secondary == SecondaryFailure.TIMED_OUT,
         verdict.is_standstill,
     )
 

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from rankwise.diagnosis import hints
 from rankwise.diagnosis.blame import blame
-from rankwise.protocol.signs import Collective, Group, Sighting, Stance
+from rankwise.protocol.rank_state import Collective, Group, RankActivity, RankState
 from rankwise.protocol.verdict import Cause, Verdict
 from rankwise.text import enumerate_as
 
 _Members = dict[int, Group]
 _Calls = dict[int, Collective]  # what each rank called as the same collective of a group
-_Still = Mapping[int, Sighting]
-_GONE = (Stance.EXITED, Stance.LEFT)
+_Still = Mapping[int, RankState]
+_GONE = (RankActivity.EXITED, RankActivity.LEFT_GROUP)
 # These only move bytes, so NCCL does not mind which dtype each rank gives them.
 _COPYING = ("broadcast", "all_gather")
 
@@ -33,10 +33,10 @@ def _stuck_groups(still: _Still) -> Iterator[_Members]:
     """Those in which every member stands still, and some member waits."""
     sizes: dict[str, int] = defaultdict(int)
     groups: dict[tuple[str, str], _Members] = defaultdict(dict)
-    for rank, sighting in sorted(still.items()):
-        for key in sighting.memberships:
+    for rank, state in sorted(still.items()):
+        for key in state.memberships:
             sizes[key] += 1
-        for group in sighting.groups:
+        for group in state.groups:
             groups[group.key, group.backend][rank] = group
     for (key, _), members in groups.items():
         seen = members.values()
@@ -98,7 +98,7 @@ def _desertion(members: _Members, still: _Still) -> Verdict | None:
     waiting = {
         rank: _located(group.pending, group, still[rank])
         for rank, group in members.items()
-        if group.pending and still[rank].stance not in _GONE
+        if group.pending and still[rank].activity not in _GONE
     }
     if not waiting:
         return None
@@ -107,7 +107,7 @@ def _desertion(members: _Members, still: _Still) -> Verdict | None:
     gone = [
         rank
         for rank, group in members.items()
-        if still[rank].stance in _GONE and group.last < awaited.sequence
+        if still[rank].activity in _GONE and group.last < awaited.sequence
     ]
     # With an exception as well, the numbers may be those of coalesced calls, as DTensor makes.
     has_sends = any(group.has_sends for group in members.values())
@@ -117,7 +117,7 @@ def _desertion(members: _Members, still: _Still) -> Verdict | None:
     if not (gone and is_comparable and (awaited.kind or members[first].is_connecting)):
         return None
     deserter = still[gone[0]]
-    verb = "exited" if deserter.stance == Stance.EXITED else "destroyed its process group"
+    verb = "exited" if deserter.activity == RankActivity.EXITED else "destroyed its process group"
     message = (
         f"{verb} without entering collective {awaited.sequence} of its group, the "
         f"{awaited.kind or 'call'}{_at(awaited)} that {enumerate_as('rank', waiting)} had entered"
@@ -132,14 +132,14 @@ def _exception_among(ranks: Iterable[int], still: _Still) -> Verdict | None:
     return blame(filter(None, (still[rank].exception for rank in ranks)))
 
 
-def _located(collective: Collective, group: Group, sighting: Sighting) -> Collective:
+def _located(collective: Collective, group: Group, state: RankState) -> Collective:
     """Where the recorder gave no line, the one at which a Gloo rank waits has to do.
 
     An NCCL call returns at once, so such a rank waits at some later line.
     """
     if collective.location or group.backend == "nccl":
         return collective
-    return replace(collective, location=sighting.location)
+    return replace(collective, location=state.location)
 
 
 def _at(collective: Collective) -> str:

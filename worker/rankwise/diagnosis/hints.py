@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from rankwise.protocol.verdict import Cause, Echo
+from rankwise.protocol.verdict import Cause, SecondaryFailure
 
 
 @dataclass(frozen=True)
@@ -11,7 +11,7 @@ class Hint:
     pattern: str
     text: str | None = None
     cause: Cause | None = None  # where the error settles it
-    echo: Echo | None = None  # for an error that only follows from another rank's
+    secondary: SecondaryFailure | None = None  # for an error that only follows from another rank's
 
 
 HOST_MEMORY = "raise the pod's memory limit, or use fewer DataLoader workers or a smaller batch"
@@ -91,21 +91,25 @@ HINTS = (
     Hint(
         r"connectFullMesh|gloo.*Connect timeout|socket(Start|Poll)Connect",
         _UNREACHABLE,
-        echo=Echo.LOST_PEER,
+        secondary=SecondaryFailure.LOST_PEER,
     ),
-    Hint(r"The client socket has (timed out|failed to connect)", _UNREACHABLE, echo=Echo.TIMED_OUT),
+    Hint(
+        r"The client socket has (timed out|failed to connect)",
+        _UNREACHABLE,
+        secondary=SecondaryFailure.TIMED_OUT,
+    ),
     Hint(
         r"gloo.*(Timed out waiting|timeout caused pair closure)|DistStoreError"
         r"|Watchdog caught collective operation timeout|failed to pass monitoredBarrier"
         r"|retrieving ncclUniqueId.*[Tt]imeout",
-        echo=Echo.TIMED_OUT,
+        secondary=SecondaryFailure.TIMED_OUT,
     ),
     Hint(
         r"gloo.*(Connection (closed|reset)|Read error|Broken pipe)|DistNetworkError(?!.*listen)"
         r"|ncclRemoteError|remote process exited|Rendezvous(Connection|Closed)Error"
         r"|retrieving ncclUniqueId|NCCL communicator was aborted",
         _UNREACHABLE,
-        echo=Echo.LOST_PEER,
+        secondary=SecondaryFailure.LOST_PEER,
     ),
 )
 _UNKNOWN = Hint("")
@@ -115,5 +119,5 @@ def look_up(text: str) -> Hint:
     return next((hint for hint in HINTS if re.search(hint.pattern, text)), _UNKNOWN)
 
 
-def echo_in(text: str) -> Hint | None:
-    return next((hint for hint in HINTS if hint.echo and re.search(hint.pattern, text)), None)
+def secondary_failure_in(text: str) -> Hint | None:
+    return next((hint for hint in HINTS if hint.secondary and re.search(hint.pattern, text)), None)

@@ -5,19 +5,19 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from rankwise.diagnosis import hints
-from rankwise.protocol.signs import Sighting, Stance
+from rankwise.protocol.rank_state import RankActivity, RankState
 from rankwise.protocol.verdict import MESSAGE_BYTES, Cause, Verdict
 from rankwise.text import clip, enumerate_as
 
-_Still = Mapping[int, Sighting]
-_IN_A_CALL = (Stance.MEETING, Stance.CALLING, Stance.GAVE_UP)
-_GONE = (Stance.EXITED, Stance.LEFT)
+_Still = Mapping[int, RankState]
+_IN_A_CALL = (RankActivity.IN_RENDEZVOUS, RankActivity.IN_COLLECTIVE, RankActivity.LOST_PEER)
+_GONE = (RankActivity.EXITED, RankActivity.LEFT_GROUP)
 _DOING = {
-    Stance.HOLDS_GIL: "made no progress, with the GIL held",
-    Stance.STOPPED: "got stopped by a signal",
-    Stance.LOCKED: "waited for a build lock",
-    Stance.LEFT: "left the process group",
-    Stance.EXITED: "exited",
+    RankActivity.HOLDS_GIL: "made no progress, with the GIL held",
+    RankActivity.STOPPED: "got stopped by a signal",
+    RankActivity.IN_BUILD_LOCK: "waited for a build lock",
+    RankActivity.LEFT_GROUP: "left the process group",
+    RankActivity.EXITED: "exited",
 }
 
 
@@ -35,13 +35,13 @@ def find_stall(still: _Still, world_size: int, is_idle: bool) -> Verdict | None:
     `is_idle` says that the job used to take steps and now writes nothing either. Without that, a
     job that merely shows no signs is not stalled: somebody has to be held up.
     """
-    if not _with(still, Stance.MEETING):  # only that shows that such a rank is behind
-        still = {rank: it for rank, it in still.items() if it.stance != Stance.UNSEEN}
-    waiters = {rank for rank, sighting in still.items() if _is_waiting(sighting)}
+    if not _with(still, RankActivity.IN_RENDEZVOUS):  # only that shows that such a rank is behind
+        still = {rank: it for rank, it in still.items() if it.activity != RankActivity.UNPROBED}
+    waiters = {rank for rank, state in still.items() if _is_waiting(state)}
     free = still.keys() - waiters
-    running = {rank for rank in free if still[rank].stance not in _GONE}
+    running = {rank for rank in free if still[rank].activity not in _GONE}
     held_up, awaited = _in_collectives(still)
-    if stopped := _with(still, Stance.STOPPED):
+    if stopped := _with(still, RankActivity.STOPPED):
         return _verdict(still, stopped, waiters)
     if held_up:
         roots = awaited & free
@@ -51,13 +51,13 @@ def find_stall(still: _Still, world_size: int, is_idle: bool) -> Verdict | None:
                 return None
             roots = running or free
         return _verdict(still, roots, held_up)
-    if (meeting := _with(still, Stance.MEETING)) and (free or len(still) == world_size):
+    if (meeting := _with(still, RankActivity.IN_RENDEZVOUS)) and (free or len(still) == world_size):
         return _verdict(still, free, meeting)
     if len(still) < world_size or not (waiters or running):
         return None
     if (calling := _with(still, *_IN_A_CALL)) and (free or calling == waiters):
         return _verdict(still, running or free, calling)
-    if locked := _with(still, Stance.LOCKED):
+    if locked := _with(still, RankActivity.IN_BUILD_LOCK):
         return _verdict(still, locked, waiters)
     return _verdict(still, _odd_ones(still, running), waiters) if is_idle else None
 
@@ -66,13 +66,13 @@ def _in_collectives(still: _Still) -> tuple[set[int], set[int]]:
     """The ranks that wait in a collective with no moving rank to wait for, and whom they await."""
     members: dict[str, set[int]] = defaultdict(set)
     waiters: dict[_Wait, set[int]] = defaultdict(set)
-    for rank, sighting in still.items():
-        for key in sighting.memberships:
+    for rank, state in still.items():
+        for key in state.memberships:
             members[key].add(rank)
-        for wait in _pending(sighting):
+        for wait in _pending(state):
             waiters[wait].add(rank)
     missing: dict[_Wait, set[int]] = {}
-    mute = _with(still, Stance.HOLDS_GIL)  # which may not have said that they joined a group
+    mute = _with(still, RankActivity.HOLDS_GIL)  # which may not have said that they joined a group
     for wait in waiters:
         known = members[wait.group]
         if len(ranks := known if len(known) >= wait.size else known | mute) >= wait.size:
@@ -84,18 +84,18 @@ def _in_collectives(still: _Still) -> tuple[set[int], set[int]]:
     return set().union(*waiters.values()), set().union(*(missing[it] for it in waiters))
 
 
-def _pending(sighting: Sighting) -> list[_Wait]:
-    if sighting.stance in (*_GONE, Stance.STOPPED):
+def _pending(state: RankState) -> list[_Wait]:
+    if state.activity in (*_GONE, RankActivity.STOPPED):
         return []
     return [
         _Wait(it.key, it.backend, it.size, it.pending.sequence if it.is_comparable else None)
-        for it in sighting.groups
+        for it in state.groups
         if it.pending
     ]
 
 
-def _has_entered(sighting: Sighting, wait: _Wait) -> bool:
-    for group in sighting.groups:
+def _has_entered(state: RankState, wait: _Wait) -> bool:
+    for group in state.groups:
         if (group.key, group.backend) == (wait.group, wait.backend):
             if wait.sequence is None or not group.is_comparable:
                 return group.pending is not None
@@ -103,12 +103,12 @@ def _has_entered(sighting: Sighting, wait: _Wait) -> bool:
     return False
 
 
-def _is_waiting(sighting: Sighting) -> bool:
-    return sighting.stance in (*_IN_A_CALL, Stance.EXCHANGING) or bool(_pending(sighting))
+def _is_waiting(state: RankState) -> bool:
+    return state.activity in (*_IN_A_CALL, RankActivity.IN_UNRECORDED_CALL) or bool(_pending(state))
 
 
-def _with(still: _Still, *stances: Stance) -> set[int]:
-    return {rank for rank, sighting in still.items() if sighting.stance in stances}
+def _with(still: _Still, *activities: RankActivity) -> set[int]:
+    return {rank for rank, state in still.items() if state.activity in activities}
 
 
 def _odd_ones(still: _Still, ranks: set[int]) -> set[int]:
@@ -126,12 +126,16 @@ def _verdict(still: _Still, roots: Collection[int], waiters: Collection[int]) ->
     if not roots:
         return Verdict(Cause.HANG, f"{waiting}, with no other rank to wait for")
     first = still[min(roots)]
-    doing = _DOING.get(first.stance, "made no progress")
-    if waiters and len(_with(still, Stance.MEETING)) == len(waiters):
-        doing = "did not reach init_process_group" if first.stance not in _DOING else doing
+    doing = _DOING.get(first.activity, "made no progress")
+    if waiters and len(_with(still, RankActivity.IN_RENDEZVOUS)) == len(waiters):
+        doing = "did not reach init_process_group" if first.activity not in _DOING else doing
     suffix = f", while {waiting}" if waiters else ""
-    hint = hints.look_up(first.stack or "").text if first.stance == Stance.LOCKED else None
-    if first.stance in _GONE and not _with(still, Stance.MEETING):
+    hint = (
+        hints.look_up(first.stack or "").text
+        if first.activity == RankActivity.IN_BUILD_LOCK
+        else None
+    )
+    if first.activity in _GONE and not _with(still, RankActivity.IN_RENDEZVOUS):
         hint = hints.SAME_CALLS
     if len(roots) == 1 and first.is_gpu_stuck:
         doing, hint = "got no answer from its GPU", hints.STUCK_GPU

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from rankwise.diagnosis.frames import Frame
-from rankwise.protocol.signs import Stance
+from rankwise.protocol.rank_state import RankActivity
 
 _EXCHANGES = ("send", "recv", "isend", "irecv", "batch_isend_irecv")
 _CALLERS = tuple(
@@ -12,20 +12,28 @@ _CALLERS = tuple(
 )
 
 
-def stance_of(stack: Sequence[Frame], is_recorded: bool) -> Stance:
+def activity_of(stack: Sequence[Frame], is_recorded: bool) -> RankActivity:
     """`is_recorded` says whether the flight recorder would show a collective's progress."""
     if is_inside(stack, "init_process_group"):
-        return Stance.MEETING
+        return RankActivity.IN_RENDEZVOUS
     # DTensor's collectives are operators, and so are called through this file.
     callers = [frame for frame in stack if not frame.file.endswith("/torch/_ops.py")]
     file, _, function = callers[-1] if callers else Frame("", 0, "")
     if file.endswith("/jax/_src/distributed.py"):
-        return Stance.MEETING
+        return RankActivity.IN_RENDEZVOUS
     if file.endswith("/torch/utils/file_baton.py"):
-        return Stance.LOCKED
+        return RankActivity.IN_BUILD_LOCK
     if file.endswith(_CALLERS):
-        return Stance.CALLING if is_recorded and function not in _EXCHANGES else Stance.EXCHANGING
-    return Stance.EXCHANGING if "/torch/distributed/pipelining/" in file else Stance.BUSY
+        return (
+            RankActivity.IN_COLLECTIVE
+            if is_recorded and function not in _EXCHANGES
+            else RankActivity.IN_UNRECORDED_CALL
+        )
+    return (
+        RankActivity.IN_UNRECORDED_CALL
+        if "/torch/distributed/pipelining/" in file
+        else RankActivity.BUSY
+    )
 
 
 def is_inside(stack: Sequence[Frame], function: str) -> bool:

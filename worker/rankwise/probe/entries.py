@@ -9,7 +9,7 @@ from typing import Any
 from rankwise.diagnosis import frames
 from rankwise.diagnosis.frames import Frame
 from rankwise.probe.groups import Membership
-from rankwise.protocol.signs import Collective, Group
+from rankwise.protocol.rank_state import Collective, Group
 
 Entry = dict[str, Any]
 

@@ -15,7 +15,7 @@ from typing import Any
 from rankwise.diagnosis import frames
 from rankwise.diagnosis.boilerplate import condense
 from rankwise.probe.stack import main_exception, main_stack
-from rankwise.protocol.samples import Ending
+from rankwise.protocol.samples import ScriptExit
 from rankwise.protocol.verdict import TRACEBACK_BYTES
 from rankwise.text import abridge, clip
 
@@ -26,8 +26,8 @@ _MAX_CHAIN = 4
 class Exits:
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._uncaught: Ending | None = None
-        self._asked: Ending | None = None  # which the script may still catch
+        self._uncaught: ScriptExit | None = None
+        self._asked: ScriptExit | None = None  # which the script may still catch
         self._handled = (0, 0)  # the id of the exception being handled, and the step count then
 
     def install(self, on_uncaught: Callable[[], None], on_goodbye: Callable[[bool], None]) -> None:
@@ -52,14 +52,14 @@ class Exits:
             type(quitter).__call__ = call
         atexit.register(preceded(lambda: None, lambda: on_goodbye(False)))  # first, so it runs last
 
-    def ending(self, is_goodbye: bool) -> Ending | None:
+    def ending(self, is_goodbye: bool) -> ScriptExit | None:
         """Asked on every sample, because a script may have replaced `sys.excepthook`."""
         error = getattr(sys, "last_value", None)
         if not self._uncaught and isinstance(error, BaseException) and _ended_the_script(error):
             self._uncaught = replace(self._describe(error, code=1), is_uncaught=True)
         return self._uncaught or (self._asked if is_goodbye else None)
 
-    def handling(self, beats: int, is_waiting: bool) -> Ending | None:
+    def handling(self, beats: int, is_waiting: bool) -> ScriptExit | None:
         """The exception that a script is cleaning up after, while that waits for its peers.
 
         Asked on every sample, to rule out a script that goes on training inside an `except` block.
@@ -73,7 +73,7 @@ class Exits:
             return replace(self._describe(error, code=1), is_uncaught=True)
         if not (code := _exit_code(error.code)):
             return None
-        return self._asked if self._asked and self._asked.code == code else Ending(code)
+        return self._asked if self._asked and self._asked.code == code else ScriptExit(code)
 
     def _note_exit(self, status: object) -> None:
         code, error = _exit_code(status), sys.exc_info()[1]
@@ -81,13 +81,13 @@ class Exits:
             self._asked = self._describe(error, code)
         else:
             stack = frames.walk(sys._getframe())
-            self._asked = Ending(code, location=frames.own_line(stack, self._folder))
+            self._asked = ScriptExit(code, location=frames.own_line(stack, self._folder))
 
-    def _describe(self, error: BaseException, code: int) -> Ending:
+    def _describe(self, error: BaseException, code: int) -> ScriptExit:
         # Part by part, so that a long message does not push out the frames.
         parts = [abridge(it, TRACEBACK_BYTES // 2) for it in traceback.format_exception(error)]
         errors = [_summary(it) for it in _chain(error)]
-        return Ending(
+        return ScriptExit(
             code,
             location=frames.own_line(frames.from_traceback("".join(parts)), self._folder),
             error=errors[0],

@@ -15,15 +15,15 @@ from types import ModuleType
 from rankwise.library.imports import after_import
 from rankwise.library.topology import whole_number
 from rankwise.probe.blocking import BlockingTest
+from rankwise.probe.connection import Line
 from rankwise.probe.exits import preceded
 from rankwise.probe.groups import C10D, world
-from rankwise.probe.line import Line
 from rankwise.probe.sampler import Sampler
 from rankwise.probe.steps import STEPS
 from rankwise.probe.store import Rendezvous
 from rankwise.protocol import samples
-from rankwise.protocol.recipes import Recipe
 from rankwise.protocol.samples import SAMPLE_SECONDS, Hello
+from rankwise.protocol.standby import ImportRecord
 from rankwise.startup import PROBED
 
 _LOCK_SECONDS = 2.0
@@ -36,7 +36,7 @@ class Probe:
     def __init__(self) -> None:
         """Installs the hooks, which must precede the imports, and so a standby's wait too."""
         self.before_meeting: Callable[[], None] = lambda: None
-        self.recipe: Callable[[], Recipe] | None = None
+        self.recipe: Callable[[], ImportRecord] | None = None
         self._port, self._secret, self._folder = 0, "", os.getcwd()
         self._sampler = sampler = Sampler(self._folder)
         self._blocking, self._rendezvous = BlockingTest(), Rendezvous(sampler.recorder.memberships)
@@ -119,10 +119,10 @@ class Probe:
         sample = self._sampler.sample(rank, requests, goodbye)
         if samples.RECIPE in requests and self.recipe:
             sample = replace(sample, recipe=self.recipe())
-        if samples.GLIMPSE in requests:
-            sample = replace(sample, glimpse=self._sampler.glimpse(rank))
+        if samples.LIVE_STACK in requests:
+            sample = replace(sample, live_stack=self._sampler.live_stack(rank))
         if samples.TEST_BLOCKED in requests:
-            is_blocked = self._blocking.is_blocked(sample.awaits_gpu, sample.sighting.marks)
+            is_blocked = self._blocking.is_blocked(sample.awaits_gpu, sample.state.marks)
             sample = replace(sample, is_blocked=is_blocked)
         return replace(sample, thread=self._thread)
 

@@ -9,29 +9,35 @@ import time
 from rankwise.diagnosis import frames, hints
 from rankwise.diagnosis.frames import Frame
 from rankwise.probe import gpu
-from rankwise.probe.activity import is_inside, stance_of
+from rankwise.probe.activity import activity_of, is_inside
 from rankwise.probe.exits import Exits
+from rankwise.probe.flight_recorder import FlightRecorder
 from rankwise.probe.groups import world
-from rankwise.probe.recorder import Recorder
 from rankwise.probe.stack import main_stack
 from rankwise.probe.steps import STEPS
+from rankwise.protocol.rank_state import (
+    STILL_SECONDS,
+    URGENT_STILL_SECONDS,
+    Group,
+    RankActivity,
+    RankState,
+)
 from rankwise.protocol.samples import READ_EARLY, SURVEY, Sample
-from rankwise.protocol.signs import STILL_SECONDS, URGENT_STILL_SECONDS, Group, Sighting, Stance
 from rankwise.text import abridge
 
-# With these, a sighting fits in a message.
+# With these, a state fits in a message.
 _STACK_BYTES, _MAX_REPORTED = 4000, 16
 # A pending send may not show in the counts, since PyTorch numbers sends and collectives apart but
 # reports both in the same counters. So the entries are read without a reason too, this often.
 _UNPROMPTED_SECONDS = 10.0
-_WAITING = (Stance.CALLING, Stance.EXCHANGING)
+_WAITING = (RankActivity.IN_COLLECTIVE, RankActivity.IN_UNRECORDED_CALL)
 
 
 class Sampler:
     """Builds a rank's samples, and remembers when the rank last moved and what was read since."""
 
     def __init__(self, folder: str) -> None:
-        self.recorder, self.exits = Recorder(folder), Exits(folder)
+        self.recorder, self.exits = FlightRecorder(folder), Exits(folder)
         self._folder = folder
         self._beats, self._marks, self._moved = -1, "", time.monotonic()
         self._groups: tuple[Group, ...] | None = None  # as read since the last move
@@ -57,16 +63,16 @@ class Sampler:
         is_joined, memberships = world() is not None, self.recorder.memberships
         self._has_joined |= is_joined
         stack, counts, is_recorded = self._look(is_stepping)
-        stance, location = stance_of(stack, is_recorded), frames.own_line(stack, self._folder)
-        self._note_marks((beats, stance == Stance.MEETING, is_joined, str(counts)))
+        activity, location = activity_of(stack, is_recorded), frames.own_line(stack, self._folder)
+        self._note_marks((beats, activity == RankActivity.IN_RENDEZVOUS, is_joined, str(counts)))
         outstanding = [name for name, pairs in counts.items() if any(a != b for a, b in pairs)]
         # On NCCL that call waits for the rank's own collectives, and then for its node's ranks.
         is_destroying = self._is_leaving and is_inside(stack, "destroy_process_group")
-        has_left = (self._has_joined and not is_joined and stance != Stance.MEETING) or (
-            is_destroying and not outstanding
-        )
+        has_left = (
+            self._has_joined and not is_joined and activity != RankActivity.IN_RENDEZVOUS
+        ) or (is_destroying and not outstanding)
         # A call can also block before the counts show it, as when NCCL connects on first use.
-        may_wait = stance in _WAITING or is_inside(stack, "_engine_run_backward")
+        may_wait = activity in _WAITING or is_inside(stack, "_engine_run_backward")
         is_urgent = READ_EARLY in requests
         if memberships.uses_nccl:
             may_wait |= is_urgent or time.monotonic() - self._read_at >= _UNPROMPTED_SECONDS
@@ -82,15 +88,15 @@ class Sampler:
             self._is_surveyed = True
         elif is_due and (outstanding or may_wait or has_left):
             self._read_groups(readable, with_lines=False, location=location)
-        handling = self.exits.handling(beats, is_waiting=stance in _WAITING and not ending)
-        is_waiting = stance in _WAITING or any(group.pending for group in self._groups or ())
+        handling = self.exits.handling(beats, is_waiting=activity in _WAITING and not ending)
+        is_waiting = activity in _WAITING or any(group.pending for group in self._groups or ())
         awaits_gpu = "nccl" in outstanding or (memberships.uses_nccl and is_waiting)
         if has_left or goodbye:
-            stance = Stance.EXITED if goodbye else Stance.LEFT
+            activity = RankActivity.EXITED if goodbye else RankActivity.LEFT_GROUP
             location = (ending and ending.location) or self._left_at
-        sighting = Sighting(
+        state = RankState(
             rank,
-            stance,
+            activity,
             location,
             abridge(frames.show(stack), _STACK_BYTES) if stack and not goodbye else None,
             tuple(member.key for member in memberships.by_name.values()),
@@ -99,8 +105,8 @@ class Sampler:
             is_gpu_stuck=self._is_gpu_stuck,
         )
         return Sample(
-            STEPS.pulse(),
-            sighting,
+            STEPS.progress(),
+            state,
             has_joined=self._has_joined,
             awaits_gpu=awaits_gpu,
             is_surveyed=self._is_surveyed,
@@ -109,10 +115,10 @@ class Sampler:
             handling=handling,
         )
 
-    def glimpse(self, rank: int) -> Sighting:
+    def live_stack(self, rank: int) -> RankState:
         stack = main_stack()
         location, text = frames.own_line(stack, self._folder), frames.show(stack)
-        return Sighting(rank, stance_of(stack, True), location, abridge(text, _STACK_BYTES))
+        return RankState(rank, activity_of(stack, True), location, abridge(text, _STACK_BYTES))
 
     def read_last_collectives(self, patience: float) -> None:
         """For a process on its way out: they show which one it never entered, or failed in."""
@@ -120,7 +126,9 @@ class Sampler:
         ending = self.exits.ending(is_goodbye=True)
         has_failed = bool(ending and ending.code)
         readable: list[str] = []
-        if not has_failed or (ending and hints.echo_in(ending.chain)):  # or its error says it all
+        if not has_failed or (
+            ending and hints.secondary_failure_in(ending.chain)
+        ):  # or its error says it all
             # NCCL's events may be gone by now, so its entries are read only once all are retired.
             deadline = time.monotonic() + (0 if has_failed else patience)
             while (busy := self._nccl_is_busy()) and time.monotonic() < deadline:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from rankwise.protocol.signs import MAX_METRICS, METRIC_NAME_BYTES, Pulse
+from rankwise.protocol.progress import MAX_METRICS, METRIC_NAME_BYTES, ProgressSample
 from rankwise.text import one_line
 
 RATE_SECONDS = 10.0
@@ -28,7 +28,7 @@ class _Count:
             self.latest = time.monotonic(), step
             self.first = self.first or self.latest
 
-    def pulse(self) -> Pulse | None:
+    def progress(self) -> ProgressSample | None:
         first, latest, window = self.first, self.latest, self._window
         if not first or not latest:
             return None
@@ -38,7 +38,7 @@ class _Count:
             window.popleft()
         seconds, steps = latest[0] - window[0][0], latest[1] - window[0][1]
         rate = steps / seconds if seconds > 0 and steps > 0 else None
-        return Pulse(step=latest[1], rate=rate, stepping=latest[0] - first[0])
+        return ProgressSample(step=latest[1], rate=rate, stepping=latest[0] - first[0])
 
 
 class Steps:
@@ -93,10 +93,10 @@ class Steps:
             self.on_first = None
             act()
 
-    def pulse(self) -> Pulse:
-        counted, reported = self._counted.pulse() or Pulse(), self._reported.pulse()
+    def progress(self) -> ProgressSample:
+        counted, reported = self._counted.progress() or ProgressSample(), self._reported.progress()
         chosen = reported or counted
-        return Pulse(
+        return ProgressSample(
             step=chosen.step,
             is_reported=reported is not None,
             rate=chosen.rate,

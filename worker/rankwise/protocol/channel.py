@@ -6,11 +6,10 @@ Each message is one line of JSON. The token itself never travels: each end signs
 import asyncio
 import hmac
 import secrets
-import typing
 from dataclasses import dataclass
 
 from rankwise.protocol import codec
-from rankwise.protocol.messages import Message, Welcome
+from rankwise.protocol.messages import KINDS, Message, Welcome
 
 MESSAGE_LIMIT = 64 * 1024
 HANDSHAKE_SECONDS = 10.0
@@ -22,7 +21,7 @@ CONNECT_SECONDS = 1.0
 # Everything that a dead, slow or foreign peer can cause.
 BROKEN = (OSError, ValueError, asyncio.TimeoutError)
 
-_KINDS: dict[str, type[Message]] = {kind.__name__: kind for kind in typing.get_args(Message)}
+_KIND_OF = {message_class: kind for kind, message_class in KINDS.items()}
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ class _Greeting:
 
 
 def encode(message: Message) -> bytes:
-    return _line([type(message).__name__, message])
+    return _line([_KIND_OF[type(message)], message])
 
 
 def _line(value: object) -> bytes:
@@ -57,8 +56,8 @@ class Channel:
     async def receive(self) -> Message:
         for _ in range(MAX_SKIPPED):
             match codec.parse(await self._read_line()):
-                case [str(kind), body] if kind in _KINDS:
-                    return codec.build(_KINDS[kind], body)
+                case [str(kind), body] if kind in KINDS:
+                    return codec.build(KINDS[kind], body)
                 case [str(), _]:
                     continue  # from a later version
                 case _:

@@ -1,7 +1,8 @@
 """Dataclasses to JSON and back, with every type checked.
 
 A job keeps its worker through operator upgrades, so the two ends may differ in version. Unknown
-keys are therefore skipped, and a new field needs a default.
+keys are therefore skipped, and a new field needs a default. A field's name is its JSON key. To
+rename a field that has been released, keep its key in the class's `JSON_KEYS`, by field name.
 """
 
 import dataclasses
@@ -45,8 +46,19 @@ def build(kind: type[T], data: Any) -> T:
 
 
 def _fields(value: Any) -> dict[str, Any]:
-    pairs = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
-    return {it.name: item for it, item in pairs if not (item is None and it.default is None)}
+    """A dataclass as a JSON object. A None is left out where that is the default."""
+    kind: type = type(value)
+    return {
+        key: item
+        for key, field in _fields_by_key(kind).items()
+        if (item := getattr(value, field.name)) is not None or field.default is not None
+    }
+
+
+@functools.cache
+def _fields_by_key(kind: type) -> dict[str, "dataclasses.Field[Any]"]:
+    keys = getattr(kind, "JSON_KEYS", {})
+    return {keys.get(field.name, field.name): field for field in dataclasses.fields(kind)}
 
 
 def _build(kind: Any, data: Any) -> Any:
@@ -72,8 +84,9 @@ def _build(kind: Any, data: Any) -> Any:
 
 
 def _build_dataclass(kind: type, data: dict[str, Any]) -> Any:
-    hints = _hints(kind)
-    values = {name: _build(hints[name], item) for name, item in data.items() if name in hints}
+    hints, fields = _hints(kind), _fields_by_key(kind)
+    known = ((fields[key].name, item) for key, item in data.items() if key in fields)
+    values = {name: _build(hints[name], item) for name, item in known}
     try:
         return kind(**values)
     except TypeError as error:

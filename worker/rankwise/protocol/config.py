@@ -13,6 +13,7 @@ TOKEN_FILE = "token"
 WORKER_FILE = "worker.zip"
 CODE_PREFIX = "code-"  # of the parts of one gzipped tar, in the order of their names
 
+LOOPBACK = "127.0.0.1"
 MAX_UNPACKED_BYTES = 256 * 2**20
 
 # The folder, inside the agent's home, that `code` and `files` are unpacked into.
@@ -22,7 +23,7 @@ WORK_FOLDER = "work"
 class Variable(Word):
     CONFIG = "RANKWISE_CONFIG"  # the folder with the files above
     HOME = "RANKWISE_HOME"  # a writable folder
-    NOTE = "RANKWISE_NOTE"  # the termination message's path
+    TERMINATION_MESSAGE = "RANKWISE_NOTE"  # the path to write it to
     COORDINATOR = "RANKWISE_COORDINATOR"
     PORT = "RANKWISE_PORT"
     READY_PORT = "RANKWISE_READY_PORT"

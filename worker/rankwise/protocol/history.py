@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from rankwise.protocol.timing import BACKOFF_SECONDS
 from rankwise.protocol.verdict import Cause, Verdict
 
 KEPT_FAILURES = 10
@@ -12,8 +13,6 @@ KEPT_FAILURES = 10
 PROGRESS_SECONDS = 300
 # A failure is a quick repeat unless its attempt took steps for this long, or made progress.
 STEADY_SECONDS = 5
-# Before the first restart in a row, the second, and so on.
-BACKOFF_SECONDS = (0, 4, 16, 30)
 # So many failures in a row on one machine make it suspect, if their cause may be hardware.
 SUSPECT_FAILURES = 3
 _MAY_BE_HARDWARE = (Cause.EXCEPTION, Cause.EXIT_CODE, Cause.SIGNAL, Cause.HANG, Cause.NODE_LOST)

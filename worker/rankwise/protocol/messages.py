@@ -1,4 +1,4 @@
-"""Every message, and the timings that both ends rely on.
+"""The messages between agents, the coordinator and the operator.
 
 Agents send their whole state and the coordinator its whole order, never a difference. So a
 repeated message changes nothing, and a new connection needs no replay.
@@ -8,14 +8,10 @@ from dataclasses import dataclass
 
 from rankwise.protocol.codec import Word
 from rankwise.protocol.history import History
-from rankwise.protocol.inquiries import Answered, Inquiry, NodeView, Stack, Stacks, Trend
-from rankwise.protocol.signs import Progress, Pulse, Sighting
+from rankwise.protocol.progress import Progress, ProgressSample
+from rankwise.protocol.queries import EndOfAnswer, NodeView, Query, Stack, Stacks, Trend
+from rankwise.protocol.rank_state import RankState
 from rankwise.protocol.verdict import Verdict
-
-HEARTBEAT_SECONDS = 1.0
-# An agent stops its ranks after this long without an acknowledgement, so the coordinator can
-# count on a silent node's ranks being gone after this, the stop grace and a margin.
-LEASE_SECONDS = 15.0
 
 
 class Phase(Word):
@@ -36,10 +32,10 @@ class Action(Word):
     FAIL = "Fail"
 
 
-class Inquest(Word):
+class Triage(Word):
     """What agents are asked between an attempt's first failure and the order to stop."""
 
-    SETTLE = "Settle"  # say when no rank is about to fail by itself
+    QUIESCE = "Settle"  # say when no rank is about to fail by itself
     SURVEY = "Survey"  # and where every rank is, since no failure so far explains the others
 
 
@@ -79,7 +75,7 @@ class NodeState:
     preparing: str | None = None  # what the node is doing, until it is ready
     unfit: Verdict | None = None  # why it never will be
     hardware: Hardware = Hardware()
-    settled: Inquest | None = None  # the inquest to which it has nothing to add
+    settled: Triage | None = None  # the triage to which it has nothing to add
     exit_codes: tuple[int, ...] = ()  # of the ranks that failed by themselves
     is_warm: bool = False  # all of its ranks started from standbys
     is_blocked: bool = False  # its ranks were told to stop, and all that are left wait in NCCL
@@ -101,7 +97,9 @@ class Join:
     predecessor: Predecessor | None = None  # until this agent has run ranks itself
     dialled: str | None = None  # the IP at which it found the coordinator
     shape: tuple[int, ...] = ()  # nodes and ranks per node, as this agent was told
-    pulse: Pulse | None = None
+    progress: ProgressSample | None = None
+
+    JSON_KEYS = {"progress": "pulse"}
 
 
 @dataclass(frozen=True)
@@ -123,13 +121,15 @@ class Order:
     store: Store | None = None
     message: str = ""
     flaw: str | None = None  # of any node's hardware, which all nodes then allow for
-    inquest: Inquest | None = None
+    triage: Triage | None = None
     progress: Progress | None = None  # with the outcome
     resumes: bool = False  # the command gets `resumeArgs`
     warm_restart: bool = True
     ousted: str | None = None  # the agent, by its instance, that is to leave its machine
     is_urgent: bool = False  # report waiting ranks at once, since one is handling an exception
     kills_blocked: bool = False  # every rank that is left is blocked, so the grace is of no use
+
+    JSON_KEYS = {"triage": "inquest"}
 
 
 @dataclass(frozen=True)
@@ -157,7 +157,7 @@ class Report:
 
 
 @dataclass(frozen=True)
-class Note:
+class TerminationMessage:
     """An agent's termination message. Kubernetes may cut off its end, so order matters."""
 
     outcome: Phase | None = None
@@ -168,5 +168,41 @@ class Note:
     progress: Progress | None = None  # with the outcome
 
 
-_Routine = Welcome | Join | Dismissal | Heartbeat | NodeState | Pulse | Sighting | Order
-Message = _Routine | Observe | Report | Inquiry | NodeView | Trend | Stack | Stacks | Answered
+Message = (
+    Welcome
+    | Join
+    | Dismissal
+    | Heartbeat
+    | NodeState
+    | ProgressSample
+    | RankState
+    | Order
+    | Observe
+    | Report
+    | Query
+    | NodeView
+    | Trend
+    | Stack
+    | Stacks
+    | EndOfAnswer
+)
+
+# Each message's kind on the wire. Running jobs rely on these, so they never change.
+KINDS: dict[str, type[Message]] = {
+    "Welcome": Welcome,
+    "Join": Join,
+    "Dismissal": Dismissal,
+    "Heartbeat": Heartbeat,
+    "NodeState": NodeState,
+    "Pulse": ProgressSample,
+    "Sighting": RankState,
+    "Order": Order,
+    "Observe": Observe,
+    "Report": Report,
+    "Inquiry": Query,
+    "NodeView": NodeView,
+    "Trend": Trend,
+    "Stack": Stack,
+    "Stacks": Stacks,
+    "Answered": EndOfAnswer,
+}

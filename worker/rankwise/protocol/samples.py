@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass
 
-from rankwise.protocol.recipes import Recipe
-from rankwise.protocol.signs import Pulse, Sighting
+from rankwise.protocol.progress import ProgressSample
+from rankwise.protocol.rank_state import RankState
+from rankwise.protocol.standby import ImportRecord
 
 SAMPLE_SECONDS = 0.5
 # A rank counts as blocked once nothing about it has changed for so long.
 BLOCKED_SECONDS = 0.4
 # The agent's requests, of one byte each.
-SAMPLE_NOW, SURVEY, RECIPE, GLIMPSE = b".", b"?", b"i", b"g"
+SAMPLE_NOW, SURVEY, RECIPE, LIVE_STACK = b".", b"?", b"i", b"g"
 READ_EARLY = b"!"  # read the latest collectives without waiting for STILL_SECONDS
 TEST_BLOCKED = b"b"  # say whether the script is blocked where no signal handler can run
 
@@ -25,7 +26,7 @@ class Hello:
 
 
 @dataclass(frozen=True)
-class Ending:
+class ScriptExit:
     """How the script ended, if by an exception or a call to exit."""
 
     code: int
@@ -38,15 +39,15 @@ class Ending:
 
 @dataclass(frozen=True)
 class Sample:
-    pulse: Pulse
-    sighting: Sighting
+    progress: ProgressSample
+    state: RankState
     thread: int = 0  # the probe's own
     has_joined: bool = False  # a process group, at any time
     awaits_gpu: bool = False  # an NCCL collective is outstanding
     is_surveyed: bool = False
-    ending: Ending | None = None
+    ending: ScriptExit | None = None
     is_goodbye: bool = False  # the script and its exit handlers are over
-    recipe: Recipe | None = None  # on request
-    glimpse: Sighting | None = None  # on request: where it is, even while it takes steps
-    handling: Ending | None = None  # the exception in whose handler it waits for its peers
+    recipe: ImportRecord | None = None  # on request
+    live_stack: RankState | None = None  # on request: where it is, even while it takes steps
+    handling: ScriptExit | None = None  # the exception in whose handler it waits for its peers
     is_blocked: bool = False  # on request

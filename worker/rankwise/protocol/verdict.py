@@ -27,7 +27,7 @@ class Cause(Word):
     GPU_FAULT = "GpuFault"
 
 
-class Echo(Word):
+class SecondaryFailure(Word):
     """How a failure that is only the result of another's came about."""
 
     LOST_PEER = "LostPeer"
@@ -65,8 +65,10 @@ class Verdict:
     recovery_seconds: float | None = None
     warm: bool | None = None
     # Only while it is one node's evidence.
-    echo: Echo | None = None
+    secondary: SecondaryFailure | None = None
     alike: tuple[int, ...] | None = None  # the ranks that failed in this way
+
+    JSON_KEYS = {"secondary": "echo"}
 
     @property
     def is_disruption(self) -> bool:

@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import Any
 
 from rankwise.library import imports
-from rankwise.protocol.recipes import Import, Notice
+from rankwise.protocol.standby import Import, StandbyReport
 from rankwise.warm import origins, surroundings
 from rankwise.warm.tripwires import EVERY_NAME
 from rankwise.warm.wire import Wire
@@ -113,7 +113,7 @@ class Gate:
         return os.getpid() == self._pid and not surroundings.is_under_way()
 
     def _start_over(self, entry: Import, reason: str) -> None:
-        self._wire.send(Notice(reason, entry.name))
+        self._wire.send(StandbyReport(reason, entry.name))
         self._wire.start_cold(self._env)
 
     def _close(self) -> None:

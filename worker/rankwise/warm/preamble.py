@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 
 from rankwise.launchers.torchrun import python_target
-from rankwise.protocol.recipes import Import
+from rankwise.protocol.standby import Import
 from rankwise.warm import origins
 
 

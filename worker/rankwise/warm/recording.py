@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from rankwise.machine.memory import private_memory
 from rankwise.protocol import codec
-from rankwise.protocol.recipes import Import, Recipe
+from rankwise.protocol.standby import Import, ImportRecord
 from rankwise.warm import native, origins, surroundings
 
 _RECIPE_BYTES = 400 * 1024  # so that it fits in a probe's sample
@@ -35,11 +35,13 @@ class Recording:
         sys.meta_path.insert(0, self)
         self._look()
 
-    def finish(self) -> Recipe:
+    def finish(self) -> ImportRecord:
         self._is_over = True
         self._note_source(surroundings.file_of(sys.modules.get("__main__")))
         program = "".join(sys.argv[:1])
-        return Recipe(tuple(self._imports), self._size, program, self._ends, dict(self._sources))
+        return ImportRecord(
+            tuple(self._imports), self._size, program, self._ends, dict(self._sources)
+        )
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: object = None

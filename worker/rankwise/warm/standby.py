@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NoReturn
 
-from rankwise.protocol.recipes import Cue, Import, Notice
+from rankwise.protocol.standby import Import, StandbyOrder, StandbyReport
 from rankwise.startup import AUTO_INIT
 from rankwise.warm import native, preamble, surroundings
 from rankwise.warm.gate import Gate, Loaded
@@ -39,12 +39,12 @@ class Standby:
     def wait(self) -> Gate:
         """Returns only when the script is to run, with the rank's environment in place."""
         try:
-            self._load_all(self._wire.receive(None) or Cue())
+            self._load_all(self._wire.receive(None) or StandbyOrder())
         except BaseException as error:
             self._give_up(f"fails with {error!r}")
         self._current = None
         if self._env is None:
-            self._wire.send(Notice(skipped=self._first_skipped))
+            self._wire.send(StandbyReport(skipped=self._first_skipped))
         env = self._await_release()
         stale = [it for it, mark in self._files.items() if _mark(it) != mark]
         # An edited script may no longer import what is loaded. Generated files may simply be gone.
@@ -55,7 +55,7 @@ class Standby:
         importlib.invalidate_caches()
         return Gate(self._loaded, self._wire, env)
 
-    def _load_all(self, cue: Cue) -> None:
+    def _load_all(self, cue: StandbyOrder) -> None:
         self._is_paced, imports = cue.is_paced, list(cue.recipe.imports if cue.recipe else ())
         if cue.recipe:
             self._sources = cue.recipe.sources
@@ -149,10 +149,10 @@ class Standby:
     def _give_up(self, reason: str) -> NoReturn:
         """The agent now starts another standby, unless its order to run is already on its way."""
         name = self._current
-        self._wire.send(Notice(f"importing {name} {reason}" if name else reason, name))
+        self._wire.send(StandbyReport(f"importing {name} {reason}" if name else reason, name))
         env = self._env
         while env is None:
-            env = (self._wire.receive(None) or Cue()).env
+            env = (self._wire.receive(None) or StandbyOrder()).env
         self._wire.start_cold(env)
 
 

@@ -6,8 +6,8 @@ import select
 import sys
 from typing import NoReturn
 
-from rankwise.protocol import codec, recipes
-from rankwise.protocol.recipes import Cue, Notice
+from rankwise.protocol import codec, standby
+from rankwise.protocol.standby import StandbyOrder, StandbyReport
 
 
 class Wire:
@@ -16,7 +16,7 @@ class Wire:
         self._fd, self._identity, self._unread = fd, os.fstat(fd), b""
         self._command, self._folder = sys.orig_argv[:], os.getcwd()
 
-    def receive(self, seconds: float | None) -> Cue | None:
+    def receive(self, seconds: float | None) -> StandbyOrder | None:
         while b"\n" not in self._unread:
             if not select.select([self._fd], [], [], seconds)[0]:
                 return None
@@ -24,12 +24,12 @@ class Wire:
                 os._exit(0)  # the agent has gone, and the script must not run without it
             self._unread += data
         line, _, self._unread = self._unread.partition(b"\n")
-        return codec.loads(Cue, line)
+        return codec.loads(StandbyOrder, line)
 
-    def send(self, notice: Notice) -> None:
+    def send(self, notice: StandbyReport) -> None:
         with contextlib.suppress(OSError):
             if self._is_ours():
-                os.write(self._fd, recipes.encode(notice))
+                os.write(self._fd, standby.encode(notice))
 
     def close(self) -> None:
         with contextlib.suppress(OSError):

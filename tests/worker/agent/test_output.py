@@ -1,0 +1,54 @@
+import random
+
+import pytest
+
+from rankwise.agent.process.output import LINE_LIMIT, REDRAW_SECONDS, Lines
+from rankwise.text import clip, plain
+
+
+def split(*chunks, gap=0.0):
+    lines = Lines()
+    return [it for n, chunk in enumerate([*chunks, b""]) for it in lines.feed(chunk, n * gap)]
+
+
+@pytest.mark.parametrize(
+    ("chunks", "expected"),
+    [
+        ([b"a", b"b\n\nc"], ["ab", "", "c"]),
+        ([b"a\r", b"\nb\r\n"], ["a", "b"]),
+        ([b"\xc3", b"\xa9\xff\n\xc3"], ["é\\xff", "\\xc3"]),
+        ([b"\r1%\r2%", b"\r3%\r4%\n"], ["1%", "4%"]),
+        ([b"1%\r2%\r3%\r"], ["1%", "3%"]),
+        ([b"x" * LINE_LIMIT, b"\n"], ["x" * LINE_LIMIT]),
+        ([b"x" * (LINE_LIMIT + 1)], ["x" * LINE_LIMIT, "x"]),
+    ],
+    ids=["pieces", "crlf", "not UTF-8", "bar", "bar that returns last", "longest", "too long"],
+)
+def test_lines(chunks, expected):
+    assert split(*chunks) == expected
+
+
+def test_a_slow_bar_shows_every_state():
+    assert split(b"\r1%", b"\r2%", b"\r3%", gap=REDRAW_SECONDS) == ["1%", "2%", "3%"]
+
+
+def test_a_bar_that_stands_still_is_shown_once():
+    lines = Lines()
+    assert list(lines.feed(b"\r50%", 0)) == []
+    assert list(lines.show_bar(2)) == ["50%"]
+    assert list(lines.feed(b"\n", 3)) == []
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_where_the_pipe_cuts_makes_no_difference(seed):
+    rng = random.Random(seed)
+    data = b"".join(rng.choices([b"a", b"\n", b"\r", "é€".encode(), b"\xff"], k=200))
+    assert split(*(bytes([byte]) for byte in data)) == split(data)
+
+
+def test_terminal_commands_are_removed():
+    assert plain("\x1b[31mred\x1b[0m\t\x1b]52;c;ZXZpbA==\x07\x08\x9b[x]") == "red\t[x]"
+
+
+def test_clipping_counts_bytes_and_splits_no_character():
+    assert clip("é" * 10, 10) == "ééé..."

@@ -1,0 +1,69 @@
+"""Finds the ranks that were told to stop but are blocked in NCCL, where no handler can run."""
+
+import asyncio
+import signal
+import time
+from collections.abc import Callable
+
+from rankwise.agent.monitor.probe_server import ProbedRank, ProbeServer
+from rankwise.agent.process import process_tree
+from rankwise.agent.process.ranks import Ranks
+from rankwise.console import log
+from rankwise.protocol import samples
+from rankwise.text import enumerate_as
+
+TEST_SECONDS = 0.05
+
+
+class BlockedRanks:
+    """One node's part in cutting a grace short. The coordinator decides, for all nodes together."""
+
+    def __init__(self, ranks: Ranks, probes: ProbeServer, on_change: Callable[[], None]) -> None:
+        self.are_all = False  # every rank that this node has left is blocked
+        self._ranks, self._probes, self._on_change = ranks, probes, on_change
+        self._task: asyncio.Task[None] | None = None
+        self._killed: set[int] = set()
+        self._helpers: dict[int, int] = {}  # the CPU time of each process that a rank has started
+        self._helpers_worked = 0.0
+
+    def start_testing(self) -> None:
+        self._task = asyncio.create_task(self._test())
+
+    def kill(self) -> None:
+        """Only the scripts, so that a shell's trap around one still has the rest of the grace."""
+        due = {
+            probed.hello.pid: probed.hello.rank
+            for probed in self._live()
+            if probed.sample.is_blocked and probed.hello.pid not in self._killed
+        }
+        if due:
+            self._killed.update(due)
+            who = enumerate_as("rank", due.values())
+            log(f"killing {who} now: blocked in NCCL, where no SIGTERM handler can run")
+            process_tree.send(signal.SIGKILL, process_tree.ProcessTree().descendants(due))
+
+    def _live(self) -> list[ProbedRank]:
+        return [probed for probed in self._probes.probed_ranks if probed.is_connected]
+
+    def _are_helpers_idle(self, live: list[ProbedRank]) -> bool:
+        """A blocked rank's child may be writing or uploading a checkpoint."""
+        tree, now = process_tree.ProcessTree(), time.monotonic()
+        children = (child for rank in live for child in list(tree.family(rank.hello.pid))[1:])
+        helpers = {child.pid: process_tree.cpu_ticks(child.pid) for child in children}
+        if helpers != self._helpers:
+            self._helpers, self._helpers_worked = helpers, now
+        return now - self._helpers_worked >= samples.BLOCKED_SECONDS
+
+    async def _test(self) -> None:
+        while True:
+            await asyncio.sleep(TEST_SECONDS)
+            if self._ranks.gone:
+                return
+            live = self._live()
+            unprobed = self._ranks.running.keys() - {probed.hello.rank for probed in live}
+            is_quiet = bool(live) and self._are_helpers_idle(live) and not unprobed
+            are_all = is_quiet and all(rank.sample.is_blocked for rank in live)
+            if are_all != self.are_all:
+                self.are_all = are_all
+                self._on_change()
+            self._probes.ask(samples.TEST_BLOCKED + samples.READ_EARLY)

@@ -1,0 +1,34 @@
+"""Where each of a node's ranks is right now, for `rankwise stacks`."""
+
+import asyncio
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+
+from rankwise.agent.monitor import exits, rank_state
+from rankwise.agent.monitor.probe_server import ProbeServer
+from rankwise.protocol import channel, samples
+from rankwise.protocol.queries import Stack, Stacks, grouped
+from rankwise.protocol.rank_state import RankActivity, RankState
+
+
+async def take(probes: ProbeServer, running: Iterable[int]) -> Stacks:
+    """A probe that does not answer is not forced to, since a dump can crash a busy process."""
+    live = exits.principals(it for it in probes.probed_ranks if it.is_connected)
+    for probed in live.values():
+        probed.live_stack = None
+    probes.ask(samples.LIVE_STACK)
+    deadline = time.monotonic() + rank_state.SILENT_SECONDS
+    while time.monotonic() < deadline and not all(it.live_stack for it in live.values()):
+        await asyncio.sleep(0.02)
+    seen = {rank: RankState(rank, RankActivity.UNPROBED) for rank in running}
+    for rank, probed in (exits.principals(probes.probed_ranks) | live).items():
+        live_stack = probed.live_stack if probed.is_connected else None
+        if state := live_stack or rank_state.sight(probed, False, time.monotonic()):
+            seen[rank] = replace(state, groups=probed.sample.state.groups)
+    stacks = grouped(
+        Stack((rank,), it.apparent_activity, it.location, it.stack) for rank, it in seen.items()
+    )
+    while len(channel.encode(answer := Stacks(tuple(stacks)))) > channel.MESSAGE_LIMIT:
+        stacks.pop()
+    return answer

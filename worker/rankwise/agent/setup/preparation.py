@@ -1,0 +1,129 @@
+"""Gets a node ready, once in its pod's life: the job's `prepare`, and then the preflight."""
+
+import asyncio
+import json
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+
+from rankwise.agent.process.ranks import Launch, Ranks
+from rankwise.agent.process.reaper import Reaper
+from rankwise.agent.settings import Settings
+from rankwise.agent.setup import preflight
+from rankwise.agent.setup.environment import node_environment
+from rankwise.agent.setup.workspace import Workspace
+from rankwise.console import log
+from rankwise.diagnosis.exits import ProcessExit, explain
+from rankwise.protocol.history import History
+from rankwise.protocol.verdict import MESSAGE_BYTES, Cause, Verdict
+from rankwise.text import one_line
+
+MAX_RETRY_SECONDS = 30
+# The shell's own, which say nothing about what `prepare` meant to export.
+_SHELL_VARIABLES = ("_", "SHLVL", "PWD", "OLDPWD")
+_DUMP = "import json, os; print(json.dumps(dict(os.environ)))"
+
+
+class Preparation:
+    def __init__(
+        self,
+        settings: Settings,
+        workspace: Workspace,
+        reaper: Reaper,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.doing: str | None = "starting"  # None once the node is ready
+        self.unfit: Verdict | None = None  # why it never will be
+        self.inspection: preflight.Inspection | None = None
+        self._settings, self._workspace, self._reaper = settings, workspace, reaper
+        self._on_change = on_change
+        self._shell: Ranks | None = None
+        self._shell_changed = asyncio.Event()
+        self._task = asyncio.create_task(self._run())
+
+    async def close(self) -> None:
+        """Also ends whatever `prepare` left running for the ranks."""
+        self._task.cancel()
+        await self._stop_shell()
+
+    async def _run(self) -> None:
+        try:
+            await self._get_ready()
+        except Exception as error:  # or the job would wait for this node for ever
+            self._give_up(Verdict(Cause.SETUP, f"could not get ready: {error!r}"))
+
+    async def _get_ready(self) -> None:
+        settings = self._settings
+        env = node_environment(settings.place, os.environ, self._workspace)
+        if settings.job.prepare:
+            env = await self._prepare(settings.job.prepare, env)
+        if self.unfit:
+            return
+        self._say("checking its hardware")
+        self.inspection = await asyncio.to_thread(preflight.inspect, env)
+        for finding in self.inspection.findings(settings.place.procs_per_node, settings.job.gpus):
+            if finding.cause:
+                self._give_up(Verdict(finding.cause, finding.message))
+            else:
+                log(f"warning: node {settings.place.node}: {finding.message}")
+        if not self.unfit:
+            self._say(None)
+
+    async def _prepare(self, script: str, env: dict[str, str]) -> dict[str, str]:
+        """The environment as the script left it."""
+        self._say("running prepare")
+        exported, retries = self._settings.home / "exported.json", 0
+        while failure := await self._run_shell(script, env, str(exported)):
+            failure = replace(failure, message=f"prepare {failure.message}", secondary=None)
+            spent = History(restarts=retries, disruptions=retries)
+            if spent.objection_to_retry(failure, self._settings.read_policy()):
+                self._give_up(failure)
+                return env
+            delay, retries = min(2**retries, MAX_RETRY_SECONDS), retries + 1
+            log(f"node {self._settings.place.node}: {failure.message}; trying again in {delay} s")
+            self._say(one_line(f"trying again after {failure.message}", MESSAGE_BYTES))
+            await self._stop_shell()
+            await asyncio.sleep(delay)
+        if not exported.exists():  # the script ended in `exec`
+            return env
+        left = json.loads(exported.read_bytes())
+        exported.unlink()  # it holds the job's secrets
+        return {name: value for name, value in left.items() if name not in _SHELL_VARIABLES}
+
+    async def _run_shell(self, script: str, env: dict[str, str], exported: str) -> Verdict | None:
+        dump = f"{shlex.join([sys.executable, '-I', '-S', '-c', _DUMP])} >{shlex.quote(exported)}"
+        # The trap is for a script that exits early, the last line for one that sets its own trap.
+        program = f'trap {shlex.quote(dump)} EXIT; set -e; eval "shift; $1"; {dump}'
+        shell = shutil.which("bash", path=env.get("PATH")) or "/bin/sh"
+        command = (shell, "-c", program, "prepare", script)
+        label = f"node {self._settings.place.node} prepare"
+        launch = Launch(label, command, env, self._workspace.existing_folder)
+        self._shell = Ranks([launch], self._reaper, self._shell_changed.set)
+        while not (self._shell.done or self._shell.mistakes or self._shell.exit_codes):
+            await self._wait_for_shell()
+        if code := self._shell.exit_codes.get(None):
+            return explain(ProcessExit(None, code, self._shell.tail(None)))
+        return next(iter(self._shell.mistakes), None)
+
+    async def _stop_shell(self) -> None:
+        if self._shell:
+            self._shell.stop(grace=1)
+            while not self._shell.gone:
+                await self._wait_for_shell()
+
+    async def _wait_for_shell(self) -> None:
+        self._shell_changed.clear()
+        await self._shell_changed.wait()
+
+    def _say(self, doing: str | None) -> None:
+        self.doing = doing
+        self._on_change()
+
+    def _give_up(self, verdict: Verdict) -> None:
+        message = one_line(verdict.message, MESSAGE_BYTES)
+        self.unfit = self._settings.locate(replace(verdict, message=message))
+        log(str(self.unfit))
+        self._say(message)

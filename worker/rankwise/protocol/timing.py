@@ -1,0 +1,22 @@
+"""The times that agents, the coordinator and the operator must agree on.
+
+Two variables shorten them, so that tests need not wait. They are not for real jobs: if the nodes of
+a job disagree about the lease, two attempts can run at once.
+"""
+
+import os
+
+HEARTBEAT_SECONDS = 1.0
+# An agent stops its ranks after this long without an acknowledgement from the coordinator.
+LEASE_SECONDS = float(os.environ.get("RANKWISE_TEST_LEASE_SECONDS", 15))
+# For SIGKILL to take effect, and for an agent to notice that its lease has run out.
+FENCE_MARGIN_SECONDS = 3.0
+
+_MAX_BACKOFF_SECONDS = int(os.environ.get("RANKWISE_TEST_MAX_BACKOFF_SECONDS", 30))
+# The wait before the first restart in a row, before the second, and so on.
+BACKOFF_SECONDS = tuple(min(seconds, _MAX_BACKOFF_SECONDS) for seconds in (0, 4, 16, 30))
+
+
+def fence_seconds(stop_grace: float) -> float:
+    """How long after its last contact an agent is sure to have no ranks left."""
+    return LEASE_SECONDS + stop_grace + FENCE_MARGIN_SECONDS
