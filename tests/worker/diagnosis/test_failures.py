@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from rankwise.diagnosis.blame import blame, pronounce
+from rankwise.diagnosis.blame import blame, finalize
 from rankwise.diagnosis.exits import ProcessExit, explain
 from rankwise.diagnosis.frames import Frame, own_line
 from rankwise.diagnosis.hints import HINTS
@@ -158,7 +158,7 @@ def test_the_cause_is_told_from_its_echoes_in_any_order():
         raised(NCCL + "remote process exited or there was a network error", 3),
     ]
     for order in itertools.permutations(evidence):
-        assert pronounce(blame(order), 4).rank == 2
+        assert finalize(blame(order), 4).rank == 2
 
 
 def test_ranks_that_fail_alike_are_not_blamed_and_the_verdict_stays_small():
@@ -167,10 +167,10 @@ def test_ranks_that_fail_alike_are_not_blamed_and_the_verdict_stays_small():
     ]
     evidence = [replace(it, node_index=it.rank // 8) for it in evidence]
     nodes = [blame(evidence[first : first + 8]) for first in range(0, 10_000, 8)]
-    verdict = pronounce(blame(nodes), 10_000)
+    verdict = finalize(blame(nodes), 10_000)
     assert str(verdict) == "at a.py:1: all 10000 ranks failed alike: ValueError: shard 0 is at 0x0"
     assert verdict.alike is None
-    assert str(pronounce(nodes[1], 10_000)).startswith(
+    assert str(finalize(nodes[1], 10_000)).startswith(
         "node 1 at a.py:1: ranks 8, 9, 10, 11, 12 and 3"
     )
 

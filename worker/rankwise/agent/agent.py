@@ -12,7 +12,7 @@ from rankwise.agent.process.ranks import STUCK_SECONDS, Launch
 from rankwise.agent.process.reaper import Reaper
 from rankwise.agent.settings import Settings
 from rankwise.agent.setup import workspace
-from rankwise.agent.setup.launches import foresee, launches
+from rankwise.agent.setup.launches import launches, next_launches
 from rankwise.agent.setup.ports import Readiness, StorePorts
 from rankwise.agent.setup.preparation import Preparation
 from rankwise.agent.standby.pool import NextAttempt, StandbyPool
@@ -98,7 +98,7 @@ class Agent:
                     Verdict(Cause.NODE_LOST, lost, secondary=SecondaryFailure.LOST_PEER), grace
                 )
                 if self._watch:  # the coordinator waits no longer, even for a pod that is saving
-                    self._watch.ranks.hasten(grace)
+                    self._watch.ranks.shorten_grace(grace)
             await asyncio.sleep(LEASE_CHECK_SECONDS)
 
     def leave(self) -> None:
@@ -163,7 +163,7 @@ class Agent:
                 self._begin(order)
             self._notes.write(self._note)
         if self._watch and isinstance(order, Order) and order.action == Action.RUN:
-            self._watch.inquire(order.triage, order.is_urgent)
+            self._watch.set_triage(order.triage, order.is_urgent)
         elif self._watch:
             self._watch.stop(self._order.grace)
             if self._order.kills_blocked:
@@ -211,17 +211,17 @@ class Agent:
         if self._is_over or self._preparation.doing or not inspection:
             return NextAttempt()
         if not order.warm_restart:
-            return NextAttempt(objection="warmRestart is false")
+            return NextAttempt(cold_reason="warmRestart is false")
         if watch and self._may_run_out_of_memory:
-            return NextAttempt(objection="the job has run out of memory before")
+            return NextAttempt(cold_reason="the job has run out of memory before")
         if self._foreseen[0] != (key := (self._attempt, order.history.has_stepped)):
             self._foreseen = key, []
             with contextlib.suppress(SetupError, OSError):  # the attempt itself will say so
-                planned = foresee(
+                planned = next_launches(
                     self._settings, self._workspace, inspection, order, self.link.host
                 )
                 self._foreseen = key, planned
-        return NextAttempt(self._foreseen[1], watch=watch)
+        return NextAttempt(self._foreseen[1], monitor=watch)
 
     def _state(self) -> NodeState:
         settings, watch, preparation = self._settings, self._watch, self._preparation
@@ -270,7 +270,7 @@ class Agent:
     def _introduce(self) -> Join:
         settings = self._settings
         if self._watch:
-            self._watch.start_afresh()
+            self._watch.resend_states()
         return Join(
             node=settings.place.node,
             incarnation=settings.incarnation,

@@ -119,7 +119,7 @@ async def _run_agent(
     link = agent.link
     services = link.stay_connected(), link.follow_newest(), agent.keep_lease()
     try:
-        return await _beside(agent.run(), *services, agent.standbys.keep())
+        return await _beside(agent.run(), *services, agent.standbys.run())
     finally:
         await agent.reaper.end_all()
 

@@ -9,7 +9,7 @@ from rankwise.coordinator.hang_detector import HangDetector
 from rankwise.coordinator.membership import Member, Membership
 from rankwise.coordinator.progress import ProgressTracker
 from rankwise.coordinator.recovery import Recovery
-from rankwise.diagnosis.blame import pronounce
+from rankwise.diagnosis.blame import finalize
 from rankwise.protocol.history import PROGRESS_SECONDS, STEADY_SECONDS, History, Policy
 from rankwise.protocol.messages import (
     Action,
@@ -243,7 +243,7 @@ class Coordinator:
             if not attempt.stopping and len(attempt.done) == self.nodes:
                 self._note_recovery(attempt)
                 self._finish(Phase.SUCCEEDED, "every rank exited with code 0", now)
-            elif attempt.stopping or attempt.inquire(now, self._meter.has_stepped):
+            elif attempt.stopping or attempt.set_triage(now, self._meter.has_stepped):
                 attempt.stopping = True
                 attempt.grace = max(attempt.grace, self.policy.stop_grace_seconds)
                 if not attempt.live:
@@ -288,7 +288,7 @@ class Coordinator:
         return attempt
 
     def _settle(self, attempt: Attempt, now: float) -> None:
-        verdict = pronounce(self._locate(attempt.verdict(), attempt), self.nodes * self.procs)
+        verdict = finalize(self._locate(attempt.verdict(), attempt), self.nodes * self.procs)
         self._note_recovery(attempt)
         self._attempt = None
         self._recovery.failed_at = None if attempt.is_inherited else min(attempt.troubled_at, now)

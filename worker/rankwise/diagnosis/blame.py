@@ -22,7 +22,7 @@ def blame(evidence: Iterable[Verdict]) -> Verdict | None:
     return replace(first, alike=tuple(sorted(ranks)))
 
 
-def pronounce(verdict: Verdict, world_size: int) -> Verdict:
+def finalize(verdict: Verdict, world_size: int) -> Verdict:
     """The final form, which names a rank only if the evidence singles one out."""
     ranks, message = verdict.alike or (), verdict.message
     if len(ranks) > 1:

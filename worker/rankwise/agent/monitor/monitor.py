@@ -73,8 +73,8 @@ class Monitor:
 
     @property
     def failure(self) -> Verdict | None:
-        mistakes = filter(None, [*self.ranks.mistakes, self._mistake, self.gpu_check.fault])
-        return blame([*mistakes, *self._verdicts.values()])
+        setup_errors = filter(None, [*self.ranks.setup_errors, self._mistake, self.gpu_check.fault])
+        return blame([*setup_errors, *self._verdicts.values()])
 
     def progress(self) -> ProgressSample:
         probed_ranks = sorted(exits.principals(self._probed_ranks).items())
@@ -104,11 +104,11 @@ class Monitor:
     async def stacks(self) -> Stacks:
         return await stacks.take(self._probes, self.ranks.running)
 
-    def start_afresh(self) -> None:
+    def resend_states(self) -> None:
         """For a new connection, on which the coordinator has forgotten all states."""
         self._told.clear()
 
-    def inquire(self, triage: Triage | None, is_urgent: bool) -> None:
+    def set_triage(self, triage: Triage | None, is_urgent: bool) -> None:
         if (triage, is_urgent) != (self._triage, self._is_urgent):
             self._triage, self._is_urgent, self._was_at_rest = triage, is_urgent, False
             self._woken.set()

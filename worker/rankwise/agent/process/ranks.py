@@ -43,7 +43,7 @@ class Ranks:
         started: Mapping[int | None, Child] | None = None,
     ) -> None:
         """`started` has the ranks that are running already, having been standbys."""
-        self.mistakes: list[Verdict] = []
+        self.setup_errors: list[Verdict] = []
         self.exit_codes: dict[int | None, int] = {}  # by rank, those other than 0 before any stop
         self._launches = launches
         self._on_change = on_change
@@ -61,7 +61,7 @@ class Ranks:
                     launch.command, launch.env, launch.folder, Output(launch.label, launch.is_shown)
                 )
             except (OSError, ValueError) as error:
-                self.mistakes.append(
+                self.setup_errors.append(
                     spawn_errors.failed_to_start(launch.command[0], launch.folder, error)
                 )
                 self._strays = list((started or {}).values())
@@ -132,7 +132,7 @@ class Ranks:
             self._stopping = asyncio.create_task(self._stop())
         self._kill_at = max(self._kill_at, self._stop_began + grace)
 
-    def hasten(self, grace: float) -> None:
+    def shorten_grace(self, grace: float) -> None:
         """Leaves ranks that are being stopped no more than this."""
         self._kill_at = min(self._kill_at, time.monotonic() + grace)
 
@@ -144,7 +144,7 @@ class Ranks:
         if self._stopping:
             return
         if launch.refusal_file and os.path.exists(launch.refusal_file):
-            self.mistakes.append(spawn_errors.refused(launch.refusal_file))
+            self.setup_errors.append(spawn_errors.refused(launch.refusal_file))
         elif code == 0:
             self.finished.add(launch.rank)
         else:

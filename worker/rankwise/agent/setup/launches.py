@@ -34,7 +34,7 @@ def launches(
     return list(_plan(settings, workspace, inspection, order, rendezvous))
 
 
-def foresee(
+def next_launches(
     settings: Settings, workspace: Workspace, inspection: Inspection, order: Order, host: str
 ) -> list[Launch]:
     """The launches of the attempt after `order`, without what only its own order can tell."""

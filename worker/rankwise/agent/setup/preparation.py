@@ -102,11 +102,11 @@ class Preparation:
         label = f"node {self._settings.place.node} prepare"
         launch = Launch(label, command, env, self._workspace.existing_folder)
         self._shell = Ranks([launch], self._reaper, self._shell_changed.set)
-        while not (self._shell.done or self._shell.mistakes or self._shell.exit_codes):
+        while not (self._shell.done or self._shell.setup_errors or self._shell.exit_codes):
             await self._wait_for_shell()
         if code := self._shell.exit_codes.get(None):
             return explain(ProcessExit(None, code, self._shell.tail(None)))
-        return next(iter(self._shell.mistakes), None)
+        return next(iter(self._shell.setup_errors), None)
 
     async def _stop_shell(self) -> None:
         if self._shell:

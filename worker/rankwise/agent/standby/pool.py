@@ -24,8 +24,8 @@ class NextAttempt:
     """What the node's next attempt would be, as far as that is known."""
 
     launches: Sequence[Launch] = ()  # none if there is not going to be one, or not a warm one
-    objection: str = "the node has only just become ready"
-    watch: Monitor | None = None  # of the attempt that is running
+    cold_reason: str = "the node has only just become ready"
+    monitor: Monitor | None = None  # of the attempt that is running
 
 
 class StandbyPool:
@@ -44,12 +44,12 @@ class StandbyPool:
         self._recipes: dict[int | None, ImportRecord] = {}
         self._barred: set[str] = set()
         self._objections: dict[tuple[str, ...], str | None] = {}  # by command
-        self._why_cold = NextAttempt.objection
+        self._why_cold = NextAttempt.cold_reason
         self._has_died = False  # a standby, since the latest attempt began
         self._gauge, self._least_free = Gauge(), math.inf
         self._said: set[str] = set()
 
-    async def keep(self) -> None:
+    async def run(self) -> None:
         while True:
             await asyncio.sleep(LOOK_SECONDS)
             launches = self._outlook().launches
@@ -74,25 +74,25 @@ class StandbyPool:
         return {rank: it.child for rank, it in released.items()}
 
     def _look(self, outlook: NextAttempt) -> None:
-        launches, watch = outlook.launches, outlook.watch
+        launches, monitor = outlook.launches, outlook.monitor
         self._drop_misfits(launches)
         if not launches:
-            self._why_cold = outlook.objection
+            self._why_cold = outlook.cold_reason
         elif objection := self._objections[launches[0].command]:
             self._why_cold = objection
-        elif not watch:
+        elif not monitor:
             for standby in self._waiting.values():
                 standby.hurry()
             for launch in launches:
                 self._start(launch, is_paced=False)
         else:
-            self._look_beside(watch, launches)
+            self._look_beside(monitor, launches)
 
-    def _look_beside(self, watch: Monitor, launches: Sequence[Launch]) -> None:
+    def _look_beside(self, monitor: Monitor, launches: Sequence[Launch]) -> None:
         """Beside running ranks, standbys load one at a time."""
         sizes = {rank: private_memory(it.child.pid) for rank, it in self._waiting.items()}
         self._least_free = min(self._least_free, self._gauge.free() + sum(sizes.values()))
-        recipes = watch.recipes()
+        recipes = monitor.recipes()
         self._recipes.update(recipes.items())
         expected = {rank: it.size for rank, it in self._recipes.items()}
         size = sum(max(sizes.get(rank, 0), it) for rank, it in expected.items())
@@ -105,7 +105,7 @@ class StandbyPool:
             self._say(f"has no standbys: {self._why_cold}", once_for="memory")
         elif len(recipes) == len(launches) and all(it.is_loaded for it in self._waiting.values()):
             missing = [it for it in launches if it.rank not in self._waiting]
-            if missing and not watch.ranks.stopping:
+            if missing and not monitor.ranks.stopping:
                 self._start(missing[0], is_paced=True)
 
     def _start(self, launch: Launch, is_paced: bool) -> None:
