@@ -14,8 +14,8 @@ from rankwise_operator.api import problems
 from rankwise_operator.api.base import API_VERSION, KIND, Manifest
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.plan import command
+from rankwise_operator.plan.cluster_config import ClusterConfig
 from rankwise_operator.plan.profiles import ProfileError
-from rankwise_operator.plan.site import Site
 from rankwise_operator.plan.template import overruled
 
 MAX_BYTES = 3 * 1024 * 1024  # the API server's limit on a request
@@ -55,10 +55,10 @@ def read_job(file: str) -> TrainingJob:
     return first
 
 
-def read_site(file: str) -> Site:
+def read_site(file: str) -> ClusterConfig:
     """From a file of the chart's values."""
     try:
-        return Site.from_values(next(filter(None, _parse(file, _read(file))), {}))
+        return ClusterConfig.from_values(next(filter(None, _parse(file, _read(file))), {}))
     except ProfileError as error:
         raise InputError(f"{file}: {error}") from None
 

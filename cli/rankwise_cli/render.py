@@ -4,15 +4,15 @@ from rankwise_cli.dialect import dump_all
 from rankwise_cli.manifests import read_jobs, read_site
 from rankwise_cli.messages import InputError
 from rankwise_operator.api.spec import NO_IMAGE
+from rankwise_operator.plan.cluster_config import ClusterConfig
 from rankwise_operator.plan.objects import all_objects
 from rankwise_operator.plan.profiles import ProfileError
-from rankwise_operator.plan.site import Site
 
 _TOKEN = "derived-by-the-operator"
 
 
 def render_jobs(file: str, values: str | None) -> str:
-    jobs, site = read_jobs(file), read_site(values) if values else Site()
+    jobs, site = read_jobs(file), read_site(values) if values else ClusterConfig()
     if not all(job.spec.has_image for job in jobs):
         raise InputError(f"{file}: spec.image: {NO_IMAGE}")
     try:

@@ -19,9 +19,9 @@ from rankwise.protocol.verdict import Cause, Verdict
 from rankwise_cli.local.nodes import Nodes
 from rankwise_cli.messages import say
 from rankwise_operator.api.job import TrainingJob
-from rankwise_operator.decide import endings
+from rankwise_operator.decide import outcome
 from rankwise_operator.decide import status as statuses
-from rankwise_operator.decide.endings import Ending
+from rankwise_operator.decide.outcome import Outcome
 from rankwise_operator.observer import Observer
 
 # Beyond the ranks' own grace, for agents to kill them and write out their output.
@@ -86,7 +86,7 @@ class Supervisor:
                 await self._changed.wait()
         self._changed.clear()
 
-    def _look(self, nodes: Nodes, report: Report | None) -> Ending | None:
+    def _look(self, nodes: Nodes, report: Report | None) -> Outcome | None:
         exits = {node: code for node, code in enumerate(nodes.exit_codes) if code is not None}
         notes = {node: note for node in exits if (note := self._note(node))}
         self._history = statuses.gather_history(self.job.status, notes.values(), report)
@@ -95,13 +95,13 @@ class Supervisor:
             self.job = self.job.model_copy(update={"status": status})
         # Another node's note can come before node 0's report, which has more verdicts.
         is_complete = 0 in exits or self._history.attempt <= 0
-        if ending := endings.from_agents(
+        if ending := outcome.from_agents(
             notes.values() if is_complete else [], report, self._history
         ):
             return ending
         if self.signals:
             name = signal.Signals(self.signals[0]).name
-            return Ending(Phase.FAILED, "Interrupted", f"interrupted by {name}")
+            return Outcome(Phase.FAILED, "Interrupted", f"interrupted by {name}")
         for node, code in exits.items():
             if not (note := notes.get(node, TerminationMessage())).outcome:
                 message = f"its agent died with code {code}, and local mode replaces no node"
@@ -109,8 +109,8 @@ class Supervisor:
                 last = self._history.last_failure  # which a lost GPU has become already
                 is_known = last and last.cause == verdict.cause == Cause.GPU_FAULT
                 news = None if is_known else verdict
-                return Ending(Phase.FAILED, str(verdict.cause), verdict.with_hint, news)
-        deadline = endings.deadline(self.job, has_started=self._history.attempt >= 0)
+                return Outcome(Phase.FAILED, str(verdict.cause), verdict.with_hint, news)
+        deadline = outcome.deadline(self.job, has_started=self._history.attempt >= 0)
         return deadline[1] if deadline and time.time() >= deadline[0] else None
 
     def _note(self, node: int) -> TerminationMessage | None:

@@ -16,7 +16,7 @@ from rankwise_cli.views.terminal import indented, rows, words
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.status import SUSPENDED, Failure
-from rankwise_operator.decide.obstacles import NO_CODE, QUEUED
+from rankwise_operator.decide.pending_reasons import NO_CODE, QUEUED
 from rankwise_operator.decide.status import STALLED
 
 MAX_STACKS = 3

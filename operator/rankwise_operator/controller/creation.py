@@ -12,10 +12,10 @@ from rankwise_operator.api.pod import trainer
 from rankwise_operator.controller.kube import ApiError, Kube, for_each
 from rankwise_operator.decide.pods import Pod
 from rankwise_operator.plan import gangs, names, objects
+from rankwise_operator.plan.cluster_config import ClusterConfig
 from rankwise_operator.plan.merge import merge
 from rankwise_operator.plan.objects import NewPod
 from rankwise_operator.plan.profiles import ProfileError
-from rankwise_operator.plan.site import Site
 from rankwise_operator.plan.template import pod_template
 
 # The API server's own words for a malformed pod. The codes alone do not tell: webhooks and
@@ -36,7 +36,11 @@ class _Unavailable(Exception):
 
 
 async def create(
-    kube: Kube, job: TrainingJob, token: str, site: Site, wanted: Sequence[NewPod]
+    kube: Kube,
+    job: TrainingJob,
+    token: str,
+    cluster_config: ClusterConfig,
+    wanted: Sequence[NewPod],
 ) -> Creation:
     creation = Creation()
 
@@ -44,8 +48,8 @@ async def create(
         creation.pods.append(Pod(await kube.create(objects.pod(job, template, new))))
 
     try:
-        template = await _prepare_template(kube, job, site, wanted)
-        await _prepare_the_rest(kube, job, token, site, template)
+        template = await _prepare_template(kube, job, cluster_config, wanted)
+        await _prepare_the_rest(kube, job, token, cluster_config, template)
         creation.prepared = True
         await for_each(wanted, create_pod)
     except (ProfileError, _Unavailable) as error:
@@ -59,10 +63,10 @@ async def create(
 
 
 async def _prepare_template(
-    kube: Kube, job: TrainingJob, site: Site, wanted: Sequence[NewPod]
+    kube: Kube, job: TrainingJob, cluster_config: ClusterConfig, wanted: Sequence[NewPod]
 ) -> Manifest:
     """Makes sure of the Service and the ConfigMap, and returns the template stored there."""
-    namespace, name = job.metadata.namespace, names.stem(job)
+    namespace, name = job.metadata.namespace, names.base_name(job)
     stored = await kube.get(path("ConfigMap", namespace, name))
     template = stored and objects.stored_template(stored)
     gang = gangs.of_pod(template) if template else gangs.of_job(job)
@@ -73,7 +77,7 @@ async def _prepare_template(
         )
     service = await kube.get(path("Service", namespace, name))
     if not template:
-        profile = site.profiles.choose(job)
+        profile = cluster_config.profiles.choose(job)
         draft = objects.service(job, pod_template(job, "", profile))
         service = service or await kube.create(draft)
         template = pod_template(job, service["spec"]["clusterIP"], profile)
@@ -92,13 +96,13 @@ async def _prepare_template(
 
 
 async def _prepare_the_rest(
-    kube: Kube, job: TrainingJob, token: str, site: Site, template: Manifest
+    kube: Kube, job: TrainingJob, token: str, cluster_config: ClusterConfig, template: Manifest
 ) -> None:
     is_new = job.status.incarnations is None
     for manifest, is_needed in (
         (objects.secret(job, token), is_new and not job.status.placed.has_secret),
         # Not around pods that are running: a policy could cut off what they were talking to.
-        (site.network_policy(job) if is_new else None, True),
+        (cluster_config.network_policy(job) if is_new else None, True),
         (objects.group(job, template), is_new),
     ):
         try:

@@ -28,7 +28,7 @@ _TROUBLE = (ApiError, aiohttp.ClientError, TimeoutError)
 class Timing:
     # Jobs restart without the operator, so a calm leader is worth more than a quick successor.
     duration: int = 30  # after which another replica takes over
-    tenure: float = 20  # after which the leader stops; the rest is for requests under way
+    renew_deadline: float = 20  # after which the leader stops; the rest is for requests under way
     period: float = 2  # between tries
 
 
@@ -75,8 +75,8 @@ class Lease:
     async def _try(self) -> bool:
         began = time.monotonic()
         try:
-            # Short enough for a second try, on a new connection, within the tenure.
-            async with asyncio.timeout(self._timing.tenure / 3):
+            # Short enough for a second try, on a new connection, within the renew_deadline.
+            async with asyncio.timeout(self._timing.renew_deadline / 3):
                 has_won = await self._claim()
         except _TROUBLE as error:
             complaint = f"cannot use the Lease: {str(error) or 'timed out'}"
@@ -85,7 +85,10 @@ class Lease:
                 logger.warning("%s", complaint)
             self._complaint = complaint
             return False
-        self._until, self._complaint = began + self._timing.tenure if has_won else -math.inf, ""
+        self._until, self._complaint = (
+            began + self._timing.renew_deadline if has_won else -math.inf,
+            "",
+        )
         return has_won
 
     async def _claim(self) -> bool:

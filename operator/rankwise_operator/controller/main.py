@@ -16,12 +16,12 @@ import yaml
 from kubernetes.aio.config import ConfigException
 
 from rankwise_operator.api.base import DNS_NAME
-from rankwise_operator.controller import logs, service
+from rankwise_operator.controller import logs, replica
 from rankwise_operator.controller.kube import ApiError
 from rankwise_operator.controller.lease import LeaseLost
 from rankwise_operator.controller.logs import LogFormat
+from rankwise_operator.plan.cluster_config import ClusterConfig
 from rankwise_operator.plan.profiles import ProfileError
-from rankwise_operator.plan.site import Site
 
 logger = logging.getLogger(__name__)
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -66,15 +66,17 @@ def main(
         logger.warning("no --key-file: after a restart, running jobs will show less detail")
     lease_namespace, _, lease_name = (lease or "").partition("/")
     try:
-        options = service.Options(
+        options = replica.Options(
             key_file.read_bytes() if key_file else secrets.token_bytes(),
-            Site.from_values(yaml.safe_load(values.read_bytes())) if values else Site(),
+            ClusterConfig.from_values(yaml.safe_load(values.read_bytes()))
+            if values
+            else ClusterConfig(),
             namespace or [],
             (health_host, health_port) if health_port else None,
             (lease_namespace, lease_name, identity or secrets.token_hex(8)) if lease else None,
         )
         with contextlib.suppress(asyncio.CancelledError):  # by SIGTERM
-            asyncio.run(service.run(options))
+            asyncio.run(replica.run(options))
     except (ProfileError, yaml.YAMLError) as error:
         _fail(f"{values}: {error}")
     except ConfigException as error:

@@ -12,7 +12,7 @@ from rankwise.protocol.verdict import Cause
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.status import Status
 from rankwise_operator.controller.queue import Key
-from rankwise_operator.decide import obstacles
+from rankwise_operator.decide import pending_reasons
 from rankwise_operator.decide import status as statuses
 from rankwise_operator.decide.pods import Pod
 
@@ -55,7 +55,7 @@ class Jobs(Collector):
             "recovery_seconds": next((it for it in recoveries[::-1] if it is not None), None),
             "goodput": status.progress.goodput if status.progress else None,
             "stalled": statuses.is_true(status, statuses.STALLED),
-            "queued": status.message.startswith(obstacles.QUEUED),
+            "queued": status.message.startswith(pending_reasons.QUEUED),
         }
         self._jobs[key] = _Facts(status.phase, {} if status.is_final else values)
         # A counter that is born at 1 shows no increase.

@@ -19,19 +19,25 @@ from rankwise_operator.controller import removal
 from rankwise_operator.controller.creation import Creation, create
 from rankwise_operator.controller.events import post_event
 from rankwise_operator.controller.kube import Kube, for_each
-from rankwise_operator.controller.ledger import Ledger
 from rankwise_operator.controller.metrics import JOBS
 from rankwise_operator.controller.observers import Observers
 from rankwise_operator.controller.queue import Key
-from rankwise_operator.decide import endings, incarnations, obstacles, placements, silences
+from rankwise_operator.controller.watch_audit import WatchAudit
+from rankwise_operator.decide import (
+    incarnations,
+    outcome,
+    pending_reasons,
+    placements,
+    unreachable_pods,
+)
 from rankwise_operator.decide import status as statuses
 from rankwise_operator.decide.pods import Pod, current, in_placement, orphaned, owned
-from rankwise_operator.decide.replacement import vacancies
+from rankwise_operator.decide.replacement import pods_to_create
 from rankwise_operator.decide.status import Event
 from rankwise_operator.observer import Observer
 from rankwise_operator.plan import command, names, objects
+from rankwise_operator.plan.cluster_config import ClusterConfig
 from rankwise_operator.plan.merge import merge
-from rankwise_operator.plan.site import Site
 from rankwise_operator.plan.template import overruled
 
 logger = logging.getLogger(__name__)
@@ -48,9 +54,11 @@ class _Step:
 
 
 class Reconciler:
-    def __init__(self, kube: Kube, key: bytes, site: Site, ledger: Ledger) -> None:
-        self._kube, self._key, self._site, self._ledger = kube, key, site, ledger
-        self._observers = Observers(ledger.wake)
+    def __init__(
+        self, kube: Kube, key: bytes, cluster_config: ClusterConfig, audit: WatchAudit
+    ) -> None:
+        self._kube, self._key, self._cluster_config, self._audit = kube, key, cluster_config, audit
+        self._observers = Observers(audit.wake)
 
     async def reconcile(self, key: Key) -> float:
         """Returns the seconds until the next pass is due."""
@@ -60,7 +68,7 @@ class Reconciler:
         stored = None if stored and "deletionTimestamp" in stored["metadata"] else stored
         uid, selector = stored and stored["metadata"]["uid"], f"{names.JOB_LABEL}={key.name}"
         listed = await self._kube.pods(key.namespace, selector)
-        self._ledger.note_read(listed)
+        self._audit.note_read(listed)
         await removal.let_go(self._kube, key.namespace, orphaned(listed, uid or None))
         if not stored:
             self._observers.forget(key)
@@ -92,7 +100,7 @@ class Reconciler:
         if not observer or not observer.has_tried or job.status.placed.releasing:
             return pods
         report = observer.report if observer.is_connected else None
-        for pod, reason in silences.lost(latest, report):
+        for pod, reason in unreachable_pods.lost(latest, report):
             mark = {"metadata": {"annotations": {names.GIVEN_UP_ANNOTATION: reason}}}
             await self._kube.patch(path("Pod", key.namespace, pod.name), mark)
             marked[pod.name] = Pod(merge(pod.manifest, mark))
@@ -106,7 +114,9 @@ class Reconciler:
         if status.placed.releasing:
             return await self._release(key, job, pods, now)
         if status.phase == SUSPENDED:
-            return _Step((placements.at_rest if job.spec.suspend else placements.resume)(job, now))
+            return _Step(
+                (placements.suspended if job.spec.suspend else placements.resume)(job, now)
+            )
         return await self._advance(key, job, pods, now)
 
     async def _release(self, key: Key, job: TrainingJob, pods: list[Pod], now: float) -> _Step:
@@ -125,20 +135,20 @@ class Reconciler:
     async def _advance(self, key: Key, job: TrainingJob, pods: list[Pod], now: float) -> _Step:
         observer = self._observe(key, job, current(pods).get(0))
         heard = observer.report if observer else None
-        notes = [pod.note for pod in pods if pod.note]
+        notes = [pod.termination_message for pod in pods if pod.termination_message]
         history = statuses.gather_history(job.status, notes, heard)
-        ending = endings.from_agents(notes, heard, history) or endings.from_false_starts(job, pods)
+        ending = outcome.from_agents(notes, heard, history) or outcome.from_false_starts(job, pods)
         if job.spec.suspend and not ending:
             return _Step(placements.suspend(job, history, now))
         if job.status.incarnations is None and (mistake := command.mistake(job.spec)):
-            ending = endings.from_mistake(mistake)
+            ending = outcome.from_mistake(mistake)
         if ending:
             return _Step(statuses.ended(job, ending, history, now))
         if observer and observer.is_connected and heard:
             report = dataclasses.replace(heard, history=history)
         else:
             report = statuses.infer_report(job, current(pods), history)
-        deadline = endings.deadline(job, has_started=report.history.attempt >= 0)
+        deadline = outcome.deadline(job, has_started=report.history.attempt >= 0)
         if deadline and now >= deadline[0]:
             return _Step(statuses.ended(job, deadline[1], history, now))
         if now < placements.retry_at(job):
@@ -152,26 +162,26 @@ class Reconciler:
     async def _keep_running(
         self, job: TrainingJob, pods: list[Pod], report: Report, now: float
     ) -> _Step:
-        waiting = vacancies(job, pods, report.history)
+        waiting = pods_to_create(job, pods, report.history)
         creation = Creation(prepared=job.status.incarnations is not None or bool(pods))
-        if due := [vacancy for vacancy in waiting if vacancy.not_before <= now]:
-            in_the_way = [vacancy.in_the_way for vacancy in due if vacancy.in_the_way]
-            await for_each(in_the_way, lambda pod: removal.clear_away(self._kube, pod))
-            token, wanted = names.token(job, self._key), [vacancy.pod for vacancy in due]
-            creation = await create(self._kube, job, token, self._site, wanted)
+        if due := [planned for planned in waiting if planned.not_before <= now]:
+            blocking_pod = [planned.blocking_pod for planned in due if planned.blocking_pod]
+            await for_each(blocking_pod, lambda pod: removal.force_delete(self._kube, pod))
+            token, wanted = names.token(job, self._key), [planned.pod for planned in due]
+            creation = await create(self._kube, job, token, self._cluster_config, wanted)
         if creation.refusal and creation.is_hopeless and report.history.attempt < 0:
-            ending = endings.from_mistake(creation.refusal)
+            ending = outcome.from_mistake(creation.refusal)
             return _Step(statuses.ended(job, ending, report.history, now))
         latest = current(pods + creation.pods)
         await self._pass_on_policy(job, latest.get(0))
 
         queue = obstacle = None
         if report.phase != Phase.RUNNING:
-            queue = obstacles.queue(job, latest.values())
+            queue = pending_reasons.queue(job, latest.values())
             obstacle = creation.refusal or queue or await self._obstacle(job, latest.values())
             report = dataclasses.replace(report, message=obstacle or report.message)
         status = statuses.ongoing(job, report, now)
-        status = placements.watch_for_gaps(job, status, latest.values(), now)
+        status = placements.track_incomplete(job, status, latest.values(), now)
         if now >= (timeout_at := placements.timeout_at(job, status)):
             return _Step(placements.requeue(job, report, latest.values(), now))
         if creation.prepared:
@@ -183,21 +193,21 @@ class Reconciler:
             events.append(Event("Queued" if queue else "Blocked", status.message, not queue))
         if creation.prepared and job.status.incarnations is None:
             events += [Event("Overruled", text, warning=True) for text in overruled(job)]
-        if creation.refusal or obstacles.unexplained(latest.values()):
+        if creation.refusal or pending_reasons.unexplained(latest.values()):
             due_at.append(now + BLOCKED_SECONDS)
         return _Step(status, min(due_at), tuple(events))
 
     async def _obstacle(self, job: TrainingJob, pods: Iterable[Pod]) -> str | None:
-        if found := obstacles.obstacle(pods):
+        if found := pending_reasons.obstacle(pods):
             return found
-        if not (pod := obstacles.unexplained(pods)):
+        if not (pod := pending_reasons.unexplained(pods)):
             return None
         metadata = pod.manifest["metadata"]
         selector = f"involvedObject.uid={metadata['uid']},type=Warning"
         warnings = await self._kube.items(
             path("Event", metadata["namespace"]), fieldSelector=selector
         )
-        return obstacles.from_events(job, pod, warnings)
+        return pending_reasons.from_events(job, pod, warnings)
 
     async def _pass_on_policy(self, job: TrainingJob, first: Pod | None) -> None:
         wanted = objects.policy_annotation(job)

@@ -30,9 +30,11 @@ async def tidy(kube: Kube, job: TrainingJob, pods: Sequence[Pod], now: float) ->
 
     await for_each(chores.end, lambda pod: kube.patch(_where(pod), ending))
     await for_each(chores.delete, delete)
-    await for_each(chores.clear_away, lambda pod: clear_away(kube, pod))
+    await for_each(chores.force_delete, lambda pod: force_delete(kube, pod))
     if job.status.is_final:
-        await _leave_the_gang(kube, job, [it for it in pods if it.stem == names.stem(job)])
+        await _leave_the_gang(
+            kube, job, [it for it in pods if it.base_name == names.base_name(job)]
+        )
     if chores.delete_job:
         logger.info("deleting it after ttlSecondsAfterFinished")
         await kube.delete(path(KIND, namespace, job.metadata.name), names.uid(job))
@@ -41,7 +43,7 @@ async def tidy(kube: Kube, job: TrainingJob, pods: Sequence[Pod], now: float) ->
 
 async def dissolve(kube: Kube, job: TrainingJob, pods: Sequence[Pod]) -> None:
     """Deletes what a placement had beside its pods."""
-    namespace, name = job.metadata.namespace, names.stem(job)
+    namespace, name = job.metadata.namespace, names.base_name(job)
     # The spec may name another gang by now.
     stored = await kube.get(path("ConfigMap", namespace, name))
     gang = gangs.of_pod(objects.stored_template(stored)) if stored else _gang(job, pods)
@@ -50,7 +52,7 @@ async def dissolve(kube: Kube, job: TrainingJob, pods: Sequence[Pod]) -> None:
         await kube.delete(path(kind, namespace, name))
 
 
-async def clear_away(kube: Kube, pod: Pod) -> None:
+async def force_delete(kube: Kube, pod: Pod) -> None:
     """Removes a pod at once, without waiting for its machine or its gang."""
     metadata = pod.manifest["metadata"]
     others = [it for it in metadata.get("finalizers", []) if it != pod.gang.finalizer]
@@ -61,18 +63,20 @@ async def clear_away(kube: Kube, pod: Pod) -> None:
 
 async def let_go(kube: Kube, namespace: str, orphans: Sequence[Pod]) -> None:
     """A gang would keep a deleted job's pods, and their quota, for replacements that never come."""
-    held = {pod.stem: pod.gang for pod in orphans if pod.gang.finalizer}
+    held = {pod.base_name: pod.gang for pod in orphans if pod.gang.finalizer}
     for name, gang in held.items():
         await _delete_group(kube, gang, namespace, name)
 
 
 async def _leave_the_gang(kube: Kube, job: TrainingJob, pods: Sequence[Pod]) -> None:
     gang, namespace = _gang(job, pods), job.metadata.namespace
-    if farewell := gang.farewell([pod.manifest for pod in current(pods).values()]):
-        await kube.patch(path("Pod", namespace, farewell[0]), farewell[1])
+    if no_more_replacements := gang.no_more_replacements(
+        [pod.manifest for pod in current(pods).values()]
+    ):
+        await kube.patch(path("Pod", namespace, no_more_replacements[0]), no_more_replacements[1])
     # Deleting its group makes a gang with finalizers delete the pods, and so their logs.
     if not any(pod.has_logs if gang.finalizer else pod.holds_a_machine for pod in pods):
-        await _delete_group(kube, gang, namespace, names.stem(job))
+        await _delete_group(kube, gang, namespace, names.base_name(job))
 
 
 async def _delete_group(kube: Kube, gang: gangs.Gang, namespace: str | None, name: str) -> None:

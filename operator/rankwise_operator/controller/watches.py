@@ -8,12 +8,12 @@ from kubernetes.aio.client import Configuration
 
 from rankwise_operator.api.base import GROUP, KIND, PLURAL, VERSION
 from rankwise_operator.controller.kube import Kube
-from rankwise_operator.controller.ledger import Ledger
+from rankwise_operator.controller.watch_audit import WatchAudit
 from rankwise_operator.plan.names import JOB_LABEL
 
 
 async def watch(
-    configuration: Configuration, kube: Kube, ledger: Ledger, namespaces: Sequence[str]
+    configuration: Configuration, kube: Kube, audit: WatchAudit, namespaces: Sequence[str]
 ) -> None:
     """Returns when the process is told to stop, or when a watch has failed for good."""
     registry = kopf.OperatorRegistry()
@@ -33,12 +33,12 @@ async def watch(
 
     @kopf.on.event(GROUP, VERSION, PLURAL, registry=registry)
     async def job_changed(event: kopf.RawEvent, **_: Any) -> None:
-        ledger.hear(KIND, event["object"]["metadata"], event["type"] == "DELETED")
+        audit.hear(KIND, event["object"]["metadata"], event["type"] == "DELETED")
 
     @kopf.on.event("", "v1", "pods", labels={JOB_LABEL: kopf.PRESENT}, registry=registry)
     async def pod_changed(event: kopf.RawEvent, **_: Any) -> None:
         kube.note_pod(event["object"]["metadata"])
-        ledger.hear("Pod", event["object"]["metadata"], event["type"] == "DELETED")
+        audit.hear("Pod", event["object"]["metadata"], event["type"] == "DELETED")
 
     await kopf.operator(
         registry=registry,

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 
 from rankwise.protocol.history import History
 from rankwise.protocol.verdict import Cause
-from rankwise_operator.decide.losses import explain_loss
+from rankwise_operator.decide.pod_failure import explain_failure
 from rankwise_operator.decide.pods import Pod
 from rankwise_operator.plan.affinity import Avoidance
 
 # Long enough for an autoscaler to bring another machine. After it, a faulty one is worth a try.
 BAR_SECONDS = 600
-MAX_SHUNNED = 16
+MAX_AVOIDED = 16
 
 
 def avoidance(predecessor: Pod | None, history: History) -> Avoidance:
@@ -19,7 +19,11 @@ def avoidance(predecessor: Pod | None, history: History) -> Avoidance:
     shunned, barred = [*faulty, history.suspect], []
     if pod := predecessor:
         shunned = [*pod.avoidance.shunned, *shunned]
-        cause = explain_loss(pod).cause if pod.given_up or (pod.note and pod.note.unfit) else None
+        cause = (
+            explain_failure(pod).cause
+            if pod.given_up or (pod.termination_message and pod.termination_message.unfit)
+            else None
+        )
         if cause in (Cause.GPU_FAULT, Cause.NODE_LOST):
             shunned.append(pod.machine)
         if cause == Cause.GPU_FAULT:
@@ -28,10 +32,10 @@ def avoidance(predecessor: Pod | None, history: History) -> Avoidance:
 
 
 def _latest(machines: Iterable[str | None]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(filter(None, machines)))[-MAX_SHUNNED:]
+    return tuple(dict.fromkeys(filter(None, machines)))[-MAX_AVOIDED:]
 
 
-def bar_ends(pod: Pod) -> float:
+def barred_until(pod: Pod) -> float:
     """When a pod that no other machine has room for makes way for one without the bar."""
     is_unschedulable = pod.condition("PodScheduled").get("reason") == "Unschedulable"
     return pod.created + BAR_SECONDS if pod.avoidance.barred and is_unschedulable else math.inf

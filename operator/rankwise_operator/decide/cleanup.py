@@ -18,7 +18,7 @@ SUCCESS_GRACE_SECONDS = 10
 class Cleanup:
     end: list[Pod] = field(default_factory=list)  # stop its containers but keep the pod
     delete: list[Pod] = field(default_factory=list)
-    clear_away: list[Pod] = field(default_factory=list)  # by force
+    force_delete: list[Pod] = field(default_factory=list)  # by force
     delete_job: bool = False
     again_at: float = math.inf
 
@@ -43,7 +43,7 @@ def cleanup(job: TrainingJob, pods: Sequence[Pod], now: float) -> Cleanup:
     ends = [(pod, pod.stop_deadline + TERMINATING_MARGIN_SECONDS) for pod in held]
     return replace(
         _free(pods),
-        clear_away=[pod for pod, end in ends if now >= end],
+        force_delete=[pod for pod, end in ends if now >= end],
         again_at=min([expiry, *(end for _, end in ends if now < end)]),
     )
 
@@ -53,8 +53,10 @@ def _keep_up(job: TrainingJob, everything: Sequence[Pod], now: float) -> Cleanup
     previous, older = superseded(pods)
     # Not only once it has a successor, which may need the quota that its sidecar holds.
     ended = [it for it in current(pods).values() if it.has_ended]
-    spent = [it for it in ended if now >= it.explained_at]
-    again_at = min((it.explained_at for it in ended if now < it.explained_at), default=math.inf)
+    spent = [it for it in ended if now >= it.reason_known_at]
+    again_at = min(
+        (it.reason_known_at for it in ended if now < it.reason_known_at), default=math.inf
+    )
     # No kubelet is going to end these.
     stranded = [
         it

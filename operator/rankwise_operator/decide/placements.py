@@ -16,7 +16,7 @@ from rankwise.protocol.verdict import Cause, Verdict
 from rankwise.text import count
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.status import SUSPENDED, Status
-from rankwise_operator.decide import endings, times
+from rankwise_operator.decide import outcome, times
 from rankwise_operator.decide import status as statuses
 from rankwise_operator.decide.pods import Pod
 from rankwise_operator.plan import names
@@ -25,7 +25,7 @@ from rankwise_operator.plan import names
 RETRY_SHARES = 0.1, 0.5
 
 
-def watch_for_gaps(job: TrainingJob, status: Status, pods: Iterable[Pod], now: float) -> Status:
+def track_incomplete(job: TrainingJob, status: Status, pods: Iterable[Pod], now: float) -> Status:
     """Times how long the job has held machines that it cannot use. `pods` are the latest."""
     placed = sum(pod.holds_a_machine and not pod.has_ended for pod in pods)
     has_gaps = status.phase != Phase.RUNNING and 0 < placed < job.spec.nodes
@@ -49,7 +49,7 @@ def requeue(job: TrainingJob, report: Report, pods: Collection[Pod], now: float)
         known = (pod.handover.predecessor for pod in pods if not pod.holds_a_machine)
         verdict = next((it.verdict for it in known if it), _LOST)
         verdict = replace(verdict, time=times.show(now))
-        if ending := endings.from_lost_attempt(job, history, verdict):
+        if ending := outcome.from_lost_attempt(job, history, verdict):
             return statuses.ended(job, ending, history, now)
         history = history.record(verdict).spend(verdict)
     message = (
@@ -67,9 +67,13 @@ def suspend(job: TrainingJob, history: History, now: float) -> Status:
 
 def releasing(job: TrainingJob, pods: Sequence[Pod], now: float) -> Status:
     """With all that the stopped pods have to tell, which may be that the job was over."""
-    notes = [_before_the_release(job.status, pod.note) for pod in pods if pod.note]
+    notes = [
+        _before_the_release(job.status, pod.termination_message)
+        for pod in pods
+        if pod.termination_message
+    ]
     history = statuses.gather_history(job.status, notes, None)
-    if ending := endings.from_agents(notes, None, history):
+    if ending := outcome.from_agents(notes, None, history):
         return statuses.ended(job, ending, history, now).with_placement(releasing=False)
     if job.spec.suspend or job.status.phase == SUSPENDED:
         status = suspend(job, history, now)
@@ -90,7 +94,7 @@ def gone_at(job: TrainingJob, pods: Iterable[Pod]) -> float:
 def released(job: TrainingJob, now: float) -> Status:
     status, number = job.status, job.status.placed.number
     if status.phase == SUSPENDED:
-        status = at_rest(job, now)
+        status = suspended(job, now)
     else:
         share = random.Random(f"{names.uid(job)}{number}").uniform(*RETRY_SHARES)
         retry = times.show(now + 1 + share * job.spec.scheduling.timeout_seconds)
@@ -102,7 +106,7 @@ def released(job: TrainingJob, now: float) -> Status:
     return status.with_placement(number=number + 1, releasing=False, has_secret=has_secret)
 
 
-def at_rest(job: TrainingJob, now: float) -> Status:
+def suspended(job: TrainingJob, now: float) -> Status:
     history = statuses.gather_history(job.status, [], None)
     message = "set suspend to false to run it, as `rankwise resume` does"
     return statuses.suspended(job, message, history, is_done=True, now=now)

@@ -44,9 +44,9 @@ class Pod:
         return int(self.manifest["metadata"]["labels"].get(names.PLACEMENT_LABEL, 0))
 
     @property
-    def stem(self) -> str:
+    def base_name(self) -> str:
         labels = self.manifest["metadata"]["labels"]
-        return names.stem_of(labels[names.JOB_LABEL], labels[names.UID_LABEL], self.placement)
+        return names.base_name_of(labels[names.JOB_LABEL], labels[names.UID_LABEL], self.placement)
 
     @property
     def gang(self) -> gangs.Gang:
@@ -143,7 +143,7 @@ class Pod:
         return bool(self.termination) or not self.holds_resources
 
     @property
-    def explained_at(self) -> float:
+    def reason_known_at(self) -> float:
         """The kubelet gives an eviction's reason only with the pod's end, after the trainer's."""
         stamp = self.termination.get("finishedAt")
         if self.termination and not stamp:  # the kubelet has removed the container, and its times
@@ -158,7 +158,7 @@ class Pod:
         return any("containerID" in container for container in self.containers)
 
     @cached_property
-    def note(self) -> TerminationMessage | None:
+    def termination_message(self) -> TerminationMessage | None:
         """The agent's termination message, or as much of it as Kubernetes has kept."""
         text = self.termination.get("message", "")
         with contextlib.suppress(ValueError):

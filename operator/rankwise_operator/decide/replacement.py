@@ -10,8 +10,8 @@ from rankwise.protocol.messages import Predecessor
 from rankwise.protocol.verdict import Cause, Verdict
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.decide import incarnations
-from rankwise_operator.decide.avoidance import avoidance, bar_ends
-from rankwise_operator.decide.losses import explain_loss
+from rankwise_operator.decide.avoidance import avoidance, barred_until
+from rankwise_operator.decide.pod_failure import explain_failure
 from rankwise_operator.decide.pods import Pod, current
 from rankwise_operator.plan import names
 from rankwise_operator.plan.objects import NewPod
@@ -22,30 +22,32 @@ MAX_BACKOFF_SECONDS = 60
 
 
 @dataclass(frozen=True)
-class Vacancy:
+class PlannedPod:
     pod: NewPod
     not_before: float = 0.0
-    in_the_way: Pod | None = None  # its gang counts it, so it has to go by force first
+    blocking_pod: Pod | None = None  # its gang counts it, so it has to go by force first
 
 
-def vacancies(job: TrainingJob, pods: Sequence[Pod], history: History) -> list[Vacancy]:
+def pods_to_create(job: TrainingJob, pods: Sequence[Pod], history: History) -> list[PlannedPod]:
     latest, found = current(pods), []
     for node, incarnation in enumerate(incarnations.count(job, pods)):
         pod = latest.get(node)
         if incarnation == 0:
             # The coordinator keeps the verdicts, which are too long to give to thousands of pods.
             handover = Handover(history.brief() if node else history)
-            found.append(Vacancy(NewPod(node, 0, handover, 0, avoidance(None, history))))
+            found.append(PlannedPod(NewPod(node, 0, handover, 0, avoidance(None, history))))
         elif pod is None or pod.incarnation < incarnation - 1:
             message = f"pod {names.pod_name(job, node, incarnation - 1)} was deleted"
             verdict = Verdict(Cause.DISRUPTED.value, message, node_index=node)
             # It may have been deleted by force, which does not wait for its processes.
             handover = Handover(history, Predecessor(verdict, gone=False))
-            found.append(Vacancy(NewPod(node, incarnation, handover, 0, avoidance(None, history))))
+            found.append(
+                PlannedPod(NewPod(node, incarnation, handover, 0, avoidance(None, history)))
+            )
         elif pod.has_ended or pod.given_up or pod.deletion_deadline is not None:
             found.append(_succeed(pod, history))
-        elif bar_ends(pod) < math.inf:
-            found.append(replace(_succeed(pod, history), not_before=bar_ends(pod)))
+        elif barred_until(pod) < math.inf:
+            found.append(replace(_succeed(pod, history), not_before=barred_until(pod)))
     return found
 
 
@@ -61,11 +63,11 @@ def superseded(pods: Sequence[Pod]) -> tuple[list[Pod], list[Pod]]:
     return previous, [pod for pod in pods if pod.incarnation < latest[pod.node].incarnation - 1]
 
 
-def _succeed(pod: Pod, history: History) -> Vacancy:
+def _succeed(pod: Pod, history: History) -> PlannedPod:
     predecessor: Predecessor | None = pod.handover.predecessor
     if _may_have_run(pod):
-        attempt = pod.note.history.attempt if pod.note else None
-        predecessor = Predecessor(explain_loss(pod), _has_exited(pod), attempt)
+        attempt = pod.termination_message.history.attempt if pod.termination_message else None
+        predecessor = Predecessor(explain_failure(pod), _has_exited(pod), attempt)
     false_starts, not_before = 0, 0.0
     if is_false_start(pod):
         false_starts = pod.false_starts + 1
@@ -76,12 +78,12 @@ def _succeed(pod: Pod, history: History) -> Vacancy:
         not_before = pod.deletion_deadline + TERMINATING_MARGIN_SECONDS
     handover = Handover(history, predecessor)
     new = NewPod(pod.node, pod.incarnation + 1, handover, false_starts, avoidance(pod, history))
-    not_before = max(not_before, pod.explained_at)
+    not_before = max(not_before, pod.reason_known_at)
     if not (pod.gang.finalizer and pod.holds_resources):
-        return Vacancy(new, not_before)
+        return PlannedPod(new, not_before)
     if pod.has_ended and not pod.given_up:  # it is about to fail, and can then keep its logs
         not_before = max(not_before, pod.stop_deadline + TERMINATING_MARGIN_SECONDS)
-    return Vacancy(new, not_before, in_the_way=pod)
+    return PlannedPod(new, not_before, blocking_pod=pod)
 
 
 def _has_exited(pod: Pod) -> bool:
@@ -90,5 +92,5 @@ def _has_exited(pod: Pod) -> bool:
 
 def _may_have_run(pod: Pod) -> bool:
     if _has_exited(pod):
-        return pod.note is not None and pod.note.ran
+        return pod.termination_message is not None and pod.termination_message.ran
     return pod.is_running or (bool(pod.termination) and pod.has_logs)

@@ -18,7 +18,7 @@ from rankwise.text import abridge, clip, count, one_line, plain
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.status import SUSPENDED, Condition, Failure, Progress, Status
 from rankwise_operator.decide import times
-from rankwise_operator.decide.endings import Ending
+from rankwise_operator.decide.outcome import Outcome
 from rankwise_operator.decide.pods import Pod
 
 STATUS_MESSAGE_BYTES = 1000  # an event holds 1 KiB
@@ -85,7 +85,7 @@ def suspended(
     return status.with_placement(suspended_attempt=history.attempt)
 
 
-def ended(job: TrainingJob, ending: Ending, history: History, now: float) -> Status:
+def ended(job: TrainingJob, ending: Outcome, history: History, now: float) -> Status:
     if ending.verdict:
         history = history.record(ending.verdict)
     status = _status(

@@ -26,21 +26,21 @@ def uid(job: TrainingJob) -> str:
     return job.metadata.uid or "00000000-0000-0000-0000-000000000000"
 
 
-def stem(job: TrainingJob) -> str:
+def base_name(job: TrainingJob) -> str:
     """The name of this placement's Service, ConfigMap and group, and the start of each pod's."""
-    return stem_of(job.metadata.name, uid(job), job.status.placed.number)
+    return base_name_of(job.metadata.name, uid(job), job.status.placed.number)
 
 
 def lasting_name(job: TrainingJob) -> str:
     """Of the Secret and the NetworkPolicy, which serve every placement."""
-    return stem_of(job.metadata.name, uid(job), 0)
+    return base_name_of(job.metadata.name, uid(job), 0)
 
 
 def fingerprint(job: TrainingJob) -> str:
-    return stem(job).rpartition("-")[2]
+    return base_name(job).rpartition("-")[2]
 
 
-def stem_of(name: str, job_uid: str, placement: int) -> str:
+def base_name_of(name: str, job_uid: str, placement: int) -> str:
     """A legal Service name for any job.
 
     The fingerprint keeps it clear of the user's own objects, and of an earlier job or placement
@@ -53,7 +53,7 @@ def stem_of(name: str, job_uid: str, placement: int) -> str:
 
 
 def pod_name(job: TrainingJob, node: int, incarnation: int) -> str:
-    return f"{stem(job)}-{node}-{incarnation}"
+    return f"{base_name(job)}-{node}-{incarnation}"
 
 
 def pod_labels(job: TrainingJob, node: int, incarnation: int) -> dict[str, str]:

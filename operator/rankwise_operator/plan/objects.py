@@ -14,9 +14,9 @@ from rankwise_operator.api.pod import trainer
 from rankwise_operator.plan import gangs, names
 from rankwise_operator.plan.affinity import Avoidance, avoid
 from rankwise_operator.plan.bundle import worker_zip
+from rankwise_operator.plan.cluster_config import ClusterConfig
 from rankwise_operator.plan.gpus import whole_nvidia_gpus
 from rankwise_operator.plan.merge import merge
-from rankwise_operator.plan.site import Site
 from rankwise_operator.plan.template import coordinator_port, pod_template
 
 # Replacements are made from this stored copy, so that an operator upgrade changes no running job.
@@ -32,12 +32,16 @@ class NewPod:
     avoidance: Avoidance = Avoidance()
 
 
-def all_objects(job: TrainingJob, token: str, site: Site) -> list[Manifest]:
+def all_objects(job: TrainingJob, token: str, cluster_config: ClusterConfig) -> list[Manifest]:
     """What a new job gets. The Service's name stands in for its IP, which is not known yet."""
-    template = pod_template(job, names.stem(job), site.profiles.choose(job))
+    template = pod_template(job, names.base_name(job), cluster_config.profiles.choose(job))
     pods = [pod(job, template, NewPod(node)) for node in range(job.spec.nodes)]
     shared = [service(job, template), config_map(job, template), secret(job, token)]
-    return [*shared, *filter(None, [site.network_policy(job), group(job, template)]), *pods]
+    return [
+        *shared,
+        *filter(None, [cluster_config.network_policy(job), group(job, template)]),
+        *pods,
+    ]
 
 
 def group(job: TrainingJob, template: Manifest) -> Manifest | None:
@@ -127,4 +131,4 @@ def ready_port(template: Manifest, node: int) -> int:
 
 
 def _object(job: TrainingJob, kind: str) -> Manifest:
-    return {"apiVersion": "v1", "kind": kind, "metadata": names.metadata(job, names.stem(job))}
+    return {"apiVersion": "v1", "kind": kind, "metadata": names.metadata(job, names.base_name(job))}

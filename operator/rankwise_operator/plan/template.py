@@ -17,7 +17,7 @@ from rankwise_operator.plan.merge import merge
 CONFIG_FOLDER = "/etc/rankwise"
 HOME_FOLDER = "/rankwise"
 # Not the usual /dev/termination-log, which scripts write to.
-NOTE_PATH = "/dev/rankwise-note"
+TERMINATION_MESSAGE_PATH = "/dev/rankwise-note"
 # Isolated and without site-packages, so nothing in the image can disturb the agent.
 AGENT_FLAGS = ("-I", "-S")
 
@@ -94,7 +94,7 @@ def _fixed_in_trainer(job: TrainingJob) -> Manifest:
         "args": None,
         "restartPolicy": None,
         "restartPolicyRules": None,
-        "terminationMessagePath": NOTE_PATH,
+        "terminationMessagePath": TERMINATION_MESSAGE_PATH,
         # An agent that dies before it has written a note leaves its last output instead.
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
@@ -134,7 +134,7 @@ def _defaults(job: TrainingJob, coordinator: str, wanted: Manifest) -> Manifest:
         Variable.PORT: str(_port(job, wanted)),
         Variable.CONFIG: CONFIG_FOLDER,
         Variable.HOME: HOME_FOLDER,
-        Variable.TERMINATION_MESSAGE: NOTE_PATH,
+        Variable.TERMINATION_MESSAGE: TERMINATION_MESSAGE_PATH,
     }
     fields = {Variable.ADDRESS: "status.podIP", Variable.MACHINE: "spec.nodeName"}
     container: Manifest = {
@@ -182,7 +182,7 @@ def _config_sources(job: TrainingJob) -> list[Manifest]:
         for number, name in enumerate(job.spec.code.secrets)
     ]
     return [
-        {"configMap": {"name": names.stem(job)}},
+        {"configMap": {"name": names.base_name(job)}},
         {"secret": {"name": names.lasting_name(job)}},
         {"downwardAPI": {"items": items}},
         *({"secret": part} for part in code),

@@ -7,7 +7,14 @@ from dataclasses import dataclass, replace
 from rankwise.diagnosis import frames, hints
 from rankwise.diagnosis.boilerplate import condense
 from rankwise.protocol.samples import ScriptExit
-from rankwise.protocol.verdict import MESSAGE_BYTES, OUTPUT_BYTES, TRACEBACK_BYTES, Cause, Verdict
+from rankwise.protocol.verdict import (
+    HOST_MEMORY_HINT,
+    MESSAGE_BYTES,
+    OUTPUT_BYTES,
+    TRACEBACK_BYTES,
+    Cause,
+    Verdict,
+)
 from rankwise.text import abridge, clip, one_line
 
 FATAL = "Fatal Python error: "
@@ -50,7 +57,7 @@ def explain(death: ProcessExit) -> Verdict:
     if was_killed and death.ran_out_of_memory:
         message = "was killed for memory" if verdict.cause != Cause.EXCEPTION else verdict.message
         return replace(
-            verdict, cause=Cause.HOST_OUT_OF_MEMORY, message=message, hint=hints.HOST_MEMORY
+            verdict, cause=Cause.HOST_OUT_OF_MEMORY, message=message, hint=HOST_MEMORY_HINT
         )
     return verdict
 

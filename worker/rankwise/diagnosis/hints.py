@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from rankwise.protocol.verdict import Cause, SecondaryFailure
+from rankwise.protocol.verdict import HOST_MEMORY_HINT, Cause, SecondaryFailure
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,6 @@ class Hint:
     secondary: SecondaryFailure | None = None  # for an error that only follows from another rank's
 
 
-HOST_MEMORY = "raise the pod's memory limit, or use fewer DataLoader workers or a smaller batch"
 SAME_CALLS = "every rank must make the same calls; for uneven inputs, use DDP's join()"
 BROKEN_GPU = "the GPU itself has failed, not your code; have the machine checked"
 STUCK_GPU = "unless a kernel of your own never ends, the GPU has failed; have the machine checked"
@@ -63,11 +62,12 @@ HINTS = (
     ),
     Hint(
         r"MemoryError(?<!OutOfMemoryError)\b|DefaultCPUAllocator: |std::bad_alloc",
-        HOST_MEMORY,
+        HOST_MEMORY_HINT,
         Cause.HOST_OUT_OF_MEMORY,
     ),
     Hint(
-        r"DataLoader worker .* killed by signal: Killed", f"if that was for memory, {HOST_MEMORY}"
+        r"DataLoader worker .* killed by signal: Killed",
+        f"if that was for memory, {HOST_MEMORY_HINT}",
     ),
     Hint(
         r"No space left on device|Disk quota exceeded",

@@ -12,6 +12,11 @@ OUTPUT_BYTES = 400
 LOCATION_BYTES = 120
 TRACEBACK_BYTES = 8 * 1024
 
+# Both give it: the agent when a rank runs out of memory, and the operator when a whole pod does.
+HOST_MEMORY_HINT = (
+    "raise the pod's memory limit, or use fewer DataLoader workers or a smaller batch"
+)
+
 
 class Cause(Word):
     EXCEPTION = "Exception"

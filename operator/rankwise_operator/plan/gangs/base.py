@@ -13,7 +13,7 @@ class Gang:
     """This one is nobody: each pod is scheduled by itself."""
 
     name = ""
-    # The object that stands for a placement's pods, and has its stem for a name.
+    # The object that stands for a placement's pods, and has its base_name for a name.
     kind = ""
     api_versions: tuple[str, ...] = ()  # any one will do
     # With this it holds on to each pod until that is replaced. It deletes a replacement as one too
@@ -32,7 +32,7 @@ class Gang:
         """Where this pod waits to be admitted, if it does."""
         return None
 
-    def farewell(self, pods: Sequence[Manifest]) -> tuple[str, Manifest] | None:
+    def no_more_replacements(self, pods: Sequence[Manifest]) -> tuple[str, Manifest] | None:
         """A pod's name and a patch, if it has yet to learn that no replacement will come."""
         return None
 

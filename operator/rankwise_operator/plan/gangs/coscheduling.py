@@ -13,7 +13,7 @@ class Coscheduling(Gang):
 
     def pod_layer(self, job: TrainingJob) -> Manifest:
         return {
-            "metadata": {"labels": {"scheduling.x-k8s.io/pod-group": names.stem(job)}},
+            "metadata": {"labels": {"scheduling.x-k8s.io/pod-group": names.base_name(job)}},
             # Its chart's default. A profile or a template can name another.
             "spec": {"schedulerName": "scheduler-plugins-scheduler"},
         }

@@ -23,7 +23,7 @@ class Kueue(Gang):
         given = job.metadata.labels or {}
         labels = {
             QUEUE_LABEL: job.spec.scheduling.queue or given.get(QUEUE_LABEL) or "default",
-            f"{_GROUP}/pod-group-name": names.stem(job),
+            f"{_GROUP}/pod-group-name": names.base_name(job),
         }
         if _PRIORITY_LABEL in given:
             labels[_PRIORITY_LABEL] = given[_PRIORITY_LABEL]
@@ -40,7 +40,7 @@ class Kueue(Gang):
             return f"Kueue's queue {pod['metadata']['labels'].get(QUEUE_LABEL)}"
         return None
 
-    def farewell(self, pods: Sequence[Manifest]) -> tuple[str, Manifest] | None:
+    def no_more_replacements(self, pods: Sequence[Manifest]) -> tuple[str, Manifest] | None:
         """Until then it keeps its finalizers, and the quota, for the replacements."""
         held = [it["metadata"] for it in pods]
         held = [it for it in held if self.finalizer in it.get("finalizers", [])]

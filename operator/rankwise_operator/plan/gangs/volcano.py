@@ -13,7 +13,7 @@ class Volcano(Gang):
 
     def pod_layer(self, job: TrainingJob) -> Manifest:
         return {
-            "metadata": {"annotations": {"scheduling.k8s.io/group-name": names.stem(job)}},
+            "metadata": {"annotations": {"scheduling.k8s.io/group-name": names.base_name(job)}},
             "spec": {"schedulerName": "volcano"},
         }
 

@@ -29,7 +29,7 @@ class Entry(NamedTuple):
 Entries = dict[str, Entry]  # by the object's UID
 
 
-class Ledger:
+class WatchAudit:
     def __init__(self, wake: Callable[[Key], None]) -> None:
         self.wake = wake
         self.heard: Entries = {}
@@ -70,12 +70,12 @@ class Ledger:
         while True:
             await asyncio.sleep(AUDIT_SECONDS)
             try:
-                self.audit(dict(self.heard), await take_stock(kube, namespaces))
+                self.audit(dict(self.heard), await list_watched(kube, namespaces))
             except Exception as error:
                 logger.warning("cannot check the watches: %r", error)
 
 
-async def take_stock(kube: Kube, namespaces: Sequence[str]) -> Entries:
+async def list_watched(kube: Kube, namespaces: Sequence[str]) -> Entries:
     """What exists. No later pass misses one of these pods, or sees it as it was before."""
     entries = {}
     for namespace in namespaces or [""]:

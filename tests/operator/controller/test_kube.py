@@ -99,7 +99,7 @@ def test_a_crowd_of_new_services_waits_its_turn_and_holds_up_no_other_namespace(
 
 
 def test_a_leader_that_cannot_renew_has_stopped_before_another_starts():
-    stored, timing = {"spec": {}}, Timing(duration=2, tenure=1.5, period=0.05)
+    stored, timing = {"spec": {}}, Timing(duration=2, renew_deadline=1.5, period=0.05)
     barred = set()
 
     async def answer(request):

@@ -2,8 +2,7 @@
 
 import re
 
-from rankwise.diagnosis.hints import HOST_MEMORY
-from rankwise.protocol.verdict import MESSAGE_BYTES, Cause, Verdict
+from rankwise.protocol.verdict import HOST_MEMORY_HINT, MESSAGE_BYTES, Cause, Verdict
 from rankwise.text import one_line
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.decide.pods import Pod
@@ -15,14 +14,16 @@ _OWN_DISK = re.compile(r"exceeds the (total )?limit|exceeded its local|consumpti
 _DISK_HINT = "raise the ephemeral-storage request or the volume's sizeLimit, or write to a volume"
 
 
-def explain_loss(pod: Pod) -> Verdict:
+def explain_failure(pod: Pod) -> Verdict:
     cause, message = _diagnose(pod)
     return Verdict(
         str(cause),
         one_line(message, MESSAGE_BYTES),
         node_index=pod.node,
         node_name=pod.machine,
-        hint={Cause.HOST_OUT_OF_MEMORY.value: HOST_MEMORY, Cause.SIGNAL: _DISK_HINT}.get(cause),
+        hint={Cause.HOST_OUT_OF_MEMORY.value: HOST_MEMORY_HINT, Cause.SIGNAL: _DISK_HINT}.get(
+            cause
+        ),
     )
 
 
@@ -45,8 +46,8 @@ def _diagnose(pod: Pod) -> tuple[str, str]:
     is_our_doing = pod.manifest["spec"].get("activeDeadlineSeconds") == 1  # see cleanup.py
     if pod.status.get("reason") and not is_our_doing:
         return Cause.DISRUPTED, f"{who} was ended by its machine: {_reason(pod.status)}"
-    if pod.note and pod.note.unfit:
-        return pod.note.unfit.cause, f"{who} {pod.note.unfit.message}"
+    if pod.termination_message and pod.termination_message.unfit:
+        return pod.termination_message.unfit.cause, f"{who} {pod.termination_message.unfit.message}"
     if end.get("reason") == "OOMKilled":
         limit = container.get("resources", {}).get("limits", {}).get("memory")
         detail = f"its limit is {limit}" if limit else "it has no limit, so its machine ran out"
@@ -59,7 +60,7 @@ def _diagnose(pod: Pod) -> tuple[str, str]:
                 f"the image {image} has no {program} that can be run; check its PATH",
             )
         return Cause.DISRUPTED, f"{who} could not start: {end.get('message', '')}"
-    if pod.note:
+    if pod.termination_message:
         return Cause.NODE_LOST, f"the agent in {who} died with code {end['exitCode']}"
     for status in pod.containers:
         if code := status.get("state", {}).get("terminated", {}).get("exitCode"):

@@ -14,11 +14,11 @@ from rankwise_operator.api.base import API_VERSION, KIND
 from rankwise_operator.controller import health, metrics
 from rankwise_operator.controller.kube import ApiError, Kube, load_configuration
 from rankwise_operator.controller.lease import Lease
-from rankwise_operator.controller.ledger import Ledger, take_stock
 from rankwise_operator.controller.queue import WorkQueue
 from rankwise_operator.controller.reconcile import Reconciler
+from rankwise_operator.controller.watch_audit import WatchAudit, list_watched
 from rankwise_operator.controller.watches import watch
-from rankwise_operator.plan.site import Site
+from rankwise_operator.plan.cluster_config import ClusterConfig
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ CRD_WAIT_SECONDS = 10
 @dataclass(frozen=True)
 class Options:
     key: bytes
-    site: Site
+    cluster_config: ClusterConfig
     namespaces: Sequence[str]
     address: tuple[str, int] | None  # for /healthz and /metrics
     lease: tuple[str, str, str] | None  # its namespace and name, and this replica's own
@@ -47,11 +47,13 @@ async def run(options: Options) -> None:
         # With connections of its own, so that a busy operator can still renew it.
         lease = Lease(await connect(), *options.lease) if options.lease else None
         kube = await (connect(lease.check) if lease else connect())
-        ledger = Ledger(lambda job: queue.wake(job))
-        queue: WorkQueue = WorkQueue(Reconciler(kube, options.key, options.site, ledger).reconcile)
+        audit = WatchAudit(lambda job: queue.wake(job))
+        queue: WorkQueue = WorkQueue(
+            Reconciler(kube, options.key, options.cluster_config, audit).reconcile
+        )
         metrics.QUEUE_DEPTH.set_function(lambda: queue.depth)
         if options.address:
-            server = health.serving(*options.address, lambda: ledger.is_healthy)
+            server = health.serving(*options.address, lambda: audit.is_healthy)
             await stack.enter_async_context(server)
         if lease:
             logger.info("rankwise-operator %s is waiting for the Lease", __version__)
@@ -63,10 +65,10 @@ async def run(options: Options) -> None:
             await _wait_for_crd(kube)
             scope = ", ".join(options.namespaces) or "all namespaces"
             logger.info("rankwise-operator %s is watching %s", __version__, scope)
-            await take_stock(kube, options.namespaces)  # of what an earlier leader has made
-            await watch(configuration, kube, ledger, options.namespaces)
+            await list_watched(kube, options.namespaces)  # of what an earlier leader has made
+            await watch(configuration, kube, audit, options.namespaces)
 
-        duties = [ledger.keep_auditing(kube, options.namespaces), work()]
+        duties = [audit.keep_auditing(kube, options.namespaces), work()]
         tasks = [asyncio.create_task(it) for it in [*duties, *([lease.keep()] if lease else [])]]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

@@ -8,10 +8,10 @@ from rankwise.protocol.config import Handover
 from rankwise.protocol.history import History
 from rankwise.protocol.messages import Phase, Predecessor, Report, TerminationMessage
 from rankwise.protocol.verdict import Verdict
-from rankwise_operator.decide import endings, placements, times
+from rankwise_operator.decide import outcome, placements, times
 from rankwise_operator.decide import status as statuses
 from rankwise_operator.decide.cleanup import cleanup
-from rankwise_operator.decide.replacement import vacancies
+from rankwise_operator.decide.replacement import pods_to_create
 from rankwise_operator.plan import names
 from rankwise_operator.plan.objects import NewPod
 from tests.support.jobs import stored
@@ -48,10 +48,10 @@ def test_the_stop_is_no_failure_even_if_the_agents_took_it_for_one_too_many():
     assert (status.phase, status.failures, status.disruptions) == ("Suspended", [], 0)
     job = after(job, placements.released(after(job, status), 140), suspend=False)
     job = after(job, placements.resume(job, 200))
-    [vacancy] = vacancies(job, [], statuses.gather_history(job.status, [], None))
-    assert vacancy.pod.handover.history == History(0, has_stepped=True, suspended=0)
-    assert not vacancy.pod.handover.history.is_open
-    assert names.stem(job) != names.stem(stopping()) == names.lasting_name(job)
+    [planned] = pods_to_create(job, [], statuses.gather_history(job.status, [], None))
+    assert planned.pod.handover.history == History(0, has_stepped=True, suspended=0)
+    assert not planned.pod.handover.history.is_open
+    assert names.base_name(job) != names.base_name(stopping()) == names.lasting_name(job)
 
 
 def test_what_happened_just_before_the_stop_is_kept():
@@ -84,19 +84,19 @@ def test_the_active_deadline_pauses_for_each_suspension():
     job = stopping(activeDeadlineSeconds=60)
     for since, until in [(140, 1140), (1150, 1650)]:
         job = after(job, placements.released(job, since))
-        job = after(job, placements.at_rest(job, since + 5))
+        job = after(job, placements.suspended(job, since + 5))
         job = after(job, placements.resume(job, until))
         job = after(job, placements.suspend(job, OPEN, until + 1))
-    assert endings.deadline(job, has_started=True)[0] == 100 + 60 + 1500 + 1
+    assert outcome.deadline(job, has_started=True)[0] == 100 + 60 + 1500 + 1
 
 
 def test_a_wait_before_the_start_extends_only_the_start_deadline():
     job = stored(suspend=True, startDeadlineSeconds=10, activeDeadlineSeconds=60)
     job = after(job, placements.released(after(job, placements.suspend(job, History(), 0)), 0))
     job = after(job, placements.resume(job, 500))
-    assert endings.deadline(job, has_started=False)[0] == 511
+    assert outcome.deadline(job, has_started=False)[0] == 511
     job = after(job, statuses.ongoing(job, Report(Phase.RUNNING, "", OPEN), 505))
-    assert endings.deadline(job, has_started=True)[0] == 566
+    assert outcome.deadline(job, has_started=True)[0] == 566
 
 
 @pytest.mark.parametrize(
@@ -110,8 +110,8 @@ def test_a_wait_before_the_start_extends_only_the_start_deadline():
 )
 def test_only_a_job_that_waits_with_some_of_its_machines_is_timed(phase, placed, due):
     job = stored(nodes=2, status={"phase": phase})
-    status = placements.watch_for_gaps(job, job.status, [pod(RUNNING)] * placed, 100)
-    status = placements.watch_for_gaps(job, status, [pod(RUNNING)] * placed, 200)
+    status = placements.track_incomplete(job, job.status, [pod(RUNNING)] * placed, 100)
+    status = placements.track_incomplete(job, status, [pod(RUNNING)] * placed, 200)
     assert placements.timeout_at(job, status) == due
 
 

@@ -8,11 +8,11 @@ from rankwise.protocol import codec
 from rankwise.protocol.history import History
 from rankwise.protocol.messages import Phase, Report, Silence, TerminationMessage
 from rankwise.protocol.verdict import Cause, Verdict
-from rankwise_operator.decide import silences, times
+from rankwise_operator.decide import times, unreachable_pods
 from rankwise_operator.decide.avoidance import BAR_SECONDS
 from rankwise_operator.decide.cleanup import cleanup
-from rankwise_operator.decide.losses import explain_loss
-from rankwise_operator.decide.replacement import vacancies
+from rankwise_operator.decide.pod_failure import explain_failure
+from rankwise_operator.decide.replacement import pods_to_create
 from rankwise_operator.plan.affinity import Avoidance, avoid
 from rankwise_operator.plan.objects import NewPod
 from tests.support.pods import JOB, exited, pod
@@ -35,7 +35,7 @@ def agent(node, machine, unready_since=None):
 def lost(pods, silent=None, incarnation=0, is_long=False):
     silence = Silence(silent, incarnation, is_long)
     report = Report(Phase.RESTARTING, "", History(), silences=(silence,))
-    found = silences.lost({it.node: it for it in pods}, silent and report)
+    found = unreachable_pods.lost({it.node: it for it in pods}, silent and report)
     return [it.node for it, _ in found]
 
 
@@ -85,7 +85,7 @@ def test_an_operator_that_cannot_reach_node_0_needs_every_other_node_as_a_witnes
 )
 def test_an_eviction_for_the_pods_own_use_is_the_jobs_fault(words, cause):
     evicted = pod(exited(), phase="Failed", reason="Evicted", message=words)
-    assert explain_loss(evicted).cause == cause
+    assert explain_failure(evicted).cause == cause
 
 
 def test_a_replacement_waits_for_a_slow_kubelet_to_say_why_the_pod_ended():
@@ -93,8 +93,8 @@ def test_a_replacement_waits_for_a_slow_kubelet_to_say_why_the_pod_ended():
     end["terminated"]["finishedAt"] = times.show(100)
 
     def replaced_at(ended):
-        [vacancy] = vacancies(JOB, [ended], History(attempt=0))
-        return vacancy.not_before
+        [planned] = pods_to_create(JOB, [ended], History(attempt=0))
+        return planned.not_before
 
     assert replaced_at(pod(end)) == 130
     assert cleanup(JOB, [pod(end)], 110).end == []
@@ -106,17 +106,17 @@ def test_a_replacement_waits_for_a_slow_kubelet_to_say_why_the_pod_ended():
 
 def test_a_machine_with_a_gpu_fault_is_barred_until_no_other_has_had_room_for_long():
     note = TerminationMessage(ran=True, unfit=Verdict(Cause.GPU_FAULT, "had a GPU fault"))
-    [second] = vacancies(JOB, [pod(exited(codec.dumps(note)), phase="Failed")], History())
+    [second] = pods_to_create(JOB, [pod(exited(codec.dumps(note)), phase="Failed")], History())
     assert second.pod.avoidance == Avoidance(("gpu-17",), barred=("gpu-17",))
     unplaced = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
     waiting = pod(new=second.pod, phase="Pending", conditions=[unplaced])
     del waiting.manifest["spec"]["nodeName"]
-    [third] = vacancies(JOB, [waiting], History())
+    [third] = pods_to_create(JOB, [waiting], History())
     assert third.not_before == BAR_SECONDS
     assert third.pod.avoidance == replace(second.pod.avoidance, barred=())
     faulty_too = pod(exited(codec.dumps(note)), second.pod, phase="Failed")
     faulty_too.manifest["spec"]["nodeName"] = "gpu-18"
-    [third] = vacancies(JOB, [faulty_too], History())
+    [third] = pods_to_create(JOB, [faulty_too], History())
     assert third.pod.avoidance.barred == ("gpu-17", "gpu-18")
 
 

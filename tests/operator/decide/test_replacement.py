@@ -7,11 +7,11 @@ from rankwise.protocol.config import Handover
 from rankwise.protocol.history import History
 from rankwise.protocol.messages import Phase, Report, TerminationMessage
 from rankwise.protocol.verdict import MESSAGE_BYTES, OUTPUT_BYTES, Verdict
-from rankwise_operator.decide import endings, incarnations, status, times
+from rankwise_operator.decide import incarnations, outcome, status, times
 from rankwise_operator.decide.cleanup import cleanup
-from rankwise_operator.decide.losses import explain_loss
+from rankwise_operator.decide.pod_failure import explain_failure
 from rankwise_operator.decide.pods import owned
-from rankwise_operator.decide.replacement import TERMINATING_MARGIN_SECONDS, vacancies
+from rankwise_operator.decide.replacement import TERMINATING_MARGIN_SECONDS, pods_to_create
 from rankwise_operator.plan.objects import NewPod
 from tests.support.jobs import stored
 from tests.support.pods import JOB, exited, pod
@@ -20,47 +20,47 @@ RUNNING = {"running": {}}
 
 
 def test_a_live_pod_is_left_alone():
-    assert vacancies(JOB, [pod(RUNNING)], History()) == []
+    assert pods_to_create(JOB, [pod(RUNNING)], History()) == []
 
 
 def test_a_dead_trainer_is_replaced_at_once_even_if_a_sidecar_runs_on():
     dead = pod(exited(reason="OOMKilled"))
-    [vacancy] = vacancies(JOB, [dead], History(attempt=0))
-    known = vacancy.pod.handover.predecessor
-    assert (vacancy.pod.incarnation, vacancy.not_before, known.gone) == (1, 0, True)
+    [planned] = pods_to_create(JOB, [dead], History(attempt=0))
+    known = planned.pod.handover.predecessor
+    assert (planned.pod.incarnation, planned.not_before, known.gone) == (1, 0, True)
     assert known.verdict.cause == "HostOutOfMemory"
     assert known.verdict.message == f"pod {dead.name} was killed for memory; its limit is 1Gi"
     assert cleanup(JOB, [dead], 0).end == [dead]
-    assert cleanup(JOB, [dead, pod(RUNNING, vacancy.pod)], 0).end == [dead]
+    assert cleanup(JOB, [dead, pod(RUNNING, planned.pod)], 0).end == [dead]
 
 
 def test_a_pod_that_stays_terminating_gets_a_bounded_wait():
-    [vacancy] = vacancies(JOB, [pod(RUNNING, deleted=30)], History(attempt=0))
-    assert vacancy.not_before == 30 + TERMINATING_MARGIN_SECONDS
-    assert not vacancy.pod.handover.predecessor.gone
+    [planned] = pods_to_create(JOB, [pod(RUNNING, deleted=30)], History(attempt=0))
+    assert planned.not_before == 30 + TERMINATING_MARGIN_SECONDS
+    assert not planned.pod.handover.predecessor.gone
 
 
 def test_a_vanished_pods_name_is_never_used_again():
     job = stored(nodes=3, status={"incarnations": "1x1,3x1,0x1"})
-    wanted = [vacancy.pod for vacancy in vacancies(job, [pod(RUNNING)], History())]
+    wanted = [planned.pod for planned in pods_to_create(job, [pod(RUNNING)], History())]
     assert [(it.node, it.incarnation) for it in wanted] == [(1, 3), (2, 0)]
     assert incarnations.encode([1, 1, 1, 2]) == "1x3,2x1"
 
 
 def test_a_false_start_backs_off_and_passes_on_what_it_was_told():
-    [second] = vacancies(JOB, [pod(exited(reason="OOMKilled"))], History(attempt=0))
+    [second] = pods_to_create(JOB, [pod(exited(reason="OOMKilled"))], History(attempt=0))
     rejected = pod(new=second.pod, phase="Failed", reason="UnexpectedAdmissionError")
-    [third] = vacancies(JOB, [rejected], History(attempt=0))
+    [third] = pods_to_create(JOB, [rejected], History(attempt=0))
     assert (third.not_before, third.pod.false_starts) == (2, 1)
     assert third.pod.handover.predecessor == second.pod.handover.predecessor
-    assert endings.from_false_starts(JOB, [rejected]) is None
+    assert outcome.from_false_starts(JOB, [rejected]) is None
     last = pod(new=NewPod(0, 11, false_starts=10), phase="Failed", reason="OutOfcpu")
-    assert "11 pods ended before starting a rank" in endings.from_false_starts(JOB, [last]).message
+    assert "11 pods ended before starting a rank" in outcome.from_false_starts(JOB, [last]).message
 
 
 def test_an_eviction_is_not_the_jobs_fault():
     condition = {"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler"}
-    verdict = explain_loss(pod(exited(), conditions=[condition]))
+    verdict = explain_failure(pod(exited(), conditions=[condition]))
     assert (verdict.is_disruption, verdict.node_name) == (True, "gpu-17")
     assert "PreemptionByScheduler" in verdict.message
 
@@ -74,16 +74,16 @@ def test_the_outcome_survives_a_termination_message_cut_anywhere_after_it():
     )
     text = codec.dumps(whole)
     assert len(text) < 1400
-    assert pod(exited(text)).note == whole
+    assert pod(exited(text)).termination_message == whole
     for end in range(len('{"outcome":"Failed"'), len(text)):
-        note = pod(exited(text[:end])).note
+        note = pod(exited(text[:end])).termination_message
         assert note.outcome == Phase.FAILED
         assert (note.history.attempt, note.history.restarts) in [(3, 3), (-1, 0)]
 
 
 @pytest.mark.parametrize("text", ["", "Traceback {", '{"loss": 1}', '{"outcome": 3}', "{" * 4000])
 def test_other_last_words_are_no_note(text):
-    assert pod(exited(text)).note is None
+    assert pod(exited(text)).termination_message is None
 
 
 def test_a_pod_with_copied_labels_is_not_adopted():
@@ -124,8 +124,8 @@ def test_readiness_that_lags_behind_a_settled_attempt_invents_no_new_one():
 
 def test_the_start_deadline_no_longer_applies_to_a_job_that_has_started():
     job = stored(startDeadlineSeconds=10)
-    assert endings.deadline(job, has_started=False)[0] == 11
-    assert endings.deadline(job, has_started=True) is None
+    assert outcome.deadline(job, has_started=False)[0] == 11
+    assert outcome.deadline(job, has_started=True) is None
 
 
 def test_a_finished_job_ends_started_pods_deletes_the_others_and_waits_for_its_ttl():

@@ -4,9 +4,9 @@ import pytest
 
 from rankwise_operator.api.pod import trainer
 from rankwise_operator.plan import names, objects
+from rankwise_operator.plan.cluster_config import ClusterConfig
 from rankwise_operator.plan.merge import merge
 from rankwise_operator.plan.objects import NewPod
-from rankwise_operator.plan.site import Site
 from rankwise_operator.plan.template import overruled, pod_template
 from tests.support import specs
 from tests.support.jobs import stored
@@ -101,14 +101,14 @@ def test_only_a_job_that_names_a_service_account_gets_its_token():
 @pytest.mark.parametrize("name", ["a", "7b", "a.b", "x" * 63, "x" * 43 + "-y"])
 def test_childrens_names_are_legal_and_differ_between_jobs_of_one_name(name):
     job = stored(name)
-    for child in (names.stem(job), names.pod_name(job, 4095, 9999)):
+    for child in (names.base_name(job), names.pod_name(job, 4095, 9999)):
         assert re.fullmatch("[a-z]([-a-z0-9]{0,61}[a-z0-9])?", child)
-    assert names.stem(stored(name, uid="other")) != names.stem(job)
+    assert names.base_name(stored(name, uid="other")) != names.base_name(job)
 
 
 def test_everything_is_labelled_and_owned():
     job = stored(nodes=2)
-    for item in objects.all_objects(job, "token", Site()):
+    for item in objects.all_objects(job, "token", ClusterConfig()):
         assert item["metadata"]["labels"]["rankwise.dev/job"] == "job"
         assert item["metadata"]["ownerReferences"][0]["uid"] == job.metadata.uid
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
-from rankwise_operator.decide.losses import explain_loss
+from rankwise_operator.decide.pod_failure import explain_failure
 from rankwise_operator.decide.pods import Pod
 
 QUEUED, NO_CODE = "waiting in", "is waiting for its code"
@@ -47,7 +47,7 @@ def from_events(job: TrainingJob, pod: Pod, warnings: Sequence[Manifest]) -> str
 
 def _obstacle(pod: Pod) -> str | None:
     if pod.has_ended or pod.given_up:
-        verdict = explain_loss(pod)
+        verdict = explain_failure(pod)
         return f"{verdict.cause}: {verdict.message}"
     if pod.deletion_deadline is not None:
         return f"pod {pod.name} is terminating"

@@ -12,22 +12,22 @@ from rankwise_operator.plan.profiles import ProfileError, Profiles
 from rankwise_operator.plan.template import COORDINATOR_PORT
 
 
-class Isolation(Model):
+class NetworkPolicyConfig(Model):
     enabled: bool = False
     allow_from: list[Manifest] = []
 
 
 @dataclass(frozen=True)
-class Site:
+class ClusterConfig:
     profiles: Profiles = Profiles()
-    isolation: Isolation = Isolation()
+    isolation: NetworkPolicyConfig = NetworkPolicyConfig()
     namespace: str = "rankwise"  # the operator's own
 
     @classmethod
-    def from_values(cls, values: Any) -> "Site":
+    def from_values(cls, values: Any) -> "ClusterConfig":
         profiles = Profiles.from_values(values)
         try:
-            isolation = Isolation.model_validate(values.get("networkPolicy") or {})
+            isolation = NetworkPolicyConfig.model_validate(values.get("networkPolicy") or {})
         except ValidationError as error:
             found = "; ".join(f"{it['msg']}: {it['input']!r}" for it in error.errors())
             raise ProfileError(f"networkPolicy: {found}") from None

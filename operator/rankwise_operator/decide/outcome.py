@@ -10,13 +10,13 @@ from rankwise.protocol.verdict import Cause, Verdict
 from rankwise.text import count
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.decide import times
-from rankwise_operator.decide.losses import explain_loss
+from rankwise_operator.decide.pod_failure import explain_failure
 from rankwise_operator.decide.pods import Pod, current
 from rankwise_operator.decide.replacement import is_false_start
 
 
 @dataclass(frozen=True)
-class Ending:
+class Outcome:
     phase: Phase
     reason: str
     message: str
@@ -26,7 +26,7 @@ class Ending:
 
 def from_agents(
     notes: Iterable[TerminationMessage], report: Report | None, history: History
-) -> Ending | None:
+) -> Outcome | None:
     """Any one copy of the outcome is final."""
     copies = [(note.outcome, note.message, note.progress) for note in notes]
     if report:
@@ -36,47 +36,47 @@ def from_agents(
             failure = history.last_failure if phase == Phase.FAILED else None
             reason = "Completed" if phase == Phase.SUCCEEDED else "Failed"
             reason = str(failure.cause) if failure else reason
-            return Ending(phase, reason, message or phase.value, progress=progress)
+            return Outcome(phase, reason, message or phase.value, progress=progress)
     return None
 
 
-def from_mistake(message: str) -> Ending:
+def from_mistake(message: str) -> Outcome:
     verdict = Verdict(Cause.SETUP.value, message)
-    return Ending(Phase.FAILED, verdict.cause, message, verdict)
+    return Outcome(Phase.FAILED, verdict.cause, message, verdict)
 
 
-def from_false_starts(job: TrainingJob, pods: Sequence[Pod]) -> Ending | None:
+def from_false_starts(job: TrainingJob, pods: Sequence[Pod]) -> Outcome | None:
     """Pods that keep ending before they run a rank get the same limits as attempts."""
     for pod in filter(is_false_start, current(pods).values()):
-        verdict = explain_loss(pod)
+        verdict = explain_failure(pod)
         spent = replace(History(), restarts=pod.false_starts, disruptions=pod.false_starts)
         if objection := spent.objection_to_retry(verdict, job.spec.failure_policy.for_worker()):
             if verdict.cause != Cause.SETUP:
                 objection = f"{count(pod.false_starts + 1, 'pod')} ended before starting a rank"
-            return Ending(Phase.FAILED, verdict.cause, f"{objection}: {verdict}", verdict)
+            return Outcome(Phase.FAILED, verdict.cause, f"{objection}: {verdict}", verdict)
     return None
 
 
-def from_lost_attempt(job: TrainingJob, history: History, verdict: Verdict) -> Ending | None:
+def from_lost_attempt(job: TrainingJob, history: History, verdict: Verdict) -> Outcome | None:
     """For an attempt that no coordinator is going to settle."""
     objection = history.objection_to_retry(verdict, job.spec.failure_policy.for_worker())
     if objection:
-        return Ending(Phase.FAILED, verdict.cause, f"{objection}: {verdict}", verdict)
+        return Outcome(Phase.FAILED, verdict.cause, f"{objection}: {verdict}", verdict)
     return None
 
 
-def deadline(job: TrainingJob, has_started: bool) -> tuple[float, Ending] | None:
+def deadline(job: TrainingJob, has_started: bool) -> tuple[float, Outcome] | None:
     """The deadline that applies now, and the end that it would bring."""
     spec, status = job.spec, job.status
     allowance = status.placed.suspended_seconds + _ROUNDING
     if status.start_time and (limit := spec.active_deadline_seconds):
         message = f"stopped after activeDeadlineSeconds, {limit} s"
-        ending = Ending(Phase.FAILED, "ActiveDeadlineExceeded", message)
+        ending = Outcome(Phase.FAILED, "ActiveDeadlineExceeded", message)
         return times.parse(status.start_time) + limit + allowance, ending
     created = job.metadata.creation_timestamp
     if not has_started and created and (limit := spec.start_deadline_seconds):
         message = f"not started within startDeadlineSeconds, {limit} s: {status.message}"
-        ending = Ending(Phase.FAILED, "StartDeadlineExceeded", message.removesuffix(": "))
+        ending = Outcome(Phase.FAILED, "StartDeadlineExceeded", message.removesuffix(": "))
         return times.parse(created) + limit + allowance, ending
     return None
 
