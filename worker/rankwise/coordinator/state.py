@@ -243,7 +243,7 @@ class Coordinator:
             if not attempt.stopping and len(attempt.done) == self.nodes:
                 self._note_recovery(attempt)
                 self._finish(Phase.SUCCEEDED, "every rank exited with code 0", now)
-            elif attempt.stopping or attempt.set_triage(now, self._meter.has_stepped):
+            elif attempt.stopping or attempt.inquire(now, self._meter.has_stepped):
                 attempt.stopping = True
                 attempt.grace = max(attempt.grace, self.policy.stop_grace_seconds)
                 if not attempt.live:
