@@ -47,7 +47,7 @@ def test_two_jobs_on_one_machines_network_never_join_each_other(ns, test_bed):
 def test_a_missing_gpu_replaces_the_pod_and_spends_no_restart(ns, test_bed):
     two, one = (
         nvidia.machine([nvidia.H100] * 2),
-        nvidia.machine([nvidia.H100], complaint=nvidia.LOST),
+        nvidia.machine([nvidia.H100], error_text=nvidia.LOST),
     )
     files = {"bin/nvidia-smi": nvidia.program(two, {"1": one}, python="/usr/bin/python3")}
     spec = {

@@ -13,7 +13,7 @@ from rankwise.library import agreement
 def launch(monkeypatch):
     """Sets the launcher's variables and the GPU count, and records what `init` then asks for."""
     monkeypatch.setattr(builtins, "print", print)
-    agreement._flaw.cache_clear()
+    agreement._p2p_problem.cache_clear()
 
     def launch(gpus, **env):
         calls = []

@@ -13,7 +13,7 @@ import rankwise
 from tests.support import nvidia
 
 
-def test_rank_4_of_8_on_four_gpus_joins_as_rank_4_on_the_first(launch):
+def test_rank_4_of_8_with_local_rank_0_joins_as_rank_4_on_gpu_0(launch):
     calls = launch(4, RANK=4, LOCAL_RANK=0, WORLD_SIZE=8)
     ctx = rankwise.init()
     assert calls == [0, ("nccl", {"rank": 4, "world_size": 8})]
@@ -48,7 +48,7 @@ def test_with_no_variables_it_is_a_single_process_whose_collectives_work():
 
 
 @pytest.mark.parametrize(("rank", "shown"), [(0, "plain\nforced\n"), (4, "forced\n")])
-def test_quiet_goes_by_the_global_rank_and_spares_files(launch, capsys, rank, shown):
+def test_quiet_silences_all_but_global_rank_0_and_leaves_files_alone(launch, capsys, rank, shown):
     launch(4, RANK=rank, LOCAL_RANK=0, WORLD_SIZE=8)
     rankwise.init(quiet=True)
     file = io.StringIO()
@@ -85,7 +85,7 @@ def test_a_local_rank_past_the_gpus_is_refused_with_both_numbers(launch):
         rankwise.init()
 
 
-def test_under_slurm_every_rank_derives_the_same_meeting_point(launch):
+def test_under_slurm_every_rank_derives_the_same_rendezvous_address(launch):
     step = {"SLURM_JOB_ID": 70123, "SLURM_STEP_ID": 0, "SLURM_STEP_NODELIST": "gpu[03-04]"}
     calls = launch(4, SLURM_PROCID=6, SLURM_LOCALID=2, SLURM_NTASKS=8, **step)
     rankwise.init()

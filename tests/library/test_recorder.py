@@ -8,11 +8,12 @@ import pytest
 import torch
 
 from rankwise.probe.flight_recorder import FlightRecorder
-from rankwise.probe.groups import Membership
+from rankwise.probe.groups import JoinedGroup
 from rankwise.probe.sampler import Sampler
 
 
 def entry(sequence, name, retired=True, **more):
+    """One entry as NCCL's flight recorder dumps it."""
     return {
         "record_id": sequence,
         "pg_id": 0,
@@ -27,6 +28,7 @@ def entry(sequence, name, retired=True, **more):
 
 @pytest.fixture
 def nccl(monkeypatch):
+    """A `FlightRecorder` over fake dump functions. Tests set its entries and its counters."""
     core = torch._C._distributed_c10d
     nccl = types.SimpleNamespace(
         entries=[], enqueued=1, completed=-1, recorder=FlightRecorder("/"), dumps=0
@@ -46,7 +48,7 @@ def nccl(monkeypatch):
 
     monkeypatch.setattr(core, "_dump_nccl_trace", dump, raising=False)
     monkeypatch.setattr(core, "_dump_nccl_trace_json", status, raising=False)
-    nccl.recorder.memberships.by_name = {"0": Membership("world", 2, nccl_id=0, nccl_calls=2)}
+    nccl.recorder.joined_groups.by_name = {"0": JoinedGroup("world", 2, nccl_id=0, nccl_calls=2)}
     nccl.read = lambda: nccl.recorder.groups("nccl", with_lines=False, has_failed=False)
     return nccl
 
@@ -63,7 +65,7 @@ def nccl(monkeypatch):
         ("send 0->1", None),
     ],
 )
-def test_kinds(nccl, name, kind):
+def test_variants_of_a_collective_have_one_kind_and_sends_have_none(nccl, name, kind):
     nccl.entries = [entry(1, "all_reduce"), entry(2, name, retired=False)]
     [group] = nccl.read()
     assert (group.pending.sequence, group.pending.kind, group.is_comparable) == (2, kind, True)
@@ -84,7 +86,7 @@ def test_no_event_is_queried_during_a_capture(nccl):
     CUDAGraph().capture_begin()
     assert (nccl.read(), nccl.dumps) == ([], 0)
     CUDAGraph().capture_end()
-    assert [it.is_comparable for it in nccl.read()] == [False]
+    assert [group.is_comparable for group in nccl.read()] == [False]
 
 
 def test_no_event_is_queried_without_a_watchdog(nccl, monkeypatch):
@@ -120,10 +122,10 @@ def test_sizes_are_given_only_where_they_must_be_equal(nccl, name, payload):
 def test_an_exiting_rank_reports_its_last_collective_even_if_that_completes_meanwhile(nccl):
     sampler = Sampler("/")
     sampler.recorder, nccl.enqueued = nccl.recorder, 2
-    sampler.sample(rank=0, goodbye=True)
-    sampler.read_last_collectives(patience=0)
+    sampler.sample(rank=0, is_final=True)
+    sampler.read_last_collectives(timeout=0)
     nccl.completed = 2  # PyTorch's watchdog thread notices this up to 0.1 s late
-    [group] = sampler.sample(rank=0, goodbye=True).state.groups
+    [group] = sampler.sample(rank=0, is_final=True).state.groups
     assert (group.key, group.last) == ("world", 2)
 
 

@@ -61,7 +61,7 @@ def test_a_compiled_step_is_compiled_no_more_often_than_without_the_probe(steps)
         torch.compiler.reset()
         graphs, optimizer = [], sgd()
         step = torch.compile(
-            lambda: optimizer.step(), backend=lambda it, _: graphs.append(it) or it
+            lambda: optimizer.step(), backend=lambda graph, _: graphs.append(graph) or graph
         )
         for _ in range(6):
             step()
@@ -88,6 +88,6 @@ def test_metrics_past_the_limit_are_dropped_with_a_warning(steps):
 @pytest.mark.parametrize(
     ("given", "cause"), [({"loss": "low"}, "loss is a str"), ({"step": -1}, "-1")]
 )
-def test_a_bad_report_is_named(given, cause):
+def test_a_bad_report_raises_an_error_that_names_the_value(given, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         rankwise.report(**given)

@@ -25,7 +25,7 @@ def wrappers_record_what_they_are_given(monkeypatch):
 
 
 @pytest.mark.parametrize("shown", ["0,1,2,3", "2,3", "GPU-9f,GPU-3c,GPU-77"])
-def test_a_lone_process_gets_data_parallel_over_logical_indices(launch, shown):
+def test_a_single_process_gets_data_parallel_over_logical_indices(launch, shown):
     gpus = shown.count(",") + 1
     launch(gpus, CUDA_VISIBLE_DEVICES=shown)
     wrapped = rankwise.init().wrap(Model())

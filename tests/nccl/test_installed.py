@@ -84,7 +84,10 @@ def test_hints_match_the_libraries_own_words(installed):
         [wording] = [text for text in wordings if holds(libraries, text)]
         assert advice in hints.look_up(wording).text
     for text, echo in ECHOES.items():
-        assert (holds(libraries, text), hints.echo_in(text).echo) == (True, echo), text
+        assert (holds(libraries, text), hints.secondary_failure_in(text).secondary) == (
+            True,
+            echo,
+        ), text
     for text in STOCK_PHRASES:
         assert (holds(libraries, text), condense(text)) == (True, text.partition(" ")[0]), text
     assert [text for text in [*SETTINGS, "CUDA driver error: "] if not holds(libraries, text)] == []

@@ -12,7 +12,7 @@ import ctypes
 driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
 driver.cuInit(0), driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
 """,
-    # Its constructor runs as it is loaded, where no tripwire in Python could stop it.
+    # Its constructor runs as it is loaded, where no guard in Python could stop it.
     "in native code": "import ctypes, os; ctypes.CDLL(os.path.abspath('libkernels.so'))",
 }
 NATIVE = """

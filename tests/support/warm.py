@@ -1,4 +1,4 @@
-"""Restarts a script once, warm or cold, and gives what it saw the second time."""
+"""Runs a script through one restart, warm or cold, and returns what it saw afterwards."""
 
 import contextlib
 import json
@@ -8,7 +8,8 @@ from pathlib import Path
 
 from tests.support import jobs
 
-# The script's own source comes first, and leaves what it has to tell in `seen`.
+# Appended to each script, which must set `seen`. The first attempt takes steps until the crash file
+# appears, and the second prints `seen`.
 ENDING = """
 import json, os, sys, time
 import rankwise
@@ -24,6 +25,8 @@ READY = "is ready for a warm restart"
 
 
 class Project:
+    """A folder with a script and fake installed libraries, which runs as a local job."""
+
     def __init__(self, local, **env):
         self._local, self.folder, self._env = local, local.folder, env
         self.crash = self.folder / "crash"
@@ -33,9 +36,11 @@ class Project:
         (self.folder / name).write_text(textwrap.dedent(source))
 
     def script(self, source, afterwards="", name="train.py"):
+        """Writes a script from `source`, then `ENDING`, then `afterwards`."""
         self.write(name, textwrap.dedent(source) + ENDING + afterwards)
 
     def library(self, name, source):
+        """Writes a module that counts as installed, so that a standby may import it."""
         self.write(f"site-packages/{name}.py", source)
 
     def start(self, warm=True, **spec):
@@ -45,19 +50,21 @@ class Project:
         return self._local.start(job, PYTHONPATH=path, CRASH=str(self.crash), **self._env)
 
     def warm(self, meanwhile=lambda: None, code=0, **spec):
+        """Waits for the standbys, calls `meanwhile`, crashes the ranks and lets the job finish."""
         run = self.start(**spec).logs(READY, times=spec.get("nodes", 1))
         meanwhile()
         self.crash.touch()
         return run.finish(code)
 
     def cold(self, code=0, **spec):
+        """Runs the job through the same crash with warm restarts turned off."""
         run = self.start(warm=False, **spec)
         self.crash.touch()
         return run.finish(code)
 
 
 def seen(run):
-    """By rank."""
+    """The value of `seen` that each rank printed, in the order of the ranks."""
     found = sorted(re.findall(r"^\[rank (\d+)\] seen (.*)$", run.output, re.M))
     assert found, run.output
     return [json.loads(text) for _, text in found]
@@ -68,7 +75,7 @@ def was_warm(run):
 
 
 def standbys(run):
-    """They are the processes that have volunteered to be killed for memory."""
+    """The pids of the waiting standbys, which are recognised by their OOM score."""
     found = []
     for pid in run.processes():
         with contextlib.suppress(OSError):

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.warm import seen, was_warm
 
-LOOKS_AROUND = """
+INSPECTS_ITS_INTERPRETER = """
     import sys
     first = sys.argv[:], sys.orig_argv[1:], sys.path[:], sys.flags
     import heavy
@@ -18,11 +18,11 @@ LOOKS_AROUND = """
         "folder": os.getcwd(),
         "stdin": [sys.stdin.read(), sys.stdin.isatty()],
         "streams": [sys.stdout is sys.__stdout__, sys.stdout.line_buffering, sys.stdout.encoding],
-        "handlers": [signal.getsignal(it) for it in sorted(signal.valid_signals())],
+        "handlers": [signal.getsignal(number) for number in sorted(signal.valid_signals())],
         "blocked": signal.pthread_sigmask(signal.SIG_BLOCK, []),
         "group": [os.getpgrp() == os.getpid(), os.getsid(0) == os.getpid()],
         "priority": [os.nice(0), os.sched_getscheduler(0), open("/proc/self/oom_score_adj").read()],
-        "threads": [it.name for it in threading.enumerate()],
+        "threads": [thread.name for thread in threading.enumerate()],
         "variables": sorted(os.environ.keys() - {"RANKWISE_RECORD"}),
         "child's": os.popen("echo $RANK $TORCHELASTIC_RESTART_COUNT $RANKWISE_STANDBY").read(),
         "hooks": [builtins.__import__.__module__, importlib.import_module.__code__.co_name],
@@ -37,9 +37,9 @@ COMMANDS = {
 
 
 @pytest.mark.parametrize("form", COMMANDS)
-def test_the_interpreter_is_the_same(project, form):
+def test_a_warm_script_sees_the_same_interpreter_state_as_a_cold_one(project, form):
     project.library("heavy", "")
-    project.script(LOOKS_AROUND)
+    project.script(INSPECTS_ITS_INTERPRETER)
     script = project.folder / "train.py"
     script.write_text("#!/usr/bin/env python\n" + script.read_text())
     script.chmod(0o755)
@@ -70,7 +70,7 @@ def test_libraries_are_loaded_before_the_crash_as_the_script_would_have(project)
         seen = [*heavy.saw, heavy.is_early, *before, os.environ["ITS_OWN"]]
     """)
     run = project.warm(nodes=2, procsPerNode=2)
-    assert seen(run) == [[it, "fast", None, "data", True, None, True, "kept"] for it in "0123"]
+    assert seen(run) == [[rank, "fast", None, "data", True, None, True, "kept"] for rank in "0123"]
     assert run.said("loaded") == [0, 0, 1, 1, 2, 2, 3, 3]
 
 
@@ -112,7 +112,7 @@ UNSAFE = {
         "import sys; words = sys.argv[1:]",
         "import sys; sys.argv += ['--fp16']\nimport odd; seen = odd.words == ['--fp16']",
     ),
-    "takes the lead on the path": (
+    "prepends to sys.path": (
         "import sys; sys.path.insert(0, '/vendor')",
         "import sys, odd; seen = sys.path[0] == '/vendor'",
     ),
@@ -128,9 +128,9 @@ UNSAFE = {
 }
 
 
-@pytest.mark.parametrize("deed", UNSAFE)
-def test_a_standby_stops_before_a_library_that_has_to_wait(project, deed):
-    library, source = UNSAFE[deed]
+@pytest.mark.parametrize("behaviour", UNSAFE)
+def test_a_standby_stops_before_a_library_that_is_unsafe_to_import_early(project, behaviour):
+    library, source = UNSAFE[behaviour]
     project.library("heavy", "import os; is_early = not os.path.exists(os.environ['CRASH'])")
     project.library("odd", library)
     project.write("settings.py", "import os; IS_LATE = os.path.exists(os.environ['CRASH'])")
@@ -232,7 +232,7 @@ def test_a_rank_starts_over_when_its_standby_is_out_of_date(project, change):
         "os.kill(os.getpid(), 2); time.sleep(600)",
     ],
 )
-def test_it_ends_in_the_same_way(project, ending):
+def test_a_warm_script_fails_with_the_same_verdict_and_output_as_a_cold_one(project, ending):
     project.library("heavy", "def fail():\n    raise ValueError('bad batch')")
     # Lines keep their order only within one stream.
     source = "import heavy, atexit, os; os.dup2(1, 2); seen = 0; atexit.register(print, 'bye')"
@@ -241,8 +241,8 @@ def test_it_ends_in_the_same_way(project, ending):
     def end(run):
         failure = run.status["failures"][1]
         lines = run.output.splitlines()
-        fields = [failure.get(it) for it in ("cause", "exitCode", "location", "message")]
-        return fields, [it for it in lines if it.startswith("[rank 0]")]
+        fields = [failure.get(field) for field in ("cause", "exitCode", "location", "message")]
+        return fields, [line for line in lines if line.startswith("[rank 0]")]
 
     warm = project.warm(code=1)
     assert was_warm(warm)
@@ -264,7 +264,7 @@ TRAINS = """
 
     def load(start):
         loader = torch.utils.data.DataLoader(Data(), num_workers=1, multiprocessing_context=start)
-        return [[it.item() for it in batch] for batch in loader]
+        return [[column.item() for column in batch] for batch in loader]
 
     def train():
         seen = {"unseeded": draw(), "joined": dist.is_initialized()}
@@ -280,7 +280,7 @@ TRAINS = """
 """
 
 
-def test_pytorch_trains_draws_and_loads_data_alike(project):
+def test_training_random_numbers_and_data_loading_are_the_same_warm_and_cold(project):
     project.write("training.py", TRAINS)
     project.script("import training; seen = training.train()", "os._exit(0)", name="loop.py")
     project.write("train.py", "if __name__ == '__main__':\n    import loop")

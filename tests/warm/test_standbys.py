@@ -18,7 +18,7 @@ from tests.support.warm import READY, seen, standbys, was_warm
         ({"launch": "PerNode"}, "with launch: PerNode"),
     ],
 )
-def test_a_cold_start_says_why(project, spec, reason):
+def test_a_cold_start_logs_its_reason(project, spec, reason):
     project.script("import time; time.sleep(1); print('begun'); seen = 0")
     run = project.start(**spec).logs("begun")
     project.crash.touch()
@@ -27,7 +27,7 @@ def test_a_cold_start_says_why(project, spec, reason):
     assert run.output.count("] begun") == 2
 
 
-def test_a_dead_standby_harms_nothing(project):
+def test_a_dead_standby_only_makes_the_restart_cold(project):
     project.script("seen = 0")
     run = project.start().logs(READY)
     [standby] = standbys(run)

@@ -8,8 +8,8 @@ if sys.version_info < (3, 10):  # noqa: UP036
     message = "python3 in this image is %d.%d; Rankwise needs 3.10 or newer" % sys.version_info[:2]  # noqa: UP031
     if "RANKWISE_NOTE" in os.environ:
         history = {"failures": [{"cause": "Setup", "message": message}]}
-        with open(os.environ["RANKWISE_NOTE"], "w") as note:
-            json.dump({"outcome": "Failed", "history": history, "message": message}, note)
+        with open(os.environ["RANKWISE_NOTE"], "w") as file:
+            json.dump({"outcome": "Failed", "history": history, "message": message}, file)
     sys.exit(message)
 
 from rankwise.agent.main import main

@@ -12,13 +12,16 @@ STDOUT, STDERR = 1, 2
 HEADING = "[rankwise] output of attempt "
 
 _headings: dict[int, str] = {}
-_lock = threading.RLock()  # one for both streams, which are often the same pipe
+_lock = threading.RLock()  # one for both streams, since they are often the same pipe
 # A stalled log reader must not stop the event loop, and with it the heartbeats.
 _logger = ThreadPoolExecutor(max_workers=1)
 
 
 def write(stream: int, text: str) -> None:
-    """Blocks while the reader is behind. A reader that has gone is no reason to stop training."""
+    """Writes all of the text, blocking while the reader is behind.
+
+    Errors are ignored, since a log reader that has gone is no reason to stop training.
+    """
     data = memoryview(text.encode(errors="backslashreplace"))
     with _lock, contextlib.suppress(OSError):
         while data:
@@ -26,15 +29,20 @@ def write(stream: int, text: str) -> None:
 
 
 def head_output(attempt: int) -> None:
-    """For `rankwise logs --attempt`. On each stream, since a pod's log mixes them in any order."""
+    """Puts a heading before the attempt's first output, for `rankwise logs --attempt`.
+
+    Each stream gets its own, since a pod's log mixes the two in any order.
+    """
     _headings.update(dict.fromkeys((STDOUT, STDERR), f"{HEADING}{attempt}\n"))
 
 
 def write_output(stream: int, text: str) -> None:
+    """Writes a rank's output, after the attempt's heading if that is still due."""
     with _lock:
         write(stream, _headings.pop(stream, "") + text)
 
 
 def log(message: str) -> None:
+    """Writes a message of Rankwise's own to stderr, without blocking."""
     lines = "".join(f"[rankwise] {line}\n" for line in plain(message).split("\n"))
     _logger.submit(write, STDERR, lines)

@@ -11,22 +11,26 @@ from rankwise.library.imports import after_import
 
 if TYPE_CHECKING:
     from rankwise.probe.main import Probe
-    from rankwise.warm.gate import Gate
+    from rankwise.warm.import_check import ImportCheck
 
-# Programs in Python whose child is the script.
+# Python programs that start the script as a child. The probe belongs in that child.
 _WRAPPERS = ("conda", "mamba", "hatch", "pdm", "pipenv", "poetry", "tox")
 
 
 def begin(standby: str | None, is_probed: bool) -> None:
+    """Installs the probe, waits if this is a standby, and sets up `autoInit`.
+
+    `standby` is the value of RANKWISE_STANDBY. The script runs when this returns.
+    """
     probe = _install_probe() if standby or is_probed else None
-    gate = _stand_by(standby) if standby else None
+    import_check = _wait_as_standby(standby) if standby else None
     if startup.AUTO_INIT in os.environ:
-        autoinit.arm(gate.after_import if gate else after_import)
+        autoinit.install(import_check.after_import if import_check else after_import)
     if probe:
         with contextlib.suppress(Exception):
-            _start_probe(probe, gate)
-    if gate:
-        gate.open()
+            _start_probe(probe, import_check)
+    if import_check:
+        import_check.install()
 
 
 def _install_probe() -> "Probe | None":
@@ -38,19 +42,20 @@ def _install_probe() -> "Probe | None":
     return None
 
 
-def _stand_by(connection: str) -> "Gate":
+def _wait_as_standby(connection: str) -> "ImportCheck":
+    """Imports the script's libraries, and returns once the agent has released this standby."""
     from rankwise.warm.standby import Standby
 
-    if connection == startup.REHEARSAL:
-        os._exit(startup.REHEARSED)
+    if connection == startup.DRY_RUN:
+        os._exit(startup.DRY_RUN_EXIT_CODE)
     return Standby(int(connection)).wait()
 
 
-def _start_probe(probe: "Probe", gate: "Gate | None") -> None:
-    if gate:
-        probe.before_meeting = gate.before_meeting
+def _start_probe(probe: "Probe", import_check: "ImportCheck | None") -> None:
+    if import_check:
+        probe.before_rendezvous = import_check.before_rendezvous
     probe.start(*os.environ[startup.PROBE].split(":"))
     if os.environ.get(startup.RECORD) == str(os.getppid()):
-        from rankwise.warm.recording import Recording
+        from rankwise.warm.recording import ImportRecorder
 
-        probe.recipe = Recording(gate.imports if gate else ()).finish
+        probe.import_record = ImportRecorder(import_check.imports if import_check else ()).finish

@@ -24,7 +24,7 @@ def clip(text: str, limit: int) -> str:
 
 
 def abridge(text: str, limit: int) -> str:
-    """The same, but cut in the middle: a traceback or a path says the most at its end."""
+    """Like `clip`, but cuts the middle out: a traceback or a path says the most at its end."""
     data = text.encode(errors="replace")
     if len(data) <= limit:
         return data.decode()
@@ -33,14 +33,17 @@ def abridge(text: str, limit: int) -> str:
 
 
 def one_line(text: str, limit: int) -> str:
+    """The text as one plain line of at most `limit` bytes."""
     return clip(" ".join(plain(text).split()), limit)
 
 
 def count(number: int, noun: str) -> str:
+    """A number with its noun, such as "1 GPU" or "2 GPUs"."""
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def enumerate_as(noun: str, numbers: Collection[int]) -> str:
+    """A short list such as "rank 3", or "ranks 0, 1, 2, 3, 4 and 7 more"."""
     first = ", ".join(map(str, sorted(numbers)[:5]))
     if len(numbers) == 1:
         return f"{noun} {first}"

@@ -34,7 +34,7 @@ def _available(env: Mapping[str, str]) -> list[str]:
     inventory, chosen = take_inventory(env), env.get(_VISIBLE)
     if chosen is None:
         if inventory.gpus is None:
-            trouble = inventory.complaint or "there is none"
+            trouble = inventory.error_text or "there is none"
             say(f"cannot ask nvidia-smi ({trouble}); if there are GPUs, list them in {_VISIBLE}")
         return [str(gpu.index) for gpu in inventory.gpus or ()]
     entries = [entry.strip() for entry in chosen.split(",")]

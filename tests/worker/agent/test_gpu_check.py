@@ -1,4 +1,4 @@
-"""The second look at a node's GPUs, after a failure."""
+"""The check for lost GPUs after a failure."""
 
 import pytest
 
@@ -39,10 +39,10 @@ def test_if_all_gpus_are_lost_no_rank_is_named():
     [
         parse_inventory("\n".join(GPUS)),
         parse_inventory("\n".join([UNKNOWN, *GPUS[1:]])),
-        Inventory(complaint="it gave no answer within 15 s"),
+        Inventory(error_text="it gave no answer within 15 s"),
         parse_inventory("Failed to initialize NVML: Driver/library version mismatch"),
     ],
     ids=["all are there", "another job's is lost", "nvidia-smi is slow", "or out of order"],
 )
-def test_otherwise_the_failure_stands(inventory):
+def test_the_failure_is_kept_unless_one_of_the_jobs_gpus_is_certainly_lost(inventory):
     assert check(inventory) is None

@@ -1,3 +1,5 @@
+"""Splitting a rank's output into lines, and making it safe to show."""
+
 import random
 
 import pytest
@@ -7,8 +9,9 @@ from rankwise.text import clip, plain
 
 
 def split(*chunks, gap=0.0):
+    """The lines from feeding these chunks `gap` seconds apart, and then ending the stream."""
     lines = Lines()
-    return [it for n, chunk in enumerate([*chunks, b""]) for it in lines.feed(chunk, n * gap)]
+    return [line for n, chunk in enumerate([*chunks, b""]) for line in lines.feed(chunk, n * gap)]
 
 
 @pytest.mark.parametrize(
@@ -24,7 +27,7 @@ def split(*chunks, gap=0.0):
     ],
     ids=["pieces", "crlf", "not UTF-8", "bar", "bar that returns last", "longest", "too long"],
 )
-def test_lines(chunks, expected):
+def test_chunks_are_split_into_whole_lines(chunks, expected):
     assert split(*chunks) == expected
 
 
@@ -32,7 +35,7 @@ def test_a_slow_bar_shows_every_state():
     assert split(b"\r1%", b"\r2%", b"\r3%", gap=REDRAW_SECONDS) == ["1%", "2%", "3%"]
 
 
-def test_a_bar_that_stands_still_is_shown_once():
+def test_a_bar_that_does_not_change_is_shown_once():
     lines = Lines()
     assert list(lines.feed(b"\r50%", 0)) == []
     assert list(lines.show_bar(2)) == ["50%"]

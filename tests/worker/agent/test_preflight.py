@@ -32,14 +32,15 @@ def test_cuda_visible_devices_is_read_as_cuda_reads_it(chosen, indices):
 
 
 TWO = machine([H100] * 2)
-# The machine, its variables, its ranks and granted GPUs, and then the cause and the words.
+# Each case has the machine, its variables, its ranks and its granted GPUs, and then the expected
+# cause and a part of the message.
 STOPS = {
     "3 ranks on 2 GPUs": (TWO, {}, 3, 0, "Setup", "sees 2 GPUs but the job starts 3 ranks"),
     "hidden GPUs": (TWO, {"CUDA_VISIBLE_DEVICES": "1"}, 2, 2, "Setup", "sees 1 GPU but"),
     "the machine's numbers": (TWO, {"CUDA_VISIBLE_DEVICES": "6,7"}, 2, 2, "Setup", "from 0"),
     "a missing GPU": (TWO, {}, 4, 4, "GpuFault", "granted 4 GPUs, but nvidia-smi finds 2"),
-    "off the bus": (machine([H100], complaint=LOST), {}, 2, 2, "GpuFault", LOST),
-    "none": (machine([], complaint="No devices were found"), {}, 1, 1, "GpuFault", "finds 0"),
+    "off the bus": (machine([H100], error_text=LOST), {}, 2, 2, "GpuFault", LOST),
+    "none": (machine([], error_text="No devices were found"), {}, 1, 1, "GpuFault", "finds 0"),
 }
 GOES_ON = {
     "healthy": (TWO, {}, 2, 2, ""),
@@ -51,7 +52,7 @@ GOES_ON = {
     "GPUs without a rank": (machine([H100] * 4), {}, 2, 4, "sees 4 GPUs but starts 2 ranks"),
     "MIG": (machine([H100], mig="Enabled"), {}, 4, 4, ""),
     "memory errors": (machine([H100], errors=3), {}, 1, 1, "3 uncorrected memory errors"),
-    "its own trouble": (machine([], complaint="Failed to initialize NVML"), {}, 2, 2, "NVML"),
+    "its own trouble": (machine([], error_text="Failed to initialize NVML"), {}, 2, 2, "NVML"),
 }
 
 
@@ -61,16 +62,16 @@ def findings(folder, stand_in, env, ranks, granted):
 
 
 @pytest.mark.parametrize("case", STOPS.values(), ids=STOPS)
-def test_a_certainty_stops_the_node(tmp_path, case):
+def test_a_problem_that_is_certain_stops_the_node(tmp_path, case):
     *given, cause, words = case
     found = findings(tmp_path, *given)[0]
     assert (found.cause, words in found.message) == (cause, True)
 
 
 @pytest.mark.parametrize("case", GOES_ON.values(), ids=GOES_ON)
-def test_anything_else_is_at_most_a_warning(tmp_path, case):
+def test_a_doubtful_problem_is_at_most_a_warning(tmp_path, case):
     *given, words = case
-    found = [(it.cause, words in it.message) for it in findings(tmp_path, *given)]
+    found = [(finding.cause, words in finding.message) for finding in findings(tmp_path, *given)]
     assert found == ([(None, True)] if words else [])
 
 
@@ -91,7 +92,10 @@ def test_an_nvidia_smi_that_hangs_is_only_a_warning(tmp_path):
 )
 def test_tight_limits_are_warnings(given, words):
     found = Inspection(Inventory(), given, {}).findings(1, 0)
-    assert all(not it.cause and text in it.message for it, text in zip(found, words, strict=True))
+    assert all(
+        not finding.cause and text in finding.message
+        for finding, text in zip(found, words, strict=True)
+    )
 
 
 V1 = {"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"}

@@ -7,14 +7,17 @@ import pytest
 
 from rankwise.diagnosis.blame import blame, finalize
 from rankwise.diagnosis.exits import ProcessExit, explain
-from rankwise.diagnosis.frames import Frame, own_line
+from rankwise.diagnosis.frames import Frame, user_location
 from rankwise.diagnosis.hints import HINTS
 from rankwise.protocol.samples import ScriptExit
 from rankwise.protocol.verdict import MESSAGE_BYTES
 
 
 def raised(error, rank=0, **more):
-    return explain(ProcessExit(rank, 1, ending=ScriptExit(1, True, "a.py:1", error, error), **more))
+    """The verdict on a rank that ended with this uncaught exception."""
+    return explain(
+        ProcessExit(rank, 1, script_exit=ScriptExit(1, True, "a.py:1", error, error), **more)
+    )
 
 
 CUDA = "torch.AcceleratorError: CUDA error: "
@@ -93,15 +96,15 @@ def test_every_hint_has_a_case_and_fits_in_status():
         CUDA + "unspecified launch failure",
     ],
 )
-def test_an_unknown_error_gets_no_hint_and_is_no_echo(error):
+def test_an_unknown_error_gets_no_hint_and_is_not_secondary(error):
     verdict = raised(error)
     assert (verdict.cause, verdict.hint, verdict.secondary) == ("Exception", None, None)
 
 
-def test_nccls_watchdog_is_an_echo_however_long_its_stack():
+def test_an_nccl_watchdog_timeout_is_secondary_however_long_its_stack():
     reason = "  what():  [Rank 1] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9"
     verdict = explain(
-        ProcessExit(1, -6, [reason, *(f"frame #{it}: libtorch.so" for it in range(60))])
+        ProcessExit(1, -6, [reason, *(f"frame #{index}: libtorch.so" for index in range(60))])
     )
     assert (verdict.secondary, "Watchdog caught" in verdict.message) == ("TimedOut", True)
 
@@ -113,7 +116,7 @@ FETCHING = (
 
 
 @pytest.mark.parametrize(
-    ("error", "echo"),
+    ("error", "secondary"),
     [
         (FETCHING + "wait timeout after 600000ms, keys: /default_pg/0//cuda//0", "TimedOut"),
         (FETCHING + "Connection reset by peer", "LostPeer"),
@@ -123,8 +126,8 @@ FETCHING = (
         ),
     ],
 )
-def test_what_survivors_say_on_nccl_is_an_echo(error, echo):
-    assert raised(error).secondary == echo
+def test_the_errors_of_surviving_nccl_ranks_are_secondary(error, secondary):
+    assert raised(error).secondary == secondary
 
 
 def test_an_abort_keeps_nccls_reason_from_a_later_line():
@@ -150,7 +153,7 @@ def test_a_kill_is_for_memory_only_if_the_kernel_counted_one(counted, cause):
     assert raised("ValueError", ran_out_of_memory=counted).cause == "Exception"
 
 
-def test_the_cause_is_told_from_its_echoes_in_any_order():
+def test_the_root_cause_is_blamed_over_secondary_failures_in_any_order():
     evidence = [
         raised(GLOO + "Connection closed by peer", 0),
         raised(GLOO + "Timed out waiting 1800000ms for recv operation", 1),
@@ -165,7 +168,7 @@ def test_ranks_that_fail_alike_are_not_blamed_and_the_verdict_stays_small():
     evidence = [
         raised(f"ValueError: shard {rank} is at 0x{rank:x}", rank) for rank in range(10_000)
     ]
-    evidence = [replace(it, node_index=it.rank // 8) for it in evidence]
+    evidence = [replace(verdict, node_index=verdict.rank // 8) for verdict in evidence]
     nodes = [blame(evidence[first : first + 8]) for first in range(0, 10_000, 8)]
     verdict = finalize(blame(nodes), 10_000)
     assert str(verdict) == "at a.py:1: all 10000 ranks failed alike: ValueError: shard 0 is at 0x0"
@@ -191,4 +194,4 @@ SITE = "/opt/conda/lib/python3.11/site-packages/"
 )
 def test_the_users_own_line_is_the_innermost_outside_libraries(files, location):
     stack = [Frame(file, line, "f") for line, file in enumerate(files, start=1)]
-    assert own_line(stack, "/app") == location
+    assert user_location(stack, "/app") == location

@@ -18,14 +18,17 @@ from tests.support.coordinator import CRASH, running
 
 
 def group(done, pending=None, key="world", size=3, is_comparable=True):
-    """`done` all-reduces, and then perhaps one collective that is pending."""
+    """A rank's view of a group: `done` all-reduces, then a pending call of the kind `pending`.
+
+    An empty string stands for a call that has no kind, such as a send.
+    """
     calls = [Collective(done, "all_reduce")] * (done > 0)
     calls += [Collective(done + 1, pending or None, True)] * (pending is not None)
     return Group(key, "nccl", size, is_comparable, tuple(calls))
 
 
-def seen(rank, *groups, activity=RankActivity.BUSY, keys=("world",), **more):
-    """A rank that is at line `rank`, from which it has made all its calls."""
+def rank_state(rank, *groups, activity=RankActivity.BUSY, keys=("world",), **more):
+    """The state of a rank that is at line `rank` of a.py, from which it has made all its calls."""
     line = f"a.py:{rank}"
     groups = tuple(
         replace(
@@ -37,47 +40,54 @@ def seen(rank, *groups, activity=RankActivity.BUSY, keys=("world",), **more):
 
 
 def by_rank(*states):
-    return {it.rank: it for it in states}
+    return {state.rank: state for state in states}
 
 
-WAITS = [seen(rank, group(5, "all_reduce")) for rank in (0, 1)]
+WAITS = [rank_state(rank, group(5, "all_reduce")) for rank in (0, 1)]
 
 
 @pytest.mark.parametrize(
-    "odd", [seen(2, group(5, "broadcast")), seen(2, group(5), activity=RankActivity.EXITED)]
+    "odd",
+    [rank_state(2, group(5, "broadcast")), rank_state(2, group(5), activity=RankActivity.EXITED)],
 )
-def test_a_proof_names_the_odd_rank(odd):
+def test_a_deadlock_names_the_rank_that_differs_from_the_others(odd):
     verdict = prove_deadlock(by_rank(*WAITS, odd))
     assert (verdict.cause, verdict.rank, verdict.location) == ("Deadlock", 2, "a.py:2")
 
 
 def test_between_two_ranks_neither_is_blamed():
-    pair = [seen(0, group(5, "barrier", size=2)), seen(1, group(5, "all_reduce", size=2))]
+    pair = [
+        rank_state(0, group(5, "barrier", size=2)),
+        rank_state(1, group(5, "all_reduce", size=2)),
+    ]
     verdict = prove_deadlock(by_rank(*pair))
     assert verdict.rank is None
     assert "barrier as collective 6 of its group at a.py:0, where rank 1 called" in verdict.message
 
 
 NO_PROOF = {
-    "a slow rank": [seen(2)],
-    "a send or a coalesced call": [seen(2, group(5, ""))],
-    "numbers that may be skewed": [seen(2, group(5, "broadcast", is_comparable=False))],
-    "an exit after entering": [seen(2, group(6), activity=RankActivity.EXITED)],
-    "an exit with nothing known": [seen(2, activity=RankActivity.EXITED)],
-    "another group's call": [seen(2, group(5, "broadcast", key="other"), keys=["world", "other"])],
-    "NCCL's barrier, while a member is slow": [seen(1, group(5, "barrier")), seen(2)],
-    "a member that moves": [seen(1, group(5, "broadcast"))],
+    "a slow rank": [rank_state(2)],
+    "a send or a coalesced call": [rank_state(2, group(5, ""))],
+    "numbers that may be skewed": [rank_state(2, group(5, "broadcast", is_comparable=False))],
+    "an exit after entering": [rank_state(2, group(6), activity=RankActivity.EXITED)],
+    "an exit with nothing known": [rank_state(2, activity=RankActivity.EXITED)],
+    "another group's call": [
+        rank_state(2, group(5, "broadcast", key="other"), keys=["world", "other"])
+    ],
+    "NCCL's barrier, while a member is slow": [rank_state(1, group(5, "barrier")), rank_state(2)],
+    "a member that moves": [rank_state(1, group(5, "broadcast"))],
 }
 
 
 @pytest.mark.parametrize("others", NO_PROOF.values(), ids=NO_PROOF)
-def test_anything_less_proves_nothing(others):
+def test_incomplete_evidence_proves_no_deadlock(others):
     assert prove_deadlock(by_rank(*WAITS, *others)) is None
 
 
 def sized(rank, kind, payload, size_in_bytes):
+    """The state of a rank that waits in collective 6 with this input."""
     call = Collective(6, kind, True, payload=payload, payload_bytes=size_in_bytes)
-    return seen(rank, Group("world", "nccl", 3, True, (call,)))
+    return rank_state(rank, Group("world", "nccl", 3, True, (call,)))
 
 
 @pytest.mark.parametrize(
@@ -92,25 +102,27 @@ def sized(rank, kind, payload, size_in_bytes):
         (("all_to_all", None, None), ("all_to_all", None, None), False),
     ],
 )
-def test_unlike_sizes_are_a_proof_once_every_member_has_come(usual, odd, is_proof):
+def test_different_sizes_prove_a_deadlock_once_every_member_has_called(usual, odd, is_proof):
     verdict = prove_deadlock(by_rank(sized(0, *usual), sized(1, *usual), sized(2, *odd)))
     assert (verdict and verdict.rank) == (2 if is_proof else None)
-    assert prove_deadlock(by_rank(sized(0, *usual), seen(1), sized(2, *odd))) is None
+    assert prove_deadlock(by_rank(sized(0, *usual), rank_state(1), sized(2, *odd))) is None
 
 
 def test_a_mismatch_on_nccl_never_gives_the_line_of_a_later_wait():
-    odd = replace(seen(2), groups=(group(5, "broadcast"),))
+    odd = replace(rank_state(2), groups=(group(5, "broadcast"),))
     assert prove_deadlock(by_rank(*WAITS, odd)).location is None
 
 
 def test_an_exit_is_a_proof_against_ranks_that_wait_in_communicator_set_up():
-    connecting = [seen(rank, replace(group(0, ""), is_connecting=True)) for rank in (0, 1)]
+    connecting = [rank_state(rank, replace(group(0, ""), is_connecting=True)) for rank in (0, 1)]
     assert (
-        prove_deadlock(by_rank(*connecting, seen(2, group(0), activity=RankActivity.EXITED))).rank
+        prove_deadlock(
+            by_rank(*connecting, rank_state(2, group(0), activity=RankActivity.EXITED))
+        ).rank
         == 2
     )
-    assert prove_deadlock(by_rank(*connecting, seen(2, group(0)))) is None
-    assert find_stall(by_rank(*connecting, seen(2)), 3, is_idle=False).rank == 2
+    assert prove_deadlock(by_rank(*connecting, rank_state(2, group(0)))) is None
+    assert find_stall(by_rank(*connecting, rank_state(2)), 3, is_idle=False).rank == 2
 
 
 RAISED = Verdict(Cause.EXCEPTION, "ValueError: bad batch", rank=2, location="a.py:9")
@@ -119,9 +131,11 @@ RAISED = Verdict(Cause.EXCEPTION, "ValueError: bad batch", rank=2, location="a.p
 @pytest.mark.parametrize(
     "cleaning_up",
     [
-        seen(2, group(5), activity=RankActivity.LEFT_GROUP, exception=RAISED),
-        seen(2, group(5, is_comparable=False), activity=RankActivity.LEFT_GROUP, exception=RAISED),
-        seen(2, group(5, "barrier"), activity=RankActivity.IN_COLLECTIVE, exception=RAISED),
+        rank_state(2, group(5), activity=RankActivity.LEFT_GROUP, exception=RAISED),
+        rank_state(
+            2, group(5, is_comparable=False), activity=RankActivity.LEFT_GROUP, exception=RAISED
+        ),
+        rank_state(2, group(5, "barrier"), activity=RankActivity.IN_COLLECTIVE, exception=RAISED),
     ],
 )
 def test_a_deadlock_in_the_clean_up_after_an_exception_is_that_exception(cleaning_up):
@@ -131,9 +145,11 @@ def test_a_deadlock_in_the_clean_up_after_an_exception_is_that_exception(cleanin
 @pytest.mark.parametrize(
     "handling",
     [
-        seen(2, group(5, "all_reduce"), activity=RankActivity.IN_COLLECTIVE, exception=RAISED),
-        seen(2, group(6), activity=RankActivity.LEFT_GROUP, exception=RAISED),
-        seen(
+        rank_state(
+            2, group(5, "all_reduce"), activity=RankActivity.IN_COLLECTIVE, exception=RAISED
+        ),
+        rank_state(2, group(6), activity=RankActivity.LEFT_GROUP, exception=RAISED),
+        rank_state(
             2,
             replace(group(5, is_comparable=False), has_sends=True),
             activity=RankActivity.LEFT_GROUP,
@@ -141,7 +157,7 @@ def test_a_deadlock_in_the_clean_up_after_an_exception_is_that_exception(cleanin
         ),
     ],
 )
-def test_to_handle_an_exception_proves_nothing_by_itself(handling):
+def test_handling_an_exception_proves_no_deadlock_by_itself(handling):
     assert prove_deadlock(by_rank(*WAITS, handling)) is None
 
 
@@ -149,49 +165,53 @@ def test_to_handle_an_exception_proves_nothing_by_itself(handling):
     ("evidence", "words"),
     [({"is_gpu_stuck": True}, "no answer from its GPU"), ({"exception": RAISED}, "bad batch")],
 )
-def test_of_ranks_that_all_wait_one_with_a_reason_is_named_and_several_are_not(evidence, words):
-    odd = [seen(rank, group(5, "all_reduce"), **evidence) for rank in (1, 2)]
+def test_when_all_ranks_wait_a_stuck_gpu_or_exception_is_blamed_only_on_a_single_rank(
+    evidence, words
+):
+    odd = [rank_state(rank, group(5, "all_reduce"), **evidence) for rank in (1, 2)]
     verdict = find_stall(by_rank(*WAITS, odd[1]), 3, is_idle=False)
     assert (verdict.rank, words in verdict.message) == (2, True)
     assert find_stall(by_rank(WAITS[0], *odd), 3, is_idle=False).rank is None
 
 
 def test_ranks_that_follow_one_program_are_never_proved_deadlocked():
-    chance = random.Random(4)
+    rng = random.Random(4)
     for _ in range(2000):
-        program = chance.choices(["all_reduce", "barrier", "broadcast", None], k=6)
+        program = rng.choices(["all_reduce", "barrier", "broadcast", None], k=6)
         ranks = []
         for rank in range(3):
-            entered = chance.randint(0, 6)
-            done = chance.randint(0, entered)
+            entered = rng.randint(0, 6)
+            done = rng.randint(0, entered)
             calls = tuple(Collective(at + 1, program[at], at >= done) for at in range(entered))
             activity = RankActivity.EXITED if done == 6 else RankActivity.BUSY
-            ranks.append(seen(rank, Group("world", "nccl", 3, True, calls), activity=activity))
+            ranks.append(
+                rank_state(rank, Group("world", "nccl", 3, True, calls), activity=activity)
+            )
         assert prove_deadlock(by_rank(*ranks)) is None, ranks
 
 
 BOTH = ("world", "pair")
-CHAIN = [WAITS[0], seen(1, group(5), group(0, "barrier", "pair", 2), keys=BOTH)]
+CHAIN = [WAITS[0], rank_state(1, group(5), group(0, "barrier", "pair", 2), keys=BOTH)]
 
 
 def test_waits_are_followed_through_groups_to_the_rank_that_waits_for_nobody():
-    assert find_stall(by_rank(*CHAIN, seen(2, keys=BOTH)), 3, is_idle=False).rank == 2
+    assert find_stall(by_rank(*CHAIN, rank_state(2, keys=BOTH)), 3, is_idle=False).rank == 2
 
 
-def test_to_wait_for_a_rank_that_moves_is_no_stall():
+def test_waiting_for_a_rank_that_makes_progress_is_no_stall():
     assert find_stall(by_rank(*CHAIN), 3, is_idle=True) is None
 
 
 def test_a_rank_without_a_probe_is_named_when_it_misses_the_rendezvous():
-    waiting = [seen(rank, activity=RankActivity.IN_RENDEZVOUS) for rank in (0, 2)]
+    waiting = [rank_state(rank, activity=RankActivity.IN_RENDEZVOUS) for rank in (0, 2)]
     assert find_stall(by_rank(*waiting), 3, is_idle=False) is None  # it may have just arrived
     unseen = RankState(1, RankActivity.UNPROBED)
     assert find_stall(by_rank(*waiting, unseen), 3, is_idle=False).rank == 1
-    assert find_stall(by_rank(WAITS[0], unseen, seen(2)), 3, is_idle=True) is None
+    assert find_stall(by_rank(WAITS[0], unseen, rank_state(2)), 3, is_idle=True) is None
 
 
 def test_with_nobody_waiting_only_a_job_that_used_to_step_is_stalled():
-    quiet = by_rank(*map(seen, range(3)))
+    quiet = by_rank(*map(rank_state, range(3)))
     assert find_stall(quiet, 3, is_idle=False) is None
     assert find_stall(quiet, 3, is_idle=True).message == "ranks 0, 1, 2 made no progress"
 
@@ -201,26 +221,27 @@ def test_with_nobody_waiting_only_a_job_that_used_to_step_is_stalled():
     [(RankActivity.IN_COLLECTIVE, True), (RankActivity.IN_UNRECORDED_CALL, False)],
 )
 def test_ranks_that_all_wait_are_stalled_if_their_progress_would_show(activity, is_stall):
-    waiting = by_rank(*(seen(rank, activity=activity) for rank in range(3)))
+    waiting = by_rank(*(rank_state(rank, activity=activity) for rank in range(3)))
     assert bool(find_stall(waiting, 3, is_idle=False)) == is_stall
 
 
 def test_a_stall_of_10000_ranks_is_one_short_line():
-    ranks = [seen(rank, group(5, "all_reduce", size=10_000)) for rank in range(10_000)]
-    verdict = find_stall(by_rank(*ranks, seen(7777)), 10_000, is_idle=False)
+    ranks = [rank_state(rank, group(5, "all_reduce", size=10_000)) for rank in range(10_000)]
+    verdict = find_stall(by_rank(*ranks, rank_state(7777)), 10_000, is_idle=False)
     assert verdict.rank == 7777
     assert verdict.message == "made no progress, while ranks 0, 1, 2, 3, 4 and 9994 more waited"
 
 
 def stuck(other, **policy):
+    """A running job in which rank 0 waits in an all-reduce, and rank 1 has the state `other`."""
     job = running(**policy)
-    job.observe(0, seen(0, group(5, "all_reduce", size=2)), job.now)
+    job.observe(0, rank_state(0, group(5, "all_reduce", size=2)), job.now)
     job.observe(1, other, job.now)
     return job
 
 
 def test_a_stall_is_reported_never_acted_on_and_clears_by_itself():
-    job = stuck(seen(1))
+    job = stuck(rank_state(1))
     job.passes(STALL_SECONDS - 1)
     assert not job.report().is_stalled
     job.passes(1)
@@ -233,7 +254,7 @@ def test_a_stall_is_reported_never_acted_on_and_clears_by_itself():
 
 
 def test_a_job_that_usually_pauses_is_given_longer():
-    job = stuck(seen(1))
+    job = stuck(rank_state(1))
     job.observe(0, ProgressSample(step=9, usual_pause=60), job.now)
     job.passes(179)
     assert not job.report().is_stalled
@@ -244,8 +265,13 @@ def test_a_job_that_usually_pauses_is_given_longer():
 @pytest.mark.parametrize(
     ("other", "policy", "seconds", "cause"),
     [
-        (seen(1), {"hang_timeout_seconds": 7}, 7, "Hang"),
-        (seen(1, group(5, size=2), activity=RankActivity.EXITED), {}, DEADLOCK_SECONDS, "Deadlock"),
+        (rank_state(1), {"hang_timeout_seconds": 7}, 7, "Hang"),
+        (
+            rank_state(1, group(5, size=2), activity=RankActivity.EXITED),
+            {},
+            DEADLOCK_SECONDS,
+            "Deadlock",
+        ),
     ],
 )
 def test_a_proof_or_the_users_timeout_fails_the_attempt(other, policy, seconds, cause):
@@ -268,11 +294,13 @@ def test_a_proof_or_the_users_timeout_fails_the_attempt(other, policy, seconds, 
 def test_an_exception_behind_a_blocked_clean_up_fails_the_attempt_as_soon_as_it_is_proved():
     job, exception = running(), replace(RAISED, rank=1)
     job.observe(
-        1, seen(1, group(5, size=2), activity=RankActivity.LEFT_GROUP, exception=exception), job.now
+        1,
+        rank_state(1, group(5, size=2), activity=RankActivity.LEFT_GROUP, exception=exception),
+        job.now,
     )
     job.passes(0.25)
     assert (job.order().is_urgent, job.order().triage) == (True, None)
-    job.observe(0, seen(0, group(5, "all_reduce", size=2)), job.now)
+    job.observe(0, rank_state(0, group(5, "all_reduce", size=2)), job.now)
     job.passes(0.25)
     job.says(0), job.says(1)
     assert str(job.history.last_failure) == "rank 1 at a.py:9: ValueError: bad batch"
@@ -298,17 +326,17 @@ def test_a_planned_stop_keeps_its_grace_while_the_leaving_node_has_ranks():
     assert job.order().kills_blocked
 
 
-def test_time_without_word_from_a_node_does_not_count_towards_a_hang():
-    job = stuck(seen(1), hang_timeout_seconds=7)
+def test_time_in_which_a_node_is_silent_does_not_count_towards_a_hang():
+    job = stuck(rank_state(1), hang_timeout_seconds=7)
     job.passes(14, beating=[0])
     job.arrives(1, attempt=0, busy=True)
     job.passes(1)
     assert (job.doing, job.order().triage) == ((Action.RUN, 0), None)
 
 
-def test_a_first_step_that_overtakes_the_states_of_a_long_start_is_progress():
+def test_a_first_step_counts_as_progress_even_before_the_rank_states_are_updated():
     job = running(hang_timeout_seconds=7)
-    job.observe(0, seen(0), job.now), job.observe(1, seen(1), job.now)
+    job.observe(0, rank_state(0), job.now), job.observe(1, rank_state(1), job.now)
     job.passes(STALL_SECONDS)
     job.observe(1, ProgressSample(step=1), job.now)
     job.passes(1)
@@ -334,6 +362,6 @@ def test_a_report_with_many_long_tracebacks_fits_in_a_message():
     for _ in range(20):
         job.says(1, failure=replace(CRASH, traceback="\n" * 8192)), job.says(0)
         job.passes(job.history.backoff)
-    assert [bool(it.traceback) for it in job.history.failures] == [False] * 9 + [True]
+    assert [bool(failure.traceback) for failure in job.history.failures] == [False] * 9 + [True]
     assert len(channel.encode(job.report())) < channel.MESSAGE_LIMIT / 2
     assert len(channel.encode(job.order())) < 1024

@@ -1,4 +1,4 @@
-"""Who owns which devices, and where a process finds its place."""
+"""Which devices a process owns, and how it reads its position from a launcher's variables."""
 
 import itertools
 
@@ -6,17 +6,17 @@ import pytest
 
 from rankwise.errors import SetupError
 from rankwise.library.ownership import Ownership
-from rankwise.library.topology import Topology, meeting_point, read_topology
+from rankwise.library.topology import Topology, read_topology, rendezvous_address
 from rankwise.library.xla import coordinator_address
 
 
 @pytest.mark.parametrize("gpus", [1, 2, 3, 4, 8, 16, 72])
-def test_the_ownership_rule(gpus):
+def test_a_process_owns_all_gpus_if_alone_on_its_node_and_else_one(gpus):
     for nodes, procs in itertools.product([1, 2, 5], range(1, gpus + 1)):
         node = [Ownership(local_rank, procs, nodes * procs) for local_rank in range(procs)]
         expected = [[*range(gpus)]] if procs == 1 else [[index] for index in range(procs)]
-        assert [list(it.devices(gpus)) for it in node] == expected
-        assert {it.has_coordinator for it in node} == {(nodes, procs) != (1, 1)}
+        assert [list(ownership.devices(gpus)) for ownership in node] == expected
+        assert {ownership.has_coordinator for ownership in node} == {(nodes, procs) != (1, 1)}
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ def test_the_ownership_rule(gpus):
         (Ownership(3, 4, 4), ["3", "4", "9"]),
     ],
 )
-def test_the_rule_drives_torch_xlas_variables(ownership, values):
+def test_torch_xlas_variables_follow_the_ownership(ownership, values):
     names = ("PJRT_LOCAL_PROCESS_RANK", "PJRT_LOCAL_PROCESS_COUNT", "XLA_COORDINATOR_PORT")
     assert [ownership.pjrt_variables(9).get(name) for name in names] == values
 
@@ -42,7 +42,7 @@ MPI = (
     "OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=8 "
     "OMPI_COMM_WORLD_LOCAL_RANK=1 OMPI_COMM_WORLD_LOCAL_SIZE=4 "
 )
-PLACES = {
+LAUNCHERS = {
     "nothing": ("", Topology()),
     "not distributed": ("LOCAL_RANK=-1 RANK=-1", Topology()),
     "srun": (TASK, Topology(9, 11, 1, 3)),
@@ -55,12 +55,12 @@ PLACES = {
 }
 
 
-@pytest.mark.parametrize(("env", "place"), PLACES.values(), ids=PLACES)
-def test_the_innermost_launcher_gives_the_place(env, place):
-    assert read_topology(variables(env)) == place
+@pytest.mark.parametrize(("env", "topology"), LAUNCHERS.values(), ids=LAUNCHERS)
+def test_the_innermost_launcher_gives_the_topology(env, topology):
+    assert read_topology(variables(env)) == topology
 
 
-def test_an_existing_group_is_the_truth_and_the_launcher_adds_the_local_rank():
+def test_an_existing_group_gives_the_rank_and_the_launcher_adds_the_local_rank():
     assert read_topology({"LOCAL_RANK": "1"}, group=Topology(5, 8)) == Topology(5, 8, 1)
 
 
@@ -76,5 +76,5 @@ def test_no_rank_is_ever_wrapped_around_onto_anothers_gpu(visible):
 
 def test_an_ipv6_address_has_brackets_only_beside_a_port():
     env = {"MASTER_ADDR": "[fd00::1]", "MASTER_PORT": "100"}
-    assert meeting_point(Topology(1, 2), env) == ("fd00::1", 100)
+    assert rendezvous_address(Topology(1, 2), env) == ("fd00::1", 100)
     assert coordinator_address(Topology(1, 2), env) == "[fd00::1]:101"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-# Two ends of one cable stand in for a pod's own interface and its RDMA interface.
+# The two ends of a veth pair stand in for a pod's own interface and its RDMA interface.
 NETWORK = """
 ip link set lo up
 ip link add ib0 type veth peer name eth1
@@ -21,6 +21,7 @@ SHOW = 'echo "$MASTER_ADDR $GLOO_SOCKET_IFNAME $NCCL_SOCKET_IFNAME ${NCCL_SOCKET
 
 @pytest.fixture
 def job_at(local, lacking):
+    """Runs a job of two nodes in a new network namespace, with node 0 at the given address."""
     unshare = ["unshare", "--net", "--map-root-user"]
     lacking([program for program in ("ip", "unshare") if not shutil.which(program)])
     lacking(["the right to make namespaces"] * subprocess.call([*unshare, "true"]))

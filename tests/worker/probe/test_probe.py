@@ -17,13 +17,13 @@ HEAD = "import os, signal, subprocess, sys, threading, time\nRANK = int(os.envir
 def start(local, tmp_path):
     def start(source, *command, ranks=1):
         (tmp_path / "train.py").write_text(HEAD + source.replace("\n        ", "\n").strip())
-        words = [sys.executable if it == "python" else it for it in command or ["train.py"]]
+        words = [sys.executable if word == "python" else word for word in command or ["train.py"]]
         return local.spawn(sys.executable, "-m", "rankwise", f"--nproc-per-node={ranks}", *words)
 
     return start
 
 
-def test_the_script_meets_no_thread_no_framework_and_no_stolen_signal(start):
+def test_the_probe_lists_no_thread_imports_no_framework_and_takes_no_signal(start):
     source = """
         import pickle
         assert threading.active_count() == 1 and "torch" not in sys.modules
@@ -74,7 +74,7 @@ def test_an_exit_that_was_caught_is_not_blamed_for_a_peers_failure(start):
     assert "rank 1 on node 0 at train.py:11: exited with code 7" in output
 
 
-def test_no_collection_starts_while_the_stacks_are_read(monkeypatch):
+def test_no_garbage_collection_starts_while_the_stacks_are_read(monkeypatch):
     states, read = [], sys._current_frames
     monkeypatch.setattr(sys, "_current_frames", lambda: states.append(gc.isenabled()) or read())
     assert "main_stack" in [frame.function for frame in main_stack()]
@@ -162,7 +162,7 @@ def test_stacks_are_dumped_on_demand_with_the_gil_held(start):
     assert run.process.poll() is None
 
 
-def test_a_replaced_pythonpath_is_named(start):
+def test_a_replaced_pythonpath_gets_a_warning(start):
     run = start("time.sleep(600)", "env", "PYTHONPATH=.", "python", "train.py")
     until(lambda: "rank 0 runs Python with PYTHONPATH replaced" in run.output)
 

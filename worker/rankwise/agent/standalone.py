@@ -107,7 +107,7 @@ def _procs(wish: str | None, env: Mapping[str, str]) -> int:
         inventory = take_inventory(env)
         if gpus := len(visible(inventory.gpus or (), env)):
             return gpus
-        may_have_gpus = inventory.gpus is None and (inventory.complaint or Path(_AMD).exists())
+        may_have_gpus = inventory.gpus is None and (inventory.error_text or Path(_AMD).exists())
         if wish == "gpu" or may_have_gpus:
             raise SetupError(
                 f"--nproc-per-node is {wish}, but nvidia-smi shows none; give a number"

@@ -1,4 +1,4 @@
-"""Which of an attempt's failures came first. What they say decides, and no clock."""
+"""Picks the root cause among an attempt's failures, by what they say and never by their times."""
 
 import re
 from collections.abc import Iterable
@@ -10,20 +10,29 @@ from rankwise.text import enumerate_as, one_line
 
 
 def blame(evidence: Iterable[Verdict]) -> Verdict | None:
-    """The verdict that best explains the others. Among equals, the first that was heard wins."""
+    """The verdict that best explains the others. Among equals, the first in `evidence` wins.
+
+    Its `alike` lists all the ranks that failed in the same way.
+    """
     evidence = list(evidence)
     first = min(evidence, key=distance_from_cause, default=None)
     if first is None or first.rank is None:
         return first
-    alike = [it for it in evidence if it.rank is not None and _likeness(it) == _likeness(first)]
-    ranks = {rank for it in alike for rank in it.alike or [it.rank] if rank is not None}
-    if any(it.node_index != first.node_index for it in alike):
+    alike = [
+        verdict
+        for verdict in evidence
+        if verdict.rank is not None and _signature(verdict) == _signature(first)
+    ]
+    ranks = {
+        rank for verdict in alike for rank in verdict.alike or [verdict.rank] if rank is not None
+    }
+    if any(verdict.node_index != first.node_index for verdict in alike):
         first = replace(first, node_index=None, node_name=None)
     return replace(first, alike=tuple(sorted(ranks)))
 
 
 def finalize(verdict: Verdict, world_size: int) -> Verdict:
-    """The final form, which names a rank only if the evidence singles one out."""
+    """The verdict as users see it, which names a rank only if the evidence singles one out."""
     ranks, message = verdict.alike or (), verdict.message
     if len(ranks) > 1:
         who = f"all {world_size} ranks" if len(ranks) == world_size else enumerate_as("rank", ranks)
@@ -34,16 +43,20 @@ def finalize(verdict: Verdict, world_size: int) -> Verdict:
 
 
 def distance_from_cause(verdict: Verdict) -> tuple[bool, ...]:
+    """A sort key that puts likely root causes before the failures that follow from them."""
     return (
         verdict.cause != Cause.SETUP,
-        not verdict.took_the_node,  # which makes healthy ranks fail, never the other way round
+        not verdict.took_the_node,  # losing a node fails healthy ranks, never the reverse
         verdict.secondary == SecondaryFailure.LOST_PEER,  # perhaps a peer that had timed out
         verdict.secondary == SecondaryFailure.TIMED_OUT,
         verdict.is_standstill,
     )
 
 
-def _likeness(verdict: Verdict) -> tuple[object, ...]:
-    """Numbers are left out, since they tend to be ranks, sizes and addresses."""
+def _signature(verdict: Verdict) -> tuple[object, ...]:
+    """A key that is equal for failures of the same kind.
+
+    Numbers are left out of the message, since they tend to be ranks, sizes and addresses.
+    """
     words = re.sub(r"0x\w+|[\d.]+", "", verdict.message.partition(LAST_OUTPUT)[0])
     return verdict.cause, verdict.exit_code, verdict.location, words[: MESSAGE_BYTES // 2]

@@ -27,5 +27,5 @@ _STOCK_PHRASES = re.compile(
 
 
 def condense(error: str) -> str:
-    """So that the reason is still there once the error has been cut to a verdict's length."""
+    """Drops the stock phrases, so that the reason survives being cut to a verdict's length."""
     return _STOCK_PHRASES.sub("", error)

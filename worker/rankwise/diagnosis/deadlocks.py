@@ -1,4 +1,8 @@
-"""The two proofs that ranks will wait for ever. Anything less is at most a stall."""
+"""Proves deadlocks from the ranks' latest collectives.
+
+There are two proofs: ranks have made calls that cannot match, or a rank has left a group without
+entering a collective in which others wait. Anything less is at most a stall.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,28 +16,29 @@ from rankwise.text import enumerate_as
 
 _Members = dict[int, Group]
 _Calls = dict[int, Collective]  # what each rank called as the same collective of a group
-_Still = Mapping[int, RankState]
+_States = Mapping[int, RankState]
 _GONE = (RankActivity.EXITED, RankActivity.LEFT_GROUP)
 # These only move bytes, so NCCL does not mind which dtype each rank gives them.
 _COPYING = ("broadcast", "all_gather")
 
 
-def prove_deadlock(still: _Still) -> Verdict | None:
-    """`still` has the ranks that make no progress; any other is moving.
+def prove_deadlock(stalled: _States) -> Verdict | None:
+    """A verdict if some ranks are certain to wait forever, or else None.
 
-    Where a rank's clean-up after an exception caused the deadlock, the verdict is that exception.
+    `stalled` has the state of each rank that makes no progress; any other rank is moving. If a
+    rank's clean-up after an exception caused the deadlock, the verdict is that exception.
     """
-    for members in _stuck_groups(still):
-        if verdict := _mismatch(members, still) or _desertion(members, still):
+    for members in _stuck_groups(stalled):
+        if verdict := _mismatch(members, stalled) or _departed_member(members, stalled):
             return verdict
     return None
 
 
-def _stuck_groups(still: _Still) -> Iterator[_Members]:
-    """Those in which every member stands still, and some member waits."""
+def _stuck_groups(stalled: _States) -> Iterator[_Members]:
+    """The process groups in which no member makes progress, and some member waits."""
     sizes: dict[str, int] = defaultdict(int)
     groups: dict[tuple[str, str], _Members] = defaultdict(dict)
-    for rank, state in sorted(still.items()):
+    for rank, state in sorted(stalled.items()):
         for key in state.memberships:
             sizes[key] += 1
         for group in state.groups:
@@ -44,38 +49,39 @@ def _stuck_groups(still: _Still) -> Iterator[_Members]:
             yield members
 
 
-def _mismatch(members: _Members, still: _Still) -> Verdict | None:
+def _mismatch(members: _Members, stalled: _States) -> Verdict | None:
+    """The first proof: members have made different calls as the same collective."""
     if not all(group.is_comparable for group in members.values()):
         return None
     calls: dict[int, _Calls] = defaultdict(dict)
     for rank, group in members.items():
         for collective in group.collectives:
             if collective.kind:
-                calls[collective.sequence][rank] = _located(collective, group, still[rank])
+                calls[collective.sequence][rank] = _with_location(collective, group, stalled[rank])
     for _, made in sorted(calls.items()):
-        sides = _sides(made, next(iter(members.values())))
-        if len(sides) > 1 and any(call.is_pending for call in made.values()):
-            return _exception_among(made, still) or _describe_mismatch(made, sides, still)
+        sets = _matching_sets(made, next(iter(members.values())))
+        if len(sets) > 1 and any(call.is_pending for call in made.values()):
+            return _exception_among(made, stalled) or _describe_mismatch(made, sets, stalled)
     return None
 
 
-def _sides(made: _Calls, group: Group) -> list[list[int]]:
-    """The ranks, split by calls that cannot meet each other. The smallest side comes first."""
-    # Until the last member has come, there is no telling whether NCCL lets unlike sizes finish.
+def _matching_sets(made: _Calls, group: Group) -> list[list[int]]:
+    """Splits the ranks into sets whose calls match each other. The smallest set comes first."""
+    # NCCL may let calls of different sizes finish, which shows only once every member has called.
     compares_sizes = len(made) == group.size and all(call.payload for call in made.values())
-    sides: dict[object, list[int]] = defaultdict(list)
+    sets: dict[object, list[int]] = defaultdict(list)
     for rank, call in made.items():
         kind = call.kind
         # NCCL's barrier is an all-reduce of one number.
         if group.backend == "nccl" and kind == "barrier":
             kind = "all_reduce" if compares_sizes or len(made) < group.size else kind
         size = call.payload_bytes if kind in _COPYING else call.payload
-        sides[kind, size if compares_sizes else None].append(rank)
-    return sorted(sides.values(), key=len)
+        sets[kind, size if compares_sizes else None].append(rank)
+    return sorted(sets.values(), key=len)
 
 
-def _describe_mismatch(made: _Calls, sides: list[list[int]], still: _Still) -> Verdict:
-    few, *others = sides
+def _describe_mismatch(made: _Calls, sets: list[list[int]], stalled: _States) -> Verdict:
+    few, *others = sets
     odd, usual = made[few[0]], made[others[-1][0]]
     odd_call, usual_call = (
         f"{call.kind} on {call.payload}" if odd.kind == usual.kind else call.kind
@@ -89,16 +95,17 @@ def _describe_mismatch(made: _Calls, sides: list[list[int]], still: _Still) -> V
             f"{ours}{'' if odd.location else _at(odd)}, where {theirs}",
             rank=few[0],
             location=odd.location,
-            traceback=still[few[0]].stack,
+            traceback=stalled[few[0]].stack,
         )
     return Verdict(Cause.DEADLOCK, f"{enumerate_as('rank', few)} {ours}{_at(odd)}, where {theirs}")
 
 
-def _desertion(members: _Members, still: _Still) -> Verdict | None:
+def _departed_member(members: _Members, stalled: _States) -> Verdict | None:
+    """The second proof: a member has left without entering a collective that others wait in."""
     waiting = {
-        rank: _located(group.pending, group, still[rank])
+        rank: _with_location(group.pending, group, stalled[rank])
         for rank, group in members.items()
-        if group.pending and still[rank].activity not in _GONE
+        if group.pending and stalled[rank].activity not in _GONE
     }
     if not waiting:
         return None
@@ -107,17 +114,18 @@ def _desertion(members: _Members, still: _Still) -> Verdict | None:
     gone = [
         rank
         for rank, group in members.items()
-        if still[rank].activity in _GONE and group.last < awaited.sequence
+        if stalled[rank].activity in _GONE and group.last < awaited.sequence
     ]
-    # With an exception as well, the numbers may be those of coalesced calls, as DTensor makes.
+    # An exception is proof enough even if the sequence numbers are not comparable because of
+    # coalesced calls, as DTensor makes. Only sends rule that out.
     has_sends = any(group.has_sends for group in members.values())
-    if not has_sends and (exception := _exception_among(gone, still)):
+    if not has_sends and (exception := _exception_among(gone, stalled)):
         return exception
     is_comparable = all(group.is_comparable for group in members.values())
     if not (gone and is_comparable and (awaited.kind or members[first].is_connecting)):
         return None
-    deserter = still[gone[0]]
-    verb = "exited" if deserter.activity == RankActivity.EXITED else "destroyed its process group"
+    departed = stalled[gone[0]]
+    verb = "exited" if departed.activity == RankActivity.EXITED else "destroyed its process group"
     message = (
         f"{verb} without entering collective {awaited.sequence} of its group, the "
         f"{awaited.kind or 'call'}{_at(awaited)} that {enumerate_as('rank', waiting)} had entered"
@@ -125,17 +133,18 @@ def _desertion(members: _Members, still: _Still) -> Verdict | None:
     hint = hints.SAME_CALLS
     if len(gone) > 1:
         return Verdict(Cause.DEADLOCK, f"{enumerate_as('rank', gone)} {message}", hint=hint)
-    return Verdict(Cause.DEADLOCK, message, rank=gone[0], location=deserter.location, hint=hint)
+    return Verdict(Cause.DEADLOCK, message, rank=gone[0], location=departed.location, hint=hint)
 
 
-def _exception_among(ranks: Iterable[int], still: _Still) -> Verdict | None:
-    return blame(filter(None, (still[rank].exception for rank in ranks)))
+def _exception_among(ranks: Iterable[int], stalled: _States) -> Verdict | None:
+    return blame(filter(None, (stalled[rank].exception for rank in ranks)))
 
 
-def _located(collective: Collective, group: Group, state: RankState) -> Collective:
-    """Where the recorder gave no line, the one at which a Gloo rank waits has to do.
+def _with_location(collective: Collective, group: Group, state: RankState) -> Collective:
+    """Gives a Gloo collective without a recorded line the line at which its rank waits.
 
-    An NCCL call returns at once, so such a rank waits at some later line.
+    That would be wrong for NCCL, whose calls return at once, so that the rank waits at a later
+    line.
     """
     if collective.location or group.backend == "nccl":
         return collective

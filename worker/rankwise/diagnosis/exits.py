@@ -1,4 +1,4 @@
-"""Puts the end of one process into words."""
+"""Turns what is known about a failed process into a verdict."""
 
 import signal
 from collections.abc import Sequence
@@ -30,31 +30,32 @@ _FATAL_SIGNALS = {
 
 @dataclass(frozen=True)
 class ProcessExit:
-    """All that is known of it. Behind a launcher, that leaves out the code."""
+    """All that is known about one failed process. Behind a launcher, its exit code is not known."""
 
     rank: int | None
     code: int | None  # negative for a signal
     tail: Sequence[str] = ()  # the last lines of output
-    ending: ScriptExit | None = None
-    dump: str = ""  # faulthandler's
-    folder: str = ""
+    script_exit: ScriptExit | None = None
+    dump: str = ""  # what faulthandler wrote
+    folder: str = ""  # where the script started; locations are relative to it
     ran_out_of_memory: bool = False  # the kernel has killed something in this container
 
 
-def explain(death: ProcessExit) -> Verdict:
-    verdict, clues = _from_script(death) or _from_outside(death)
-    # A script's own error is most often only what it made of a peer's going away.
-    hint = hints.secondary_failure_in(clues) or hints.look_up(clues)
+def explain(process: ProcessExit) -> Verdict:
+    """The verdict on one process, with a hint if its error is a known one."""
+    verdict, error_text = _from_script(process) or _from_outside(process)
+    # A lost peer anywhere in the chain wins: the script's own error most often only wraps it.
+    hint = hints.secondary_failure_in(error_text) or hints.look_up(error_text)
     verdict = replace(
         verdict,
         cause=hint.cause or verdict.cause,
         message=one_line(verdict.message, MESSAGE_BYTES),
-        rank=death.rank,
+        rank=process.rank,
         hint=hint.text,
         secondary=hint.secondary,
     )
-    was_killed = verdict.exit_code in (None, 128 + signal.SIGKILL) or "signal: Killed" in clues
-    if was_killed and death.ran_out_of_memory:
+    was_killed = verdict.exit_code in (None, 128 + signal.SIGKILL) or "signal: Killed" in error_text
+    if was_killed and process.ran_out_of_memory:
         message = "was killed for memory" if verdict.cause != Cause.EXCEPTION else verdict.message
         return replace(
             verdict, cause=Cause.HOST_OUT_OF_MEMORY, message=message, hint=HOST_MEMORY_HINT
@@ -62,59 +63,66 @@ def explain(death: ProcessExit) -> Verdict:
     return verdict
 
 
-def _from_script(death: ProcessExit) -> tuple[Verdict, str] | None:
-    """It outranks a signal, since a process that has failed may well crash on its way out."""
-    ending = death.ending
-    if not ending or not ending.code:
+def _from_script(process: ProcessExit) -> tuple[Verdict, str] | None:
+    """The verdict from the probe's report, and the text in which to look for known errors.
+
+    It outranks a signal, since a process that has failed may well crash on its way out.
+    """
+    script_exit = process.script_exit
+    if not script_exit or not script_exit.code:
         return None
-    cause, message = Cause.EXIT_CODE, f"exited with code {ending.code}"
-    says_little = not ending.error or "CalledProcessError" in ending.error
-    if ending.is_uncaught:
-        cause, message = Cause.EXCEPTION, ending.error or ""
-    elif ending.error:
-        message += f" after {ending.error}"
-    elif words := _last_words(death.tail):
-        message += LAST_OUTPUT + words
+    cause, message = Cause.EXIT_CODE, f"exited with code {script_exit.code}"
+    says_little = not script_exit.error or "CalledProcessError" in script_exit.error
+    if script_exit.is_uncaught:
+        cause, message = Cause.EXCEPTION, script_exit.error or ""
+    elif script_exit.error:
+        message += f" after {script_exit.error}"
+    elif last := _last_message(process.tail):
+        message += LAST_OUTPUT + last
     verdict = Verdict(
         cause,
         message,
-        exit_code=ending.code,
-        location=ending.location,
-        last_output=_last_lines(death.tail) if says_little else None,
-        traceback=ending.traceback,
+        exit_code=script_exit.code,
+        location=script_exit.location,
+        last_output=_last_lines(process.tail) if says_little else None,
+        traceback=script_exit.traceback,
     )
-    return verdict, ending.chain or "\n".join(death.tail[-3:])
+    return verdict, script_exit.chain or "\n".join(process.tail[-3:])
 
 
-def _from_outside(death: ProcessExit) -> tuple[Verdict, str]:
-    code, tail, dump = death.code, death.tail, death.dump
+def _from_outside(process: ProcessExit) -> tuple[Verdict, str]:
+    """Like `_from_script`, but from the exit code, faulthandler's dump and the last output."""
+    code, tail, dump = process.code, process.tail, process.dump
     if FATAL not in dump:  # a script that turns faulthandler on itself sends the dump to stderr
         dump = "\n".join(tail) if code and code < 0 else ""
     dump = FATAL + dump.rpartition(FATAL)[2] if FATAL in dump else ""
-    code = next((-it for name, it in _FATAL_SIGNALS.items() if FATAL + name in dump), code)
+    code = next((-number for name, number in _FATAL_SIGNALS.items() if FATAL + name in dump), code)
     if code is None:
         cause, message = Cause.SIGNAL, "ended without a word, as when killed"
     elif code < 0:
         cause, message = Cause.SIGNAL, f"killed by {_signal_name(-code)}"
     else:
         cause, message = Cause.EXIT_CODE, f"exited with code {code}"
-    clues = (_reasons_for_abort(tail) if code == -signal.SIGABRT else []) or list(tail[-3:])
-    if words := _last_words(clues):
-        message += LAST_OUTPUT + words
+    error_lines = (_reasons_for_abort(tail) if code == -signal.SIGABRT else []) or list(tail[-3:])
+    if last := _last_message(error_lines):
+        message += LAST_OUTPUT + last
     verdict = Verdict(
         cause,
         message,
         exit_code=code and (code if code > 0 else 128 - code),
-        location=frames.own_line(frames.from_dump(dump), death.folder)
-        or (death.ending.location if death.ending else None),
+        location=frames.user_location(frames.from_dump(dump), process.folder)
+        or (process.script_exit.location if process.script_exit else None),
         last_output=_last_lines(tail),
         traceback=abridge(dump, TRACEBACK_BYTES) or None,
     )
-    return verdict, "\n".join(clues)
+    return verdict, "\n".join(error_lines)
 
 
 def _reasons_for_abort(tail: Sequence[str]) -> list[str]:
-    """C++ says why, in the case of NCCL over several lines, and then prints a long stack."""
+    """Finds the message of an uncaught C++ exception, which a long stack follows.
+
+    NCCL's message spans several lines.
+    """
     reasons = []
     for index, line in enumerate(tail):
         if "what():" in line or "Watchdog caught" in line:
@@ -131,7 +139,8 @@ def _signal_name(number: int) -> str:
         return f"signal {number}"
 
 
-def _last_words(tail: Sequence[str]) -> str | None:
+def _last_message(tail: Sequence[str]) -> str | None:
+    """The last line of output that has a letter or a digit."""
     return next((line for line in reversed(tail) if any(map(str.isalnum, line))), None)
 
 

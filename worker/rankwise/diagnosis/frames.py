@@ -1,4 +1,4 @@
-"""Finds the user's own line in a stack."""
+"""Parses and formats stacks, and finds the user's own line in one. Outer frames come first."""
 
 import os
 import re
@@ -6,15 +6,14 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import NamedTuple
 
-import rankwise
 from rankwise.protocol.verdict import LOCATION_BYTES
 from rankwise.text import abridge
 
-_WRITTEN = re.compile(r'^[ |]*File "([^"\n]+)", line (\d+)(?:,? in (.*))?', re.MULTILINE)
+_FRAME_LINE = re.compile(r'^[ |]*File "([^"\n]+)", line (\d+)(?:,? in (.*))?', re.MULTILINE)
 _PACKAGE = re.compile(r".*/(?:site|dist)-packages/([^/]+)")
 # The standard library, generated code, and the stub that starts a console script.
-_PLUMBING = re.compile(r"/lib(64)?/python3[^/]*/|^<|/torchinductor_|/bin/[^/.]+$")
-_OURS = os.path.dirname(rankwise.__file__) + os.sep
+_NOT_USER_CODE = re.compile(r"/lib(64)?/python3[^/]*/|^<|/torchinductor_|/bin/[^/.]+$")
+_RANKWISE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Frame(NamedTuple):
@@ -24,7 +23,7 @@ class Frame(NamedTuple):
 
 
 def walk(frame: FrameType | None) -> list[Frame]:
-    """Outermost first, as in every list here."""
+    """The stack that ends in `frame`."""
     frames = []
     while frame:
         frames.append(Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
@@ -33,38 +32,42 @@ def walk(frame: FrameType | None) -> list[Frame]:
 
 
 def from_traceback(text: str) -> list[Frame]:
-    """Also those that a message quotes, as a DataLoader's does for its worker's."""
-    return [Frame(file, int(line), function) for file, line, function in _WRITTEN.findall(text)]
+    """The frames in a traceback, including any that its message quotes, as a DataLoader's does."""
+    return [Frame(file, int(line), function) for file, line, function in _FRAME_LINE.findall(text)]
 
 
 def from_dump(text: str) -> list[Frame]:
-    """Of the thread that got the signal in faulthandler's dump, or else of the main thread."""
+    """The stack in faulthandler's dump of the thread that got the signal, or of the main thread."""
     threads = [part for part in re.split(r"(?m)^(?=Thread|Current thread)", text) if "File" in part]
     current = [part for part in threads if part.startswith("Current")]
     return from_traceback("".join((current or threads)[-1:]))[::-1]
 
 
-def show(frames: Sequence[Frame]) -> str:
-    lines = (f'  File "{it.file}", line {it.line}, in {it.function}' for it in frames)
+def format_stack(frames: Sequence[Frame]) -> str:
+    lines = (f'  File "{frame.file}", line {frame.line}, in {frame.function}' for frame in frames)
     return "\n".join(["Stack (most recent call last):", *lines])
 
 
-def own_line(frames: Sequence[Frame], folder: str) -> str | None:
-    """Such as train.py:41. Where the program itself is installed, its package is the user's."""
-    frames = [it for it in frames if not it.file.startswith(_OURS)]
-    packages = [match and match[1] for match in (_PACKAGE.match(it.file) for it in frames)]
+def user_location(frames: Sequence[Frame], folder: str) -> str | None:
+    """The innermost line of the user's own code, such as train.py:41, relative to `folder`.
+
+    If the program is itself an installed package, that package counts as the user's code.
+    """
+    frames = [frame for frame in frames if not frame.file.startswith(_RANKWISE_FOLDER)]
+    packages = [match and match[1] for match in (_PACKAGE.match(frame.file) for frame in frames)]
     own = [
         frame
         for frame, package in zip(frames, packages, strict=True)
-        if not package and (frame.file == frames[0].file == "<string>" or not _is_plumbing(frame))
+        if not package
+        and (frame.file == frames[0].file == "<string>" or not _is_system_code(frame))
     ]
     if not own and (program := next(filter(None, packages), None)):
-        own = [frame for frame, it in zip(frames, packages, strict=True) if it == program]
+        own = [frame for frame, package in zip(frames, packages, strict=True) if package == program]
     if not own:
         return None
     file = os.path.normpath(own[-1].file).removeprefix(folder.rstrip(os.sep) + os.sep)
     return abridge(f"{file.rpartition('-packages/')[2]}:{own[-1].line}", LOCATION_BYTES)
 
 
-def _is_plumbing(frame: Frame) -> bool:
-    return bool(_PLUMBING.search(frame.file))
+def _is_system_code(frame: Frame) -> bool:
+    return bool(_NOT_USER_CODE.search(frame.file))

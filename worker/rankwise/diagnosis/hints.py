@@ -8,9 +8,11 @@ from rankwise.protocol.verdict import HOST_MEMORY_HINT, Cause, SecondaryFailure
 
 @dataclass(frozen=True)
 class Hint:
+    """One known error: a pattern to search for, and what follows from a match."""
+
     pattern: str
     text: str | None = None
-    cause: Cause | None = None  # where the error settles it
+    cause: Cause | None = None  # replaces the verdict's cause
     secondary: SecondaryFailure | None = None  # for an error that only follows from another rank's
 
 
@@ -116,8 +118,10 @@ _UNKNOWN = Hint("")
 
 
 def look_up(text: str) -> Hint:
+    """The first hint that matches the text, or an empty one."""
     return next((hint for hint in HINTS if re.search(hint.pattern, text)), _UNKNOWN)
 
 
 def secondary_failure_in(text: str) -> Hint | None:
+    """The first hint that shows the error to follow from another rank's failure, if any."""
     return next((hint for hint in HINTS if hint.secondary and re.search(hint.pattern, text)), None)

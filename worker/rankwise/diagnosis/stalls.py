@@ -1,4 +1,4 @@
-"""Follows who waits for whom, to the ranks that wait for nobody."""
+"""Finds the ranks that hold a job up, by following who waits for whom."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
@@ -9,7 +9,7 @@ from rankwise.protocol.rank_state import RankActivity, RankState
 from rankwise.protocol.verdict import MESSAGE_BYTES, Cause, Verdict
 from rankwise.text import clip, enumerate_as
 
-_Still = Mapping[int, RankState]
+_States = Mapping[int, RankState]
 _IN_A_CALL = (RankActivity.IN_RENDEZVOUS, RankActivity.IN_COLLECTIVE, RankActivity.LOST_PEER)
 _GONE = (RankActivity.EXITED, RankActivity.LEFT_GROUP)
 _DOING = {
@@ -23,74 +23,92 @@ _DOING = {
 
 @dataclass(frozen=True)
 class _Wait:
+    """One collective that ranks are waiting in."""
+
     group: str
     backend: str
     size: int
     sequence: int | None  # None if it cannot be compared
 
 
-def find_stall(still: _Still, world_size: int, is_idle: bool) -> Verdict | None:
-    """`still` has the ranks that make no progress; any other is moving.
+def find_stall(stalled: _States, world_size: int, is_idle: bool) -> Verdict | None:
+    """A `Hang` verdict that names the ranks which the others wait for, if there is a stall.
 
-    `is_idle` says that the job used to take steps and now writes nothing either. Without that, a
-    job that merely shows no signs is not stalled: somebody has to be held up.
+    `stalled` has the state of each rank that makes no progress; any other rank is moving.
+
+    `is_idle` says that the job used to take steps, and has stopped writing output too. Without
+    that, a job that merely shows no progress is not stalled: some rank has to be waiting.
     """
-    if not _with(still, RankActivity.IN_RENDEZVOUS):  # only that shows that such a rank is behind
-        still = {rank: it for rank, it in still.items() if it.activity != RankActivity.UNPROBED}
-    waiters = {rank for rank, state in still.items() if _is_waiting(state)}
-    free = still.keys() - waiters
-    running = {rank for rank in free if still[rank].activity not in _GONE}
-    held_up, awaited = _in_collectives(still)
-    if stopped := _with(still, RankActivity.STOPPED):
-        return _verdict(still, stopped, waiters)
-    if held_up:
-        roots = awaited & free
+    # A rank without a probe is known to be behind only if others wait for it in the rendezvous.
+    if not _ranks_with(stalled, RankActivity.IN_RENDEZVOUS):
+        stalled = {
+            rank: state
+            for rank, state in stalled.items()
+            if state.activity != RankActivity.UNPROBED
+        }
+    waiters = {rank for rank, state in stalled.items() if _is_waiting(state)}
+    not_waiting = stalled.keys() - waiters
+    running = {rank for rank in not_waiting if stalled[rank].activity not in _GONE}
+    blocked, awaited = _in_collectives(stalled)
+    if stopped := _ranks_with(stalled, RankActivity.STOPPED):
+        return _verdict(stalled, stopped, waiters)
+    if blocked:
+        roots = awaited & not_waiting
         # A rank in a send, or in a call that is not recorded, may be waiting for anybody.
-        if not roots and any(_pending(still[rank]) == [] for rank in awaited):
-            if len(still) < world_size:
+        if not roots and any(_pending(stalled[rank]) == [] for rank in awaited):
+            if len(stalled) < world_size:
                 return None
-            roots = running or free
-        return _verdict(still, roots, held_up)
-    if (meeting := _with(still, RankActivity.IN_RENDEZVOUS)) and (free or len(still) == world_size):
-        return _verdict(still, free, meeting)
-    if len(still) < world_size or not (waiters or running):
+            roots = running or not_waiting
+        return _verdict(stalled, roots, blocked)
+    if (in_rendezvous := _ranks_with(stalled, RankActivity.IN_RENDEZVOUS)) and (
+        not_waiting or len(stalled) == world_size
+    ):
+        return _verdict(stalled, not_waiting, in_rendezvous)
+    if len(stalled) < world_size or not (waiters or running):
         return None
-    if (calling := _with(still, *_IN_A_CALL)) and (free or calling == waiters):
-        return _verdict(still, running or free, calling)
-    if locked := _with(still, RankActivity.IN_BUILD_LOCK):
-        return _verdict(still, locked, waiters)
-    return _verdict(still, _odd_ones(still, running), waiters) if is_idle else None
+    if (calling := _ranks_with(stalled, *_IN_A_CALL)) and (not_waiting or calling == waiters):
+        return _verdict(stalled, running or not_waiting, calling)
+    if locked := _ranks_with(stalled, RankActivity.IN_BUILD_LOCK):
+        return _verdict(stalled, locked, waiters)
+    return _verdict(stalled, _outliers(stalled, running), waiters) if is_idle else None
 
 
-def _in_collectives(still: _Still) -> tuple[set[int], set[int]]:
-    """The ranks that wait in a collective with no moving rank to wait for, and whom they await."""
+def _in_collectives(stalled: _States) -> tuple[set[int], set[int]]:
+    """The ranks that wait in a collective for no moving rank, and the ranks that they wait for."""
     members: dict[str, set[int]] = defaultdict(set)
     waiters: dict[_Wait, set[int]] = defaultdict(set)
-    for rank, state in still.items():
+    for rank, state in stalled.items():
         for key in state.memberships:
             members[key].add(rank)
         for wait in _pending(state):
             waiters[wait].add(rank)
     missing: dict[_Wait, set[int]] = {}
-    mute = _with(still, RankActivity.HOLDS_GIL)  # which may not have said that they joined a group
+    # These may have joined a group without being able to report it.
+    holding_gil = _ranks_with(stalled, RankActivity.HOLDS_GIL)
     for wait in waiters:
         known = members[wait.group]
-        if len(ranks := known if len(known) >= wait.size else known | mute) >= wait.size:
-            missing[wait] = {rank for rank in ranks if not _has_entered(still[rank], wait)}
-    # To wait for a moving rank is no stall, and neither is to wait for one that does.
+        if len(ranks := known if len(known) >= wait.size else known | holding_gil) >= wait.size:
+            missing[wait] = {rank for rank in ranks if not _has_entered(stalled[rank], wait)}
+    # Waiting for a moving rank is no stall, and neither is waiting for a rank that waits for one.
     excused: set[int] = set()
-    while hopeful := [it for it in waiters if it not in missing or missing[it] & excused]:
-        excused.update(*map(waiters.pop, hopeful))
-    return set().union(*waiters.values()), set().union(*(missing[it] for it in waiters))
+    while excusable := [wait for wait in waiters if wait not in missing or missing[wait] & excused]:
+        excused.update(*map(waiters.pop, excusable))
+    return set().union(*waiters.values()), set().union(*(missing[wait] for wait in waiters))
 
 
 def _pending(state: RankState) -> list[_Wait]:
+    """The collectives that a rank is waiting in."""
     if state.activity in (*_GONE, RankActivity.STOPPED):
         return []
     return [
-        _Wait(it.key, it.backend, it.size, it.pending.sequence if it.is_comparable else None)
-        for it in state.groups
-        if it.pending
+        _Wait(
+            group.key,
+            group.backend,
+            group.size,
+            group.pending.sequence if group.is_comparable else None,
+        )
+        for group in state.groups
+        if group.pending
     ]
 
 
@@ -107,27 +125,28 @@ def _is_waiting(state: RankState) -> bool:
     return state.activity in (*_IN_A_CALL, RankActivity.IN_UNRECORDED_CALL) or bool(_pending(state))
 
 
-def _with(still: _Still, *activities: RankActivity) -> set[int]:
-    return {rank for rank, state in still.items() if state.activity in activities}
+def _ranks_with(stalled: _States, *activities: RankActivity) -> set[int]:
+    return {rank for rank, state in stalled.items() if state.activity in activities}
 
 
-def _odd_ones(still: _Still, ranks: set[int]) -> set[int]:
-    """The one rank that is somewhere else than all the others, or else all."""
-    places = Counter(still[rank].location for rank in ranks)
-    if len(ranks) > 2 and sorted(places.values()) == [1, len(ranks) - 1]:
-        return {rank for rank in ranks if places[still[rank].location] == 1}
+def _outliers(stalled: _States, ranks: set[int]) -> set[int]:
+    """The only rank that is at another line than all the others, or else all the ranks."""
+    locations = Counter(stalled[rank].location for rank in ranks)
+    if len(ranks) > 2 and sorted(locations.values()) == [1, len(ranks) - 1]:
+        return {rank for rank in ranks if locations[stalled[rank].location] == 1}
     return ranks
 
 
-def _verdict(still: _Still, roots: Collection[int], waiters: Collection[int]) -> Verdict:
-    roots = roots or _odd_waiter(still, waiters)
+def _verdict(stalled: _States, roots: Collection[int], waiters: Collection[int]) -> Verdict:
+    """Words the stall. `roots` are the ranks that wait for nobody, and may be empty."""
+    roots = roots or _suspect_among(stalled, waiters)
     waiters = set(waiters) - set(roots)
-    waiting = f"{enumerate_as('rank', waiters)} waited{_place(still, waiters)}"
+    waiting = f"{enumerate_as('rank', waiters)} waited{_shared_location(stalled, waiters)}"
     if not roots:
         return Verdict(Cause.HANG, f"{waiting}, with no other rank to wait for")
-    first = still[min(roots)]
+    first = stalled[min(roots)]
     doing = _DOING.get(first.activity, "made no progress")
-    if waiters and len(_with(still, RankActivity.IN_RENDEZVOUS)) == len(waiters):
+    if waiters and len(_ranks_with(stalled, RankActivity.IN_RENDEZVOUS)) == len(waiters):
         doing = "did not reach init_process_group" if first.activity not in _DOING else doing
     suffix = f", while {waiting}" if waiters else ""
     hint = (
@@ -135,7 +154,7 @@ def _verdict(still: _Still, roots: Collection[int], waiters: Collection[int]) ->
         if first.activity == RankActivity.IN_BUILD_LOCK
         else None
     )
-    if first.activity in _GONE and not _with(still, RankActivity.IN_RENDEZVOUS):
+    if first.activity in _GONE and not _ranks_with(stalled, RankActivity.IN_RENDEZVOUS):
         hint = hints.SAME_CALLS
     if len(roots) == 1 and first.is_gpu_stuck:
         doing, hint = "got no answer from its GPU", hints.STUCK_GPU
@@ -143,7 +162,7 @@ def _verdict(still: _Still, roots: Collection[int], waiters: Collection[int]) ->
         doing = f"blocked in its clean-up after {clip(error.message, MESSAGE_BYTES // 2)}"
         first, hint = replace(first, location=error.location, stack=error.traceback), error.hint
     if len(roots) > 1:
-        message = f"{enumerate_as('rank', roots)} {doing}{_place(still, roots)}{suffix}"
+        message = f"{enumerate_as('rank', roots)} {doing}{_shared_location(stalled, roots)}{suffix}"
         return Verdict(Cause.HANG, message, hint=hint, traceback=first.stack)
     return Verdict(
         Cause.HANG,
@@ -155,13 +174,13 @@ def _verdict(still: _Still, roots: Collection[int], waiters: Collection[int]) ->
     )
 
 
-def _odd_waiter(still: _Still, waiters: Collection[int]) -> list[int]:
-    """Among ranks that all wait for each other, the only one with a reason of its own, if any."""
-    stuck = [rank for rank in waiters if still[rank].is_gpu_stuck]
-    failed = [rank for rank in waiters if still[rank].exception]
+def _suspect_among(stalled: _States, waiters: Collection[int]) -> list[int]:
+    """Among ranks that all wait for each other, the only one with a stuck GPU or an exception."""
+    stuck = [rank for rank in waiters if stalled[rank].is_gpu_stuck]
+    failed = [rank for rank in waiters if stalled[rank].exception]
     return next((ranks for ranks in (stuck, failed) if len(ranks) == 1), [])
 
 
-def _place(still: _Still, ranks: Collection[int]) -> str:
-    places = {still[rank].location for rank in ranks}
-    return f" at {places.pop()}" if len(places) == 1 and None not in places else ""
+def _shared_location(stalled: _States, ranks: Collection[int]) -> str:
+    locations = {stalled[rank].location for rank in ranks}
+    return f" at {locations.pop()}" if len(locations) == 1 and None not in locations else ""

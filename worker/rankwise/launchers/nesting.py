@@ -1,4 +1,4 @@
-"""A launcher that is run once for each rank would start N times N processes."""
+"""Detects a launcher that is run once for each rank, which would start N times N processes."""
 
 import os
 import sys
@@ -26,7 +26,7 @@ _LAUNCHERS = (
 
 
 def nested_launcher(command: Sequence[str]) -> str | None:
-    """The complaint, if this command starts ranks of its own."""
+    """The error message, if this command starts ranks of its own."""
     words = list(command[python_target(command) or 0 :])
     if words[:1] == ["-m"]:
         del words[0]
@@ -43,14 +43,14 @@ def nested_launcher(command: Sequence[str]) -> str | None:
 
 
 def refuse_if_nested() -> None:
-    """For an interpreter inside a rank, where a shell script may have hidden a launcher.
+    """Exits if this interpreter is a launcher inside a rank, as when a shell script hides one.
 
-    Rank 0 is left alone, since it may launch something on purpose, such as an evaluation.
-    A launcher that every rank runs is caught on the others.
+    Rank 0 is left alone, since it may launch something on purpose, such as an evaluation. A
+    launcher that every rank runs is caught on the others.
     """
     if os.environ.get("RANK") != "0" and (
-        complaint := nested_launcher(["python", *sys.orig_argv[1:]])
+        message := nested_launcher(["python", *sys.orig_argv[1:]])
     ):
-        Path(os.environ[REFUSAL_FILE]).write_text(complaint)
-        print(complaint, file=sys.stderr, flush=True)
+        Path(os.environ[REFUSAL_FILE]).write_text(message)
+        print(message, file=sys.stderr, flush=True)
         os._exit(2)

@@ -1,4 +1,4 @@
-"""torchrun's command line."""
+"""Parses torchrun's command line, so that Rankwise can start the same ranks without torchrun."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from rankwise.errors import SetupError
 HONOURED = (
     *("nnodes", "nproc-per-node", "role", "local-ranks-filter", "module", "no-python", "run-path"),
 )
-# In a job, that is. Started by hand, the worker honours the first seven too.
+# These are ignored in a job. A worker that is started by hand honours the first seven too.
 IGNORED = (
     *("node-rank", "master-addr", "master-port", "rdzv-endpoint", "rdzv-id", "max-restarts"),
     *("standalone", "rdzv-backend", "rdzv-conf", "local-addr", "monitor-interval", "start-method"),
@@ -24,18 +24,20 @@ IGNORED = (
 REFUSED = ("numa-binding", "virtual-local-rank", "print-completion")
 _SWITCHES = ("standalone", "module", "no-python", "run-path", "virtual-local-rank")
 _SHORT = {"m": "module", "r": "redirects", "t": "tee"}
-_WAY_OUT = "remove it, or set launch: PerNode to run torchrun itself"
+_REMEDY = "remove it, or set launch: PerNode to run torchrun itself"
 
 
 @dataclass(frozen=True)
 class Torchrun:
+    """A parsed torchrun command."""
+
     flags: dict[str, str]  # by their long names, with dashes
     target: tuple[str, ...]  # the script or module, and its arguments
     program: str = "torchrun"
     python: tuple[str, ...] = ()  # the interpreter and its options, if the command named them
 
     def number(self, flag: str) -> int | None:
-        """None if the flag is absent, or left to a variable such as $(NNODES)."""
+        """A flag's value, or None if it is absent or left to a variable such as $(NNODES)."""
         text = self.flags.get(flag, "$")
         if text.startswith("$"):
             return None
@@ -45,7 +47,7 @@ class Torchrun:
 
     @property
     def procs(self) -> int | None:
-        """None means as many as the node has GPUs, or cores."""
+        """The value of --nproc-per-node, or None if it is left to the node's GPUs or cores."""
         if self.flags.get("nproc-per-node") in ("auto", "gpu", "cpu"):
             return None
         if (procs := self.number("nproc-per-node")) == 0:
@@ -88,7 +90,7 @@ class Torchrun:
 
 
 def unwrap(command: Sequence[str]) -> Torchrun | None:
-    """None unless the command starts with torchrun, by any path or as a module."""
+    """Parses a command that starts torchrun, by any path or as a module. None for any other."""
     if Path(command[0]).name == "torchrun":
         return Torchrun(*parse(command[1:]), program=command[0])
     start = python_target(command)
@@ -108,7 +110,10 @@ def python_target(command: Sequence[str]) -> int | None:
 
 
 def parse(arguments: Sequence[str]) -> tuple[dict[str, str], tuple[str, ...]]:
-    """Not argparse, which trips over a script's arguments that resemble torchrun's."""
+    """Splits torchrun's arguments into its flags, and the script with its own arguments.
+
+    argparse would trip over a script's arguments that resemble torchrun's.
+    """
     flags, rest = {}, list(arguments)
     while rest and rest[0].startswith("-") and (word := rest.pop(0)) != "--":
         flag, value = _split_flag(word)
@@ -125,21 +130,22 @@ def parse(arguments: Sequence[str]) -> tuple[dict[str, str], tuple[str, ...]]:
 
 
 def _split_flag(word: str) -> tuple[str, str | None]:
+    """A flag's long name and any attached value. As in torchrun, a unique prefix is enough."""
     if word[1:2] in _SHORT:
         return _SHORT[word[1]], word[2:].removeprefix("=") or None
     name, equals, value = word.partition("=")
     prefix = name.removeprefix("--").replace("_", "-")
     matches = [flag for flag in (*HONOURED, *IGNORED, *REFUSED) if flag.startswith(prefix)]
     if len(matches) != 1:
-        raise SetupError(f"{name} is not a flag of torchrun that Rankwise knows; {_WAY_OUT}")
+        raise SetupError(f"{name} is not a flag of torchrun that Rankwise knows; {_REMEDY}")
     if matches[0] in REFUSED:
-        raise SetupError(f"Rankwise cannot honour torchrun's {name}; {_WAY_OUT}")
+        raise SetupError(f"Rankwise cannot honour torchrun's {name}; {_REMEDY}")
     return matches[0], value if equals else None
 
 
 def _interpreter(program: str, env: Mapping[str, str], folder: str | None) -> tuple[str, ...]:
     """torchrun's own Python, which is the one with PyTorch and need not be first on PATH."""
-    folders = [os.path.join(folder or "", it) for it in os.get_exec_path(env)]
+    folders = [os.path.join(folder or "", entry) for entry in os.get_exec_path(env)]
     name = os.path.join(folder or "", program) if os.sep in program else program
     if not (path := shutil.which(name, path=os.pathsep.join(folders))):
         raise SetupError(f"the command {program!r} was not found; check its path, and PATH")
@@ -147,5 +153,5 @@ def _interpreter(program: str, env: Mapping[str, str], folder: str | None) -> tu
         first = os.fsdecode(script.readline(4096))
     if first.startswith("#!") and "python" in first:
         return tuple(shlex.split(first[2:]))
-    # A shim, or pip's way round a long path.
+    # The script is a shim, or the shell wrapper that pip writes when Python's path is too long.
     return (shutil.which("python3", path=str(Path(path).parent)) or "python3",)

@@ -17,35 +17,44 @@ if TYPE_CHECKING:
     from torch.distributed import Store
 
 
-def inspect_cards() -> str | None:
-    """Turns peer-to-peer off if this machine needs that, and says why. Our agent has already."""
-    flaw = None if ATTEMPT in os.environ else _flaw()
-    if flaw:
-        _avoid(flaw)
-    return flaw
+def check_peer_to_peer() -> str | None:
+    """Turns peer-to-peer off if this machine's GPUs need that, and returns the reason.
+
+    Under Rankwise's agent it does nothing, since the agent has done this already.
+    """
+    problem = None if ATTEMPT in os.environ else _p2p_problem()
+    if problem:
+        _disable_p2p(problem)
+    return problem
 
 
-def share_flaw(store: Store, flaw: str | None, world_size: int) -> None:
-    """Ranks must agree on the network, so one machine's flaw is everybody's."""
+def agree_on_peer_to_peer(store: Store, problem: str | None, world_size: int) -> None:
+    """Turns peer-to-peer off on every rank if any machine needs that. It waits for all ranks.
+
+    NCCL requires that all ranks agree on the transport.
+    """
     if ATTEMPT in os.environ:
         return
-    if flaw:
-        store.set("flaw", flaw)
+    if problem:
+        store.set("flaw", problem)
     # torchrun's store outlives a restart, so the count may not start from 0.
     if store.add("arrived", 1) >= world_size:
         store.set("complete", "yes")
     store.wait(["complete"])
     if theirs := store.compare_set("flaw", "", ""):
-        _avoid(f"a machine with {theirs.decode()}")
+        _disable_p2p(f"a machine with {theirs.decode()}")
 
 
-def count_neighbours(store: Store, added: int) -> int:
-    """How many ranks on this machine have added themselves."""
+def count_local_ranks(store: Store, added: int) -> int:
+    """Adds to this machine's count of ranks in the store, and returns the total."""
     return store.add(f"machine/{socket.gethostname()}", added)
 
 
 def claim_gpu(store: Store, uuid: object, local_rank: int) -> None:
-    """Only comparing can tell "each rank is shown its own GPU" from "all are shown the same"."""
+    """Raises if another rank has claimed the same GPU.
+
+    A rank that sees one GPU cannot otherwise tell whether each rank was given its own.
+    """
     holder = int(store.compare_set(f"gpu/{uuid}", "", str(local_rank))) if uuid else local_rank
     if holder != local_rank:
         raise SetupError(
@@ -55,11 +64,11 @@ def claim_gpu(store: Store, uuid: object, local_rank: int) -> None:
 
 
 @functools.cache
-def _flaw() -> str | None:
+def _p2p_problem() -> str | None:
     return nccl.broken_peer_to_peer(take_inventory(os.environ).gpus or ())
 
 
-def _avoid(flaw: str) -> None:
+def _disable_p2p(problem: str) -> None:
     if settings := nccl.without_peer_to_peer(os.environ):
         os.environ.update(settings)
-        log(nccl.explain(settings, flaw))
+        log(nccl.explain(settings, problem))

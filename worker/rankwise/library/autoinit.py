@@ -19,7 +19,8 @@ _FRAMEWORKS: dict[str, tuple[str, Callable[[], object]]] = {
 }
 
 
-def arm(after_import: Callable[[str, Callable[[ModuleType], object]], None]) -> None:
+def install(after_import: Callable[[str, Callable[[ModuleType], object]], None]) -> None:
+    """Arranges for `init` or `init_jax` to run right after the framework's import."""
     # A PerNode launcher has no rank, and a rank's helpers have only inherited theirs.
     if "RANK" in os.environ and "--multiprocessing-fork" not in sys.orig_argv:
         (framework, set_up), pid = _FRAMEWORKS[os.environ[AUTO_INIT]], os.getpid()

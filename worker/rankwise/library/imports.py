@@ -1,4 +1,4 @@
-"""Acts as soon as a script has imported a module, without ever importing it first."""
+"""Runs a callback as soon as a script has imported a module, without importing it first."""
 
 import importlib.util
 import sys
@@ -7,13 +7,18 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 
-def after_import(name: str, act: Callable[[ModuleType], object]) -> None:
-    sys.meta_path.insert(0, _AfterImport(name, act))
+def after_import(name: str, callback: Callable[[ModuleType], object]) -> None:
+    sys.meta_path.insert(0, _AfterImport(name, callback))
 
 
 class _AfterImport:
-    def __init__(self, name: str, act: Callable[[ModuleType], object]) -> None:
-        self._name, self._act = name, act
+    """A finder for one module, which lets the other finders load it and then runs the callback.
+
+    `_searching` keeps it from finding itself while it asks them.
+    """
+
+    def __init__(self, name: str, callback: Callable[[ModuleType], object]) -> None:
+        self._name, self._callback = name, callback
         self._searching = False
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
@@ -28,10 +33,10 @@ class _AfterImport:
             return None
         execute = spec.loader.exec_module
 
-        def execute_then_act(module: ModuleType) -> None:
+        def execute_then_call(module: ModuleType) -> None:
             execute(module)
             if module.__name__ == name:  # a loader may be shared
-                self._act(module)
+                self._callback(module)
 
-        spec.loader.exec_module = execute_then_act  # type: ignore[method-assign]
+        spec.loader.exec_module = execute_then_call  # type: ignore[method-assign]
         return spec

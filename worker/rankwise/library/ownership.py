@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Ownership:
+    """Which devices a process owns: all of its node's if it is alone there, or else one."""
+
     local_rank: int
     local_world_size: int
     world_size: int
@@ -20,14 +22,15 @@ class Ownership:
 
     @property
     def has_coordinator(self) -> bool:
+        """Whether it has peers, and so needs the framework's store or coordination service."""
         return self.world_size > 1
 
     def devices(self, visible: int) -> range:
-        """Logical indices. One at or past `visible` is the caller's to refuse."""
+        """The logical indices of its devices. The caller must refuse one at or past `visible`."""
         return range(self.local_rank, self.local_rank + 1) if self.is_restricted else range(visible)
 
     def pjrt_variables(self, coordinator_port: int | None = None) -> dict[str, str]:
-        """For torch_xla, whose CUDA client would otherwise put every rank on device 0."""
+        """The variables for torch_xla, whose CUDA client would put every rank on device 0."""
         variables = {}
         # Not for a lone process: what it spawns through torch_xla would keep these values.
         if self.is_restricted:

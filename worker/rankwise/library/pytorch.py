@@ -15,8 +15,8 @@ from rankwise.library.quiet import silence_print
 from rankwise.library.topology import (
     Topology,
     is_shown_one_gpu,
-    meeting_point,
     read_topology,
+    rendezvous_address,
     whole_number,
 )
 from rankwise.startup import GPUS
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Context:
+    """What `init` returns: this rank's position in the job, and its devices."""
+
     rank: int
     local_rank: int
     world_size: int
@@ -82,11 +84,11 @@ def init(
     ownership, devices = topology.ownership(gpus), _bind_devices(topology, gpus)
     for name, value in ownership.pjrt_variables().items():
         os.environ.setdefault(name, value)
-    flaw = agreement.inspect_cards() if gpus and not torch.version.hip else None
+    p2p_problem = agreement.check_peer_to_peer() if gpus and not torch.version.hip else None
     if not group:
         _join_group(topology, ownership, backend or ("nccl" if gpus else "gloo"), timeout)
         if gpus and ownership.has_coordinator:
-            _agree_with_peers(topology, flaw, gpus)
+            _agree_with_peers(topology, p2p_problem, gpus)
     if quiet:
         silence_print(topology.rank != 0)
     return Context(
@@ -99,6 +101,7 @@ def init(
 
 
 def _bind_devices(topology: Topology, gpus: int) -> tuple[torch.device, ...]:
+    """Makes this rank's first GPU the current one, and returns all the devices that it owns."""
     import torch
 
     if not gpus:
@@ -121,13 +124,16 @@ def _join_group(
         options["timeout"] = timeout if isinstance(timeout, timedelta) else timedelta(0, timeout)
     if not ownership.has_coordinator:
         options["store"] = dist.HashStore()  # collectives work, with no port
-    elif point := meeting_point(topology, os.environ):  # if not, PyTorch names what is missing
-        os.environ.update(MASTER_ADDR=point[0], MASTER_PORT=str(point[1]))
+    elif address := rendezvous_address(
+        topology, os.environ
+    ):  # if not, PyTorch names what is missing
+        os.environ.update(MASTER_ADDR=address[0], MASTER_PORT=str(address[1]))
     # No device_id: it makes NCCL start eagerly, which serialises sends and receives.
     dist.init_process_group(backend, rank=topology.rank, world_size=topology.world_size, **options)
 
 
-def _agree_with_peers(topology: Topology, flaw: str | None, gpus: int) -> None:
+def _agree_with_peers(topology: Topology, p2p_problem: str | None, gpus: int) -> None:
+    """Checks that no two ranks share a GPU, agrees on peer-to-peer, and warns of idle GPUs."""
     import torch
     import torch.distributed as dist
 
@@ -136,9 +142,14 @@ def _agree_with_peers(topology: Topology, flaw: str | None, gpus: int) -> None:
         if gpus == 1 and is_shown_one_gpu(os.environ):
             uuid = getattr(torch.cuda.get_device_properties(0), "uuid", None)  # from PyTorch 2.5
             agreement.claim_gpu(store, uuid, topology.ownership(gpus).local_rank)
-        agreement.count_neighbours(store, added=1)
-        agreement.share_flaw(store, flaw, topology.world_size)  # which waits for every rank
-        if not topology.local_world_size and (ranks := agreement.count_neighbours(store, 0)) < gpus:
+        agreement.count_local_ranks(store, added=1)
+        agreement.agree_on_peer_to_peer(
+            store, p2p_problem, topology.world_size
+        )  # which waits for every rank
+        if (
+            not topology.local_world_size
+            and (ranks := agreement.count_local_ranks(store, 0)) < gpus
+        ):
             warnings.warn(
                 f"this machine has {gpus} GPUs and {count(ranks, 'rank')}, so some GPUs are idle; "
                 "start a rank for each, or set LOCAL_WORLD_SIZE if that is meant",

@@ -1,4 +1,4 @@
-"""This process's place in the job, read from whichever launcher started it."""
+"""This process's position in the job, read from whichever launcher started it."""
 
 import re
 from collections.abc import Mapping
@@ -15,13 +15,15 @@ _SLURM_INTERACTIVE_STEP = str(0xFFFFFFFA)
 
 @dataclass(frozen=True)
 class Topology:
+    """A process's global and local rank. The local numbers are None if no launcher gave them."""
+
     rank: int = 0
     world_size: int = 1
     local_rank: int | None = None
     local_world_size: int | None = None
 
     def ownership(self, gpus: int = 0) -> Ownership:
-        """Where the launcher is silent, the local rank is the rank, and each GPU has a rank."""
+        """Fills in missing local numbers: the local rank is the rank, and each GPU has a rank."""
         local_rank = self.rank if self.local_rank is None else self.local_rank
         likely = min(self.world_size, gpus) if gpus else self.world_size
         return Ownership(
@@ -29,6 +31,7 @@ class Topology:
         )
 
     def own_gpus(self, visible: int, env: Mapping[str, str]) -> range:
+        """The indices of this rank's GPUs among the `visible` ones. Raises if there are too few."""
         if visible == 1 and is_shown_one_gpu(env):
             return range(1)
         ownership = self.ownership(visible)
@@ -47,11 +50,12 @@ class Topology:
 
 
 def is_shown_one_gpu(env: Mapping[str, str]) -> bool:
-    """Some launchers give each rank a GPU of its own by hiding all the others."""
+    """Whether exactly one GPU is visible by choice, as when a launcher gives each rank its own."""
     return any(re.fullmatch("[^,]+", env.get(name, "")) for name in VISIBILITY_VARIABLES)
 
 
 def whole_number(env: Mapping[str, str], name: str) -> int | None:
+    """The variable's value, or None if it is unset or empty. Raises if it is no whole number."""
     text = env.get(name, "").strip()
     if not text:
         return None
@@ -61,9 +65,12 @@ def whole_number(env: Mapping[str, str], name: str) -> int | None:
 
 
 def read_topology(env: Mapping[str, str], group: Topology | None = None) -> Topology:
-    """`group` is the place in a process group that exists already, which is then the truth."""
+    """Reads the variables of torchrun, Open MPI or Slurm.
+
+    `group` is the position in a process group that exists already, which overrides them.
+    """
     # Innermost first: torchrun runs under mpirun or srun, and mpirun runs under Slurm.
-    found = [it for read in (_torchrun, _open_mpi, _slurm) if (it := read(env, group))]
+    found = [given for read in (_torchrun, _open_mpi, _slurm) if (given := read(env, group))]
     if not (group or found) and (size := whole_number(env, "WORLD_SIZE") or 1) > 1:
         raise SetupError(f"WORLD_SIZE is {size} but RANK is not set; set both or neither")
     topology = group or next(iter(found), Topology())
@@ -81,8 +88,11 @@ def read_topology(env: Mapping[str, str], group: Topology | None = None) -> Topo
     return topology
 
 
-def meeting_point(topology: Topology, env: Mapping[str, str]) -> tuple[str, int] | None:
-    """Where rank 0 listens. Slurm and Open MPI do not say, so every rank derives the same."""
+def rendezvous_address(topology: Topology, env: Mapping[str, str]) -> tuple[str, int] | None:
+    """The host and port on which rank 0 listens, or None if the host is unknown.
+
+    Slurm and Open MPI do not say, so every rank derives the same address from their variables.
+    """
     host, port = env.get("MASTER_ADDR"), whole_number(env, "MASTER_PORT")
     if not host and topology.local_world_size == topology.world_size:
         host = "127.0.0.1"
@@ -91,7 +101,7 @@ def meeting_point(topology: Topology, env: Mapping[str, str]) -> tuple[str, int]
     host = host or nodes.partition(",")[0]
     if not host:
         return None
-    job = whole_number(env, "SLURM_JOB_ID")  # so that two jobs on a machine do not meet
+    job = whole_number(env, "SLURM_JOB_ID")  # so that two jobs on a machine get different ports
     return host.strip("[]"), port or (DEFAULT_PORT if job is None else 20000 + job % 10000)
 
 

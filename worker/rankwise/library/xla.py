@@ -1,4 +1,4 @@
-"""`rankwise.init_jax()`."""
+"""`rankwise.init_jax()`: gives JAX this rank's devices and its peers."""
 
 import os
 from collections.abc import Mapping
@@ -12,8 +12,8 @@ from rankwise.library.quiet import silence_print
 from rankwise.library.topology import (
     Topology,
     is_shown_one_gpu,
-    meeting_point,
     read_topology,
+    rendezvous_address,
     whole_number,
 )
 from rankwise.machine.gpus import take_inventory, visible
@@ -22,6 +22,8 @@ from rankwise.startup import ATTEMPT, GPUS
 
 @dataclass(frozen=True)
 class JaxContext:
+    """What `init_jax` returns: this rank's position in the job, and its devices."""
+
     rank: int
     local_rank: int
     world_size: int
@@ -29,7 +31,7 @@ class JaxContext:
 
     @property
     def devices(self) -> tuple[Any, ...]:
-        """All that this process owns. Asking starts JAX's backend, which fixes its settings."""
+        """The devices that this process owns. Asking starts JAX's backend, fixing its settings."""
         import jax
 
         return tuple(jax.local_devices())
@@ -52,7 +54,7 @@ def init_jax(timeout: timedelta | float | None = None, quiet: bool = False) -> J
 
     topology = read_topology(os.environ)
     ownership = topology.ownership()
-    agreement.inspect_cards()
+    agreement.check_peer_to_peer()
     if ownership.has_coordinator and not jax.distributed.is_initialized():
         options: dict[str, Any] = {}
         if timeout is not None:
@@ -76,18 +78,19 @@ def init_jax(timeout: timedelta | float | None = None, quiet: bool = False) -> J
 
 
 def coordinator_address(topology: Topology, env: Mapping[str, str]) -> str:
+    """The host and port of JAX's coordination service, which rank 0 runs."""
     if address := env.get("JAX_COORDINATOR_ADDRESS"):
         return address
-    if not (point := meeting_point(topology, env)):
+    if not (rendezvous := rendezvous_address(topology, env)):
         raise SetupError("MASTER_ADDR is not set; set it to the address of rank 0's machine")
-    host, port = point
+    host, port = rendezvous
     # PyTorch's store has the master port itself, under torchrun even before the ranks start.
     port = whole_number(env, "XLA_COORDINATOR_PORT") or port + 1
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _count_gpus(env: Mapping[str, str]) -> int | None:
-    """JAX cannot be asked before it is initialised."""
+    """Counts the visible GPUs without JAX, which cannot be asked before it is initialised."""
     if is_shown_one_gpu(env):
         return 1
     if ATTEMPT in env:

@@ -13,8 +13,8 @@ VISIBILITY_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VIS
 
 _FIELDS = "index,uuid,name,driver_version,ecc.errors.uncorrected.volatile.total,mig.mode.current"
 _GKE_FOLDER = "/usr/local/nvidia/bin"
-# These prove that a GPU is not there. Any other complaint may be nvidia-smi's own trouble.
-_ABSENCE = re.compile(
+# These messages prove that a GPU is missing. Any other error may be a fault of nvidia-smi itself.
+_MISSING_GPU = re.compile(
     "No devices were found|Unable to determine the device handle|GPU is lost|GPU requires reset"
     "|couldn't communicate with the NVIDIA driver"
 )
@@ -35,15 +35,19 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Inventory:
-    gpus: tuple[Gpu, ...] | None = None  # None if there is no telling
-    complaint: str | None = None  # None if all is well, or there is no nvidia-smi
+    """What nvidia-smi reported: the GPUs that it listed, and any other text that it printed."""
+
+    gpus: tuple[Gpu, ...] | None = None  # None if unknown
+    error_text: str | None = None  # None if all is well, or there is no nvidia-smi
 
     @property
     def is_countable(self) -> bool:
+        """Whether the list says how many devices CUDA will see, which it does not with MIG."""
         return self.gpus is not None and not any(gpu.is_partitioned for gpu in self.gpus)
 
 
 def take_inventory(env: Mapping[str, str], timeout: float = TIMEOUT_SECONDS) -> Inventory:
+    """Runs nvidia-smi. If that is missing, fails or hangs, the inventory says so."""
     program = shutil.which("nvidia-smi", path=env.get("PATH", "") + os.pathsep + _GKE_FOLDER)
     if not program:
         return Inventory()
@@ -57,12 +61,12 @@ def take_inventory(env: Mapping[str, str], timeout: float = TIMEOUT_SECONDS) -> 
             errors="replace",
         )
     except OSError as error:
-        return Inventory(complaint=f"it cannot be run: {error.strerror}")
+        return Inventory(error_text=f"it cannot be run: {error.strerror}")
     try:
         return parse_inventory(process.communicate(timeout=timeout)[0])
     except subprocess.TimeoutExpired:
-        process.kill()  # and no waiting: stuck in the driver, it may never die
-        return Inventory(complaint=f"it gave no answer within {timeout:g} s")
+        process.kill()  # without waiting: if it is stuck in the driver, it may never die
+        return Inventory(error_text=f"it gave no answer within {timeout:g} s")
 
 
 def parse_inventory(output: str) -> Inventory:
@@ -70,20 +74,24 @@ def parse_inventory(output: str) -> Inventory:
     for line in filter(str.strip, output.splitlines()):
         match [field.strip() for field in line.split(",")]:
             case [index, uuid, name, driver, errors, mig] if (
-                index.isdecimal() and uuid[:1] != "[" and not _ABSENCE.search(line)
+                index.isdecimal() and uuid[:1] != "[" and not _MISSING_GPU.search(line)
             ):
                 count = int(errors) if errors.isdecimal() else 0
                 gpus.append(Gpu(int(index), uuid, name, driver, count, mig == "Enabled"))
             case _:
                 others.append(line.strip())
-    complaint = " ".join(others) or None
-    if gpus or _ABSENCE.search(output):
-        return Inventory(tuple(gpus), complaint)
-    return Inventory(complaint=complaint or "it printed nothing")
+    error_text = " ".join(others) or None
+    if gpus or _MISSING_GPU.search(output):
+        return Inventory(tuple(gpus), error_text)
+    return Inventory(error_text=error_text or "it printed nothing")
 
 
 def visible(gpus: Sequence[Gpu], env: Mapping[str, str]) -> list[Gpu]:
-    """In CUDA's order, if that is the bus's: among unlike cards CUDA puts the fastest first."""
+    """The GPUs that CUDA_VISIBLE_DEVICES selects, in its order.
+
+    This assumes that CUDA numbers them in bus order. Among different models it puts the fastest
+    first.
+    """
     if "CUDA_VISIBLE_DEVICES" not in env:
         return list(gpus)
     found: list[Gpu] = []

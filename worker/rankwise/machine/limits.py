@@ -14,6 +14,8 @@ _CAP_IPC_LOCK = 14
 
 @dataclass(frozen=True)
 class Limits:
+    """The limits that matter to training. Sizes are in bytes."""
+
     cpus: float | None = None  # the cgroup's limit
     shared_memory: int | None = None  # the size of /dev/shm
     locked_memory: int | None = None  # None if unlimited
@@ -21,6 +23,7 @@ class Limits:
 
 
 def read_limits(root: Path = Path("/")) -> Limits:
+    """Reads the limits from /proc, /sys and /dev under `root`."""
     shm, cpus = root / "dev/shm", min(_cpu_quotas(root), default=None)
     return Limits(
         cpus=cpus and min(cpus, len(os.sched_getaffinity(0))),
@@ -48,7 +51,10 @@ def _cpu_quotas(root: Path) -> Iterator[float]:
 
 
 def cgroups(root: Path, controller: str) -> Iterator[tuple[Path, bool]]:
-    """Ours and each one above it. A container's own is at the top of its mount."""
+    """Yields the folder of our cgroup and of each one above it, and whether it is cgroup v2.
+
+    In a container, its own cgroup is at the top of the mount.
+    """
     for line in read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         own, is_v2 = Path(path.lstrip("/")), not controllers
@@ -65,6 +71,7 @@ def _locked_memory(root: Path) -> int | None:
 
 
 def read(path: Path) -> str:
+    """The file's stripped text, or an empty string if it cannot be read."""
     with contextlib.suppress(OSError):
         return path.read_text(errors="replace").strip()
     return ""

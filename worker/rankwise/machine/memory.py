@@ -9,15 +9,17 @@ from rankwise.machine.limits import cgroups, read
 
 
 def private_memory(pid: int) -> int:
-    """Without mapped libraries, which all ranks share. It is 0 where there is no telling."""
-    pages = [int(it) for it in read(Path(f"/proc/{pid}/statm")).split()]
+    """A process's resident bytes without shared pages, such as libraries. 0 if unknown."""
+    pages = [int(field) for field in read(Path(f"/proc/{pid}/statm")).split()]
     return (pages[1] - pages[2]) * resource.getpagesize() if pages else 0
 
 
-class Gauge:
+class MemoryGauge:
+    """Measures free memory. It finds the cgroups that have a limit once, when it is created."""
+
     def __init__(self, root: Path = Path("/")) -> None:
         self._meminfo = root / "proc/meminfo"
-        total = 1024 * _figure(read(self._meminfo), "MemTotal:")
+        total = 1024 * _read_number(read(self._meminfo), "MemTotal:")
         self._limited = [
             (folder, is_v2)
             for folder, is_v2 in cgroups(root, "memory")
@@ -25,14 +27,18 @@ class Gauge:
         ]
 
     def free(self) -> int:
-        """Under the tightest limit. Cached files count as free, since the kernel can drop them."""
-        return min([1024 * _figure(read(self._meminfo), "MemAvailable:"), *self._below_limits()])
+        """The bytes free under the tightest limit. Cached files count, as they can be dropped."""
+        return min(
+            [1024 * _read_number(read(self._meminfo), "MemAvailable:"), *self._below_limits()]
+        )
 
     def _below_limits(self) -> Iterator[int]:
         for folder, is_v2 in self._limited:
             used = read(folder / ("memory.current" if is_v2 else "memory.usage_in_bytes"))
             stat, prefix = read(folder / "memory.stat"), "" if is_v2 else "total_"
-            cached = sum(_figure(stat, f"{prefix}{it}_file") for it in ("active", "inactive"))
+            cached = sum(
+                _read_number(stat, f"{prefix}{state}_file") for state in ("active", "inactive")
+            )
             yield _limit(folder, is_v2) - int(used or 0) + cached
 
 
@@ -41,6 +47,7 @@ def _limit(folder: Path, is_v2: bool) -> int:
     return int(text) if text.isdecimal() else 0
 
 
-def _figure(text: str, name: str) -> int:
+def _read_number(text: str, name: str) -> int:
+    """The number after `name` in a file such as /proc/meminfo, or 0."""
     found = re.search(rf"^{name} +(\d+)", text, re.MULTILINE)
     return int(found[1]) if found else 0

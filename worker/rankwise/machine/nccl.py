@@ -42,12 +42,16 @@ def broken_peer_to_peer(gpus: Sequence[Gpu]) -> str | None:
 
 
 def without_peer_to_peer(env: Mapping[str, str]) -> dict[str, str]:
-    """The variables to add. Accelerate wants both, so a file's value is copied and not skipped."""
+    """The variables to add to `env` to turn peer-to-peer and InfiniBand off.
+
+    Accelerate requires both to be set, so a value from NCCL's files is copied and not left out.
+    """
     files = configured(env)
     names = ("NCCL_P2P_DISABLE", "NCCL_IB_DISABLE")
     return {name: files.get(name, "1") for name in names if name not in env}
 
 
 def explain(settings: Mapping[str, str], reason: str) -> str:
+    """The log line that says which variables were set, and why."""
     assignments = " and ".join(f"{name}={value}" for name, value in settings.items())
     return f"setting {assignments} because of {reason}"

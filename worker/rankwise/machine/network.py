@@ -24,10 +24,10 @@ def socket_settings(address: str | None, env: Mapping[str, str]) -> dict[str, st
     interface = address and interface_of(address)
     if not address or not interface:
         return {}
-    settings, theirs = {"GLOO_SOCKET_IFNAME": interface}, {*env, *nccl.configured(env)}
-    if "NCCL_SOCKET_IFNAME" not in theirs:
+    settings, user_settings = {"GLOO_SOCKET_IFNAME": interface}, {*env, *nccl.configured(env)}
+    if "NCCL_SOCKET_IFNAME" not in user_settings:
         settings["NCCL_SOCKET_IFNAME"] = f"={interface}"  # exactly, not as a prefix
-        if ":" in address and "NCCL_SOCKET_FAMILY" not in theirs:
+        if ":" in address and "NCCL_SOCKET_FAMILY" not in user_settings:
             settings["NCCL_SOCKET_FAMILY"] = "AF_INET6"
     return settings
 
@@ -43,17 +43,21 @@ def address_towards(host: str) -> str | None:
 
 
 def interface_of(address: str) -> str | None:
+    """The name of the interface that has this address, if one does."""
     wanted = ipaddress.ip_address(address)
     if wanted.is_loopback:
         return "lo" if sys.platform == "linux" else "lo0"
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
-            return next((name for name, held in _addresses() if held == wanted.packed), None)
+            return next((name for name, packed in _addresses() if packed == wanted.packed), None)
     return None
 
 
 def _addresses() -> Iterator[tuple[str, bytes]]:
-    """Asks the kernel. The standard library has no call for this, and an image may lack `ip`."""
+    """Yields each interface's name and packed address, from netlink.
+
+    The standard library has no call for this, and an image may lack `ip`.
+    """
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
         header = _HEADER.pack(_HEADER.size + _ADDRESS.size, _RTM_GETADDR, _REQUEST_DUMP, 1, 0)
         kernel.send(header + bytes(_ADDRESS.size))
@@ -68,6 +72,7 @@ def _addresses() -> Iterator[tuple[str, bytes]]:
 
 
 def _records(data: bytes, header: struct.Struct) -> Iterator[tuple[int, bytes]]:
+    """Splits netlink messages or attributes into their types and bodies."""
     while data:
         length, kind = header.unpack_from(data)[:2]
         yield kind, data[header.size : length]

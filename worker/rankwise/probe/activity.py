@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from rankwise.diagnosis.frames import Frame
 from rankwise.protocol.rank_state import RankActivity
 
-_EXCHANGES = ("send", "recv", "isend", "irecv", "batch_isend_irecv")
-_CALLERS = tuple(
+_POINT_TO_POINT = ("send", "recv", "isend", "irecv", "batch_isend_irecv")
+_COLLECTIVE_FILES = tuple(
     f"/torch/distributed/{name}.py"
     for name in ("distributed_c10d", "utils", "_functional_collectives")
 )
 
 
 def activity_of(stack: Sequence[Frame], is_recorded: bool) -> RankActivity:
-    """`is_recorded` says whether the flight recorder would show a collective's progress."""
+    """Classifies a stack. `is_recorded` says whether the flight recorder tracks collectives."""
     if is_inside(stack, "init_process_group"):
         return RankActivity.IN_RENDEZVOUS
     # DTensor's collectives are operators, and so are called through this file.
@@ -23,10 +23,10 @@ def activity_of(stack: Sequence[Frame], is_recorded: bool) -> RankActivity:
         return RankActivity.IN_RENDEZVOUS
     if file.endswith("/torch/utils/file_baton.py"):
         return RankActivity.IN_BUILD_LOCK
-    if file.endswith(_CALLERS):
+    if file.endswith(_COLLECTIVE_FILES):
         return (
             RankActivity.IN_COLLECTIVE
-            if is_recorded and function not in _EXCHANGES
+            if is_recorded and function not in _POINT_TO_POINT
             else RankActivity.IN_UNRECORDED_CALL
         )
     return (

@@ -1,4 +1,4 @@
-"""Finds out whether a rank that was told to stop is blocked in NCCL, and can make no use of time.
+"""Finds out whether a rank that was told to stop is blocked in NCCL, and cannot use its grace.
 
 A wait for the GPU is a call into C, during which Python runs no signal handler. So the test is to
 send the main thread a signal with a handler of our own, and to see whether that runs.
@@ -11,12 +11,12 @@ import time
 from pathlib import Path
 from types import FrameType
 
+from rankwise.library.origins import is_installed
 from rankwise.probe.stack import current_frames, main_frame
 from rankwise.protocol.samples import BLOCKED_SECONDS
-from rankwise.warm.origins import is_installed
 
-# Less input and output than this is a logging thread's, and no checkpoint.
-_CHATTER_BYTES = 64 * 1024
+# Less I/O than this is taken for a logging thread's, and not for a checkpoint.
+_NEGLIGIBLE_BYTES = 64 * 1024
 # Where the threads of thread pools, DataLoaders and progress bars wait for work.
 _IDLE_PLACES = {
     ("threading.py", "wait"),
@@ -27,42 +27,56 @@ _IDLE_PLACES = {
 
 
 class BlockingTest:
-    """Asked again and again from the probe's thread, once the rank has had SIGTERM."""
+    """Tracks for how long a rank has shown no sign of life.
+
+    The probe's thread calls `is_blocked` repeatedly once the rank has had SIGTERM. When in doubt
+    the answer is False, since a rank that counts as blocked may be killed before its grace ends.
+    """
 
     def __init__(self) -> None:
-        self._answers = 0
+        self._signals_handled = 0
         self._state: object = None  # everything that changes when the rank does something
         self._since = 0.0
 
     def install(self) -> None:
-        """On the main thread. It takes the last real-time signal, unless the script has."""
+        """Handles SIGRTMAX, unless the script does. It must be called on the main thread."""
         if signal.getsignal(signal.SIGRTMAX) == signal.SIG_DFL:
-            signal.signal(signal.SIGRTMAX, self._answer)
+            signal.signal(signal.SIGRTMAX, self._count_signal)
 
-    def is_blocked(self, awaits_gpu: bool, marks: str) -> bool:
-        """`marks` change with each step and collective."""
+    def is_blocked(self, awaits_gpu: bool, progress_key: str) -> bool:
+        """Whether the rank waits for the GPU and has done nothing for `BLOCKED_SECONDS`.
+
+        `progress_key` changes with each step and collective.
+        """
         frame = main_frame()
         can_tell = awaits_gpu and self._is_installed()
         if not can_tell or not frame or _may_be_saving(frame) or _has_busy_thread():
             self._state = None
             return False
-        state = marks, frame.f_code, frame.f_lasti, self._answers, _bytes_moved() // _CHATTER_BYTES
+        state = (
+            progress_key,
+            frame.f_code,
+            frame.f_lasti,
+            self._signals_handled,
+            _io_bytes() // _NEGLIGIBLE_BYTES,
+        )
         if state != self._state:
             self._state, self._since = state, time.monotonic()
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGRTMAX)
         return time.monotonic() - self._since >= BLOCKED_SECONDS
 
     def _is_installed(self) -> bool:
-        return bool(signal.getsignal(signal.SIGRTMAX) == self._answer)
+        return bool(signal.getsignal(signal.SIGRTMAX) == self._count_signal)
 
-    def _answer(self, *_: object) -> None:
-        self._answers += 1
+    def _count_signal(self, *_: object) -> None:
+        self._signals_handled += 1
 
 
 def _may_be_saving(frame: FrameType | None) -> bool:
-    """In `torch.save` or the user's own SIGTERM handler, a long call into C may be useful work.
+    """Whether the stack is in `torch.save` or in the user's own SIGTERM handler.
 
-    A framework's handler is not taken for that. Lightning's, for one, waits for the GPU.
+    There, a long call into C may be useful work. A framework's handler does not count: Lightning's,
+    for one, waits for the GPU.
     """
     if frame and frame.f_code.co_filename.endswith("/torch/distributed/distributed_c10d.py"):
         return False
@@ -93,8 +107,8 @@ def _has_busy_thread() -> bool:
     return False
 
 
-def _bytes_moved() -> int:
-    """What the script's threads have read and written, as while one of them writes a checkpoint."""
+def _io_bytes() -> int:
+    """How much the script's threads have read and written. It grows during a checkpoint."""
     total = 0
     for thread in Path("/proc/self/task").iterdir():
         if thread.name != str(threading.get_native_id()):

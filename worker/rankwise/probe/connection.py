@@ -1,4 +1,4 @@
-"""A probe's connection to its agent. It never waits, and it outlives whatever the script does."""
+"""A probe's connection to its agent, which stays harmless whatever the script does."""
 
 import contextlib
 import os
@@ -9,7 +9,35 @@ from rankwise.protocol import codec
 from rankwise.protocol.samples import Hello
 
 
-class Line:
+class OwnedDescriptor:
+    """A descriptor that Rankwise holds in the script's process, and the file that it was opened on.
+
+    A script may close every descriptor, and the same number may then belong to a checkpoint. So
+    check `is_intact` before each use.
+    """
+
+    def __init__(self, fd: int) -> None:
+        self.fd, self._identity = fd, os.fstat(fd)
+
+    def is_intact(self) -> bool:
+        try:
+            return os.path.samestat(self._identity, os.fstat(self.fd))
+        except OSError:
+            return False
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            if self.is_intact():
+                os.close(self.fd)
+
+
+class Connection:
+    """One loopback socket to the agent. Sending never blocks, and queues at most one message.
+
+    The probe holds its lock around `send`. `send` and `wait` raise OSError once the agent has gone
+    or the script has closed the descriptor.
+    """
+
     def __init__(self, port: int, hello: Hello) -> None:
         with socket.socket() as connection:
             connection.settimeout(5)
@@ -17,38 +45,35 @@ class Line:
             connection.connect(("127.0.0.1", port))
             connection.setblocking(False)
             self.fd = connection.detach()
-        self._identity, self._unsent = os.fstat(self.fd), b""
+        self._descriptor, self._unsent = OwnedDescriptor(self.fd), b""
         self.send(hello)
 
     def send(self, message: object) -> None:
-        """While the agent is behind, the message is dropped: the next one says it all again."""
+        """Sends a message, or drops it if the agent is behind: the next one says it all again."""
         self._flush()
         if not self._unsent:
             self._unsent = codec.dumps(message).encode(errors="replace") + b"\n"
             self._flush()
 
     def wait(self, seconds: float) -> bytes:
-        """The agent's requests, if any come in time."""
+        """Returns the agent's requests, or nothing if none come within `seconds`."""
         poller = select.poll()
         poller.register(self.fd, select.POLLIN)
         if not poller.poll(seconds * 1000):
             return b""
-        self._check()
+        self._require_intact()
         if not (requests := os.read(self.fd, 4096)):
             raise ConnectionResetError("the agent has gone")
         return requests
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self._check()
-            os.close(self.fd)
+        self._descriptor.close()
 
     def _flush(self) -> None:
-        self._check()
+        self._require_intact()
         with contextlib.suppress(BlockingIOError):
             self._unsent = self._unsent and self._unsent[os.write(self.fd, self._unsent) :]
 
-    def _check(self) -> None:
-        """A script may close every descriptor, and its number may then be a checkpoint's."""
-        if not os.path.samestat(self._identity, os.fstat(self.fd)):
+    def _require_intact(self) -> None:
+        if not self._descriptor.is_intact():
             raise ConnectionAbortedError("the script has closed the probe's connection")

@@ -8,13 +8,13 @@ from typing import Any
 
 from rankwise.diagnosis import frames
 from rankwise.diagnosis.frames import Frame
-from rankwise.probe.groups import Membership
+from rankwise.probe.groups import JoinedGroup
 from rankwise.protocol.rank_state import Collective, Group
 
 Entry = dict[str, Any]
 
 _KEPT = 4  # collectives on each side of the first that is pending
-# The forms of one collective have one name. Sends and coalesced calls have none.
+# Gives all variants of a collective the same name. Sends and coalesced calls do not match.
 _KIND = re.compile(
     r"\w+:_?(?:all_reduce_(?=barrier))?"
     r"(all_reduce|all_gather|all_to_all|reduce_scatter|barrier|broadcast|reduce|gather|scatter)"
@@ -25,8 +25,12 @@ _EQUAL_INPUTS = ("all_reduce", "all_gather", "reduce_scatter", "barrier", "broad
 
 
 def summarise(
-    backend: str, member: Membership, entries: Sequence[Entry], has_captured: bool, folder: str
+    backend: str, member: JoinedGroup, entries: Sequence[Entry], has_captured: bool, folder: str
 ) -> Group:
+    """One group's collectives around the first that is pending, and its very last one.
+
+    `has_captured` says whether the rank has ever captured a CUDA graph.
+    """
     has_sends = any(entry["is_p2p"] or entry.get("p2p_seq_id") for entry in entries)
     # Gloo matches calls by these very numbers. NCCL's are only a count, which sends, coalescing
     # and graphs can advance on some ranks alone.
@@ -65,7 +69,7 @@ def _collective(entry: Entry, backend: str, folder: str) -> Collective:
         Frame(call["filename"], call["line"], call["name"]) for call in entry.get("frames", [])
     ]
     payload = _payload(entry) if backend == "nccl" and kind in _EQUAL_INPUTS else None
-    location = frames.own_line([frame for frame in stack[::-1] if frame.line], folder)
+    location = frames.user_location([frame for frame in stack[::-1] if frame.line], folder)
     # The stack of the main thread, or of any that Python started, has one of these at its base.
     is_from_backward = "frames" in entry and not any(
         frame.function in ("<module>", "_bootstrap") for frame in stack
@@ -83,7 +87,7 @@ def _collective(entry: Entry, backend: str, folder: str) -> Collective:
 
 
 def _payload(entry: Entry) -> tuple[str, int] | None:
-    """The input in words, and its size in bytes."""
+    """The collective's input as text, such as "72 x float32", and its size in bytes."""
     torch, name = sys.modules["torch"], next(iter(entry.get("input_dtypes", [])), "")
     dtype = vars(torch).get({"Byte": "uint8", "Char": "int8"}.get(name, name.lower()))
     if not isinstance(dtype, torch.dtype):

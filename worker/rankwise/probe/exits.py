@@ -1,4 +1,4 @@
-"""Notices how a script ends: by an exception, by a call to exit, or by running out."""
+"""Notices how a script ends: by an exception, by a call to exit, or by reaching its end."""
 
 import atexit
 import builtins
@@ -24,80 +24,97 @@ _MAX_CHAIN = 4
 
 
 class Exits:
+    """Hooks the ways in which a script can end, and remembers which one it took.
+
+    The hooks run on the script's threads, and the sampler reads the result. Only text is kept,
+    never an exception, which would keep the script's tensors alive.
+    """
+
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._uncaught: ScriptExit | None = None
-        self._asked: ScriptExit | None = None  # which the script may still catch
+        self._requested: ScriptExit | None = None  # the latest exit call, which may yet be caught
         self._handled = (0, 0)  # the id of the exception being handled, and the step count then
 
-    def install(self, on_uncaught: Callable[[], None], on_goodbye: Callable[[bool], None]) -> None:
-        """`on_goodbye` is told whether the process is in a hurry."""
+    def install(self, on_uncaught: Callable[[], None], on_exit: Callable[[bool], None]) -> None:
+        """Wraps `sys.excepthook` and the exit functions, and registers an exit handler.
+
+        `on_exit` is called last of all, with True if the process is leaving through `os._exit`.
+        """
 
         def exit_at_once(status: object = None) -> None:
             # multiprocessing turns a child's sys.exit into this.
-            if not (self._asked and self._asked.error and self._asked.code == status):
-                self._note_exit(status)
-            on_goodbye(True)
+            if not (self._requested and self._requested.error and self._requested.code == status):
+                self._record_exit(status)
+            on_exit(True)
 
         def exit_script(status: object = None) -> None:
             if threading.get_ident() == threading.main_thread().ident:
-                self._note_exit(status)
+                self._record_exit(status)
 
-        sys.excepthook = preceded(sys.excepthook, lambda *_: on_uncaught())
-        sys.exit = preceded(sys.exit, exit_script)
-        os._exit = preceded(os._exit, exit_at_once)
+        sys.excepthook = with_hook(sys.excepthook, lambda *_: on_uncaught())
+        sys.exit = with_hook(sys.exit, exit_script)
+        os._exit = with_hook(os._exit, exit_at_once)
         os._exit.__module__ = "os"  # where pickle will find it
         if quitter := getattr(builtins, "exit", None):
-            call = preceded(type(quitter).__call__, lambda _, code=None: exit_script(code))
+            call = with_hook(type(quitter).__call__, lambda _, code=None: exit_script(code))
             type(quitter).__call__ = call
-        atexit.register(preceded(lambda: None, lambda: on_goodbye(False)))  # first, so it runs last
+        atexit.register(with_hook(lambda: None, lambda: on_exit(False)))  # first, so it runs last
 
-    def ending(self, is_goodbye: bool) -> ScriptExit | None:
-        """Asked on every sample, because a script may have replaced `sys.excepthook`."""
+    def script_exit(self, is_final: bool) -> ScriptExit | None:
+        """How the script has ended, if it has. A call to exit counts only in the final sample.
+
+        It is called for every sample, because a script may have replaced `sys.excepthook`.
+        """
         error = getattr(sys, "last_value", None)
         if not self._uncaught and isinstance(error, BaseException) and _ended_the_script(error):
             self._uncaught = replace(self._describe(error, code=1), is_uncaught=True)
-        return self._uncaught or (self._asked if is_goodbye else None)
+        return self._uncaught or (self._requested if is_final else None)
 
-    def handling(self, beats: int, is_waiting: bool) -> ScriptExit | None:
-        """The exception that a script is cleaning up after, while that waits for its peers.
+    def handled_exception(self, ticks: int, is_waiting: bool) -> ScriptExit | None:
+        """The exception that the script is handling while it waits for its peers, if any.
 
-        Asked on every sample, to rule out a script that goes on training inside an `except` block.
+        It is called for every sample, to rule out a script that goes on training inside an `except`
+        block.
         """
         error = main_exception()
         if id(error) != self._handled[0]:
-            self._handled = id(error), beats
-        if error is None or not is_waiting or beats != self._handled[1]:
+            self._handled = id(error), ticks
+        if error is None or not is_waiting or ticks != self._handled[1]:
             return None
         if not isinstance(error, SystemExit):
             return replace(self._describe(error, code=1), is_uncaught=True)
         if not (code := _exit_code(error.code)):
             return None
-        return self._asked if self._asked and self._asked.code == code else ScriptExit(code)
+        return (
+            self._requested
+            if self._requested and self._requested.code == code
+            else ScriptExit(code)
+        )
 
-    def _note_exit(self, status: object) -> None:
+    def _record_exit(self, status: object) -> None:
         code, error = _exit_code(status), sys.exc_info()[1]
         if code and isinstance(error, Exception):
-            self._asked = self._describe(error, code)
+            self._requested = self._describe(error, code)
         else:
             stack = frames.walk(sys._getframe())
-            self._asked = ScriptExit(code, location=frames.own_line(stack, self._folder))
+            self._requested = ScriptExit(code, location=frames.user_location(stack, self._folder))
 
     def _describe(self, error: BaseException, code: int) -> ScriptExit:
         # Part by part, so that a long message does not push out the frames.
-        parts = [abridge(it, TRACEBACK_BYTES // 2) for it in traceback.format_exception(error)]
-        errors = [_summary(it) for it in _chain(error)]
+        parts = [abridge(part, TRACEBACK_BYTES // 2) for part in traceback.format_exception(error)]
+        errors = [_summary(link) for link in _chain(error)]
         return ScriptExit(
             code,
-            location=frames.own_line(frames.from_traceback("".join(parts)), self._folder),
+            location=frames.user_location(frames.from_traceback("".join(parts)), self._folder),
             error=errors[0],
             chain="\n".join(errors),
             traceback=abridge("".join(parts).rstrip(), TRACEBACK_BYTES),
         )
 
 
-def preceded(function: Callable[..., Any], hook: Callable[..., object]) -> Any:
-    """The function, with a hook that gets the same arguments first and can never fail it."""
+def with_hook(function: Callable[..., Any], hook: Callable[..., object]) -> Any:
+    """Wraps `function` so that `hook` runs first, with the same arguments and errors ignored."""
 
     @functools.wraps(function)
     def hooked(*args: Any, **options: Any) -> Any:
@@ -112,20 +129,28 @@ def _exit_code(status: object) -> int:
     return status % 256 if isinstance(status, int) else int(status is not None)
 
 
-_SCRIPT = ("<module>", "_run_module_as_main")
+_OUTERMOST_FUNCTIONS = ("<module>", "_run_module_as_main")
 
 
 def _ended_the_script(error: BaseException) -> bool:
-    """pytest, a console or a C extension can also leave an exception behind, and then go on."""
+    """Whether the exception in `sys.last_value` really ended the script.
+
+    pytest, a console or a C extension can also leave one there, and then go on.
+    """
     if top := error.__traceback__ and error.__traceback__.tb_frame:
         is_main = top.f_globals.get("__name__") in ("__main__", "runpy")
-        came_from_the_top = is_main and not top.f_back and top.f_code.co_name in _SCRIPT
+        came_from_the_top = (
+            is_main and not top.f_back and top.f_code.co_name in _OUTERMOST_FUNCTIONS
+        )
     else:
         came_from_the_top = isinstance(error, SyntaxError)
-    return came_from_the_top and not any(it.function in _SCRIPT for it in main_stack()[:1])
+    return came_from_the_top and not any(
+        frame.function in _OUTERMOST_FUNCTIONS for frame in main_stack()[:1]
+    )
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    """The exception and those that led to it, latest first."""
     for _ in range(_MAX_CHAIN):
         if error:
             yield error
@@ -133,6 +158,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _summary(error: BaseException) -> str:
+    """The exception's type and message, without stock phrases or a quoted traceback."""
     lines = traceback.format_exception_only(error)
     text = next((line for line in lines if not line.startswith(" ")), "")
     # A DataLoader, or DataParallel, quotes the whole traceback from its worker.

@@ -1,4 +1,4 @@
-"""Reads PyTorch's flight recorder. All of it is private, so whatever is missing is done without."""
+"""Reads PyTorch's flight recorder. Its API is private, so any part of it may be missing."""
 
 import collections
 import contextlib
@@ -15,30 +15,38 @@ from typing import Any
 
 from rankwise.probe import entries, gpu
 from rankwise.probe.entries import Entry
-from rankwise.probe.groups import C10D, Membership, Memberships, world
+from rankwise.probe.groups import C10D, JoinedGroup, JoinedGroups, world
 from rankwise.protocol.rank_state import Collective, Group
 
 _DUMPS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
 
 
 class FlightRecorder:
-    """The counters and the latest collectives of this rank's groups, for each backend."""
+    """Reads the counters and the latest collectives of this rank's groups, for each backend.
+
+    The sampler owns it. Reading NCCL's entries queries CUDA events, so it never happens during a
+    graph capture or without PyTorch's watchdog.
+    """
 
     def __init__(self, folder: str) -> None:
-        self.memberships = Memberships()
+        self.joined_groups = JoinedGroups()
         self._folder = folder
-        self._former: set[tuple[str, int]] = set()  # an earlier world's groups, by backend and id
-        self._capture = threading.Lock()
+        self._earlier_groups: set[tuple[str, int]] = (
+            set()
+        )  # an earlier world's groups, by backend and id
+        self._capture_lock = threading.Lock()
         self._captures_begun = self._captures_ended = 0
 
-    def begin_anew(self) -> None:
-        """A second world's groups have the first one's names, and count from 1 again."""
-        self.memberships.begin_new_world()
-        self._former = {(backend, int(id_)) for backend in _DUMPS for id_ in _statuses(backend)}
+    def begin_new_world(self) -> None:
+        """Ignores the groups so far, since a new world reuses their names and counts from 1."""
+        self.joined_groups.begin_new_world()
+        self._earlier_groups = {
+            (backend, int(id_)) for backend in _DUMPS for id_ in _statuses(backend)
+        }
 
-    def sees_everything(self) -> bool:
+    def records_collectives(self) -> bool:
         """Whether a collective would show in the counts."""
-        if self.memberships.uses_nccl:
+        if self.joined_groups.uses_nccl:
             return _is_enabled("nccl") and _has_watchdog()
         backend = sys.modules[C10D].get_backend() if world() else ""
         return bool(re.search("gloo|undefined", backend)) and _is_enabled("gloo")
@@ -61,9 +69,10 @@ class FlightRecorder:
     def groups(
         self, backend: str, with_lines: bool, has_failed: bool, location: str | None = None
     ) -> list[Group]:
-        """Takes some 60 ms. `has_failed` says that the latest collective may not have completed.
+        """Each group's latest collectives on one backend. This takes some 60 ms.
 
-        `location` is where the script is, and so where a call that waits in set-up was made.
+        `has_failed` says that the latest collective may not have completed. `location` is the
+        script's current line, which is given to a call that waits in communicator set-up.
         """
         if (recorded := self._entries(backend, with_lines)) is None:
             return []
@@ -71,13 +80,13 @@ class FlightRecorder:
             recorded[-1]["retired"] = False
         by_name: dict[str, list[Entry]] = collections.defaultdict(list)
         for entry in recorded:
-            if (backend, entry["pg_id"]) not in self._former:
+            if (backend, entry["pg_id"]) not in self._earlier_groups:
                 by_name[entry["process_group"][0]].append(entry)
-        is_whole = bool(recorded) and recorded[0]["record_id"] == 0
+        has_all_entries = bool(recorded) and recorded[0]["record_id"] == 0
         is_nccl, found = backend == "nccl", []
         connecting = self._connecting() if is_nccl else []
-        for name, member in self.memberships.by_name.items():
-            if name in self.memberships.reused_names:
+        for name, member in self.joined_groups.by_name.items():
+            if name in self.joined_groups.reused_names:
                 continue
             is_unused = is_nccl and member.nccl_id is not None and not member.nccl_calls
             if member in connecting and not by_name[name]:
@@ -85,7 +94,7 @@ class FlightRecorder:
                 found.append(
                     Group(member.key, backend, member.size, True, (first,), is_connecting=True)
                 )
-            elif by_name[name] or is_whole or is_unused:
+            elif by_name[name] or has_all_entries or is_unused:
                 has_captured = self._captures_begun > 0
                 found.append(
                     entries.summarise(backend, member, by_name[name], has_captured, self._folder)
@@ -93,21 +102,21 @@ class FlightRecorder:
         return found
 
     def nccl_totals(self) -> list[Group]:
-        """Only how many collectives each NCCL group has entered, which takes no entries to say."""
+        """How many collectives each NCCL group has entered, without reading any entries."""
         return [
             Group(member.key, "nccl", member.size, True, (Collective(member.nccl_calls),))
-            for name, member in self.memberships.by_name.items()
-            if member.nccl_id is not None and name not in self.memberships.reused_names
+            for name, member in self.joined_groups.by_name.items()
+            if member.nccl_id is not None and name not in self.joined_groups.reused_names
         ]
 
     def guard_captures(self, graphs: ModuleType) -> None:
-        """Reading NCCL's entries queries CUDA events, which would ruin a graph's capture."""
+        """Wraps CUDA graph capture, which reading NCCL's entries at the same time would ruin."""
         graph = graphs.CUDAGraph
         begin, end = graph.capture_begin, graph.capture_end
 
         @functools.wraps(begin)
         def capture_begin(*args: Any, **options: Any) -> Any:
-            with self._capture:
+            with self._capture_lock:
                 self._captures_begun += 1
             return begin(*args, **options)
 
@@ -120,9 +129,11 @@ class FlightRecorder:
 
         graph.capture_begin, graph.capture_end = capture_begin, capture_end
 
-    def _connecting(self) -> list[Membership]:
+    def _connecting(self) -> list[JoinedGroup]:
         """The NCCL groups whose first collective has been called, but is not recorded yet."""
-        started = [member for member in self.memberships.by_name.values() if member.nccl_calls == 1]
+        started = [
+            member for member in self.joined_groups.by_name.values() if member.nccl_calls == 1
+        ]
         # A collective in a graph's capture is counted too, and never recorded.
         if not started or self._captures_begun or not _is_enabled("nccl") or not world():
             return []
@@ -130,23 +141,24 @@ class FlightRecorder:
         return [member for member in started if str(member.nccl_id) not in statuses]
 
     def _entries(self, backend: str, with_lines: bool) -> list[Entry] | None:
-        """None if they cannot be read safely."""
-        dump = _function(_DUMPS[backend])
+        """The recorder's raw entries, or None if they cannot be read safely."""
+        dump = _dump_function(_DUMPS[backend])
         if backend == "nccl":
             if not _has_watchdog():  # nothing is retired then, and the entries' events may be gone
                 return None
             gpu.select_for_this_thread()
-        with self._capture, _without_compiler() if with_lines else contextlib.nullcontext():
+        with self._capture_lock, _without_compiler() if with_lines else contextlib.nullcontext():
             if not dump or (backend == "nccl" and self._captures_begun > self._captures_ended):
                 return None
             data = dump(True, with_lines, False)
         return list(pickle.loads(data).get("entries", []))  # this process has just written it
 
 
-def _function(name: str) -> Callable[..., bytes] | None:
-    """None until `torch.distributed` is imported, by when the probe has set the recorder's size.
+def _dump_function(name: str) -> Callable[..., bytes] | None:
+    """One of the recorder's dump functions, or None until `torch.distributed` is imported.
 
-    The first dump creates the recorder, which then keeps the size that it finds.
+    The first dump creates the recorder with the size that is set at that time, so it must not come
+    before the probe has set that size.
     """
     if "distributed" not in getattr(sys.modules.get("torch"), "__dict__", ()):
         return None
@@ -154,17 +166,18 @@ def _function(name: str) -> Callable[..., bytes] | None:
 
 
 def _statuses(backend: str) -> dict[str, dict[str, str]]:
-    dump = _function(f"{_DUMPS[backend]}_json")
+    """The recorder's counters, by the id of each group."""
+    dump = _dump_function(f"{_DUMPS[backend]}_json")
     return dict(json.loads(dump(False)).get("pg_status", {})) if dump else {}
 
 
 def _is_enabled(backend: str) -> bool:
     sizes = map(os.environ.get, ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"))
-    return bool(_function(f"{_DUMPS[backend]}_json")) and "0" not in sizes
+    return bool(_dump_function(f"{_DUMPS[backend]}_json")) and "0" not in sizes
 
 
 def _has_watchdog() -> bool:
-    """PyTorch starts none in blocking-wait mode."""
+    """Whether NCCL's watchdog thread runs. PyTorch starts none in blocking-wait mode."""
     names = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
     return all(os.environ.get(name, "0").lower().startswith(("0", "n", "f")) for name in names)
 

@@ -1,4 +1,4 @@
-"""The little that the probe asks of its rank's GPU."""
+"""The probe's few calls into CUDA."""
 
 import _thread
 import contextlib
@@ -8,18 +8,18 @@ import threading
 import time
 
 # A working GPU completes an event on an idle stream within microseconds.
-_PATIENCE_SECONDS = 0.5
+_TIMEOUT_SECONDS = 0.5
 
 
 def select_for_this_thread() -> None:
-    """A CUDA call from a thread with no device of its own would make a context on GPU 0."""
+    """Selects the rank's GPU, or a CUDA call from this thread would make a context on GPU 0."""
     is_main = threading.get_ident() == threading.main_thread().ident
     if not is_main and (used := _devices_in_use()):
         sys.modules["torch.cuda"].set_device(used[-1])
 
 
 def is_stuck() -> bool:
-    """Whether the GPU fails to run an idle stream. One that merely waits for a peer still can.
+    """Whether the GPU fails to run an idle stream, which one that only waits for a peer still can.
 
     This takes a stream from the script's pool, so it is only for an attempt that has failed.
     """
@@ -34,13 +34,13 @@ def is_stuck() -> bool:
             cuda = sys.modules["torch.cuda"]
             # With timing, since only the GPU itself can then complete it.
             event = cuda.Stream(priority=-1).record_event(cuda.Event(enable_timing=True))
-            while not event.query() and time.monotonic() < deadline + _PATIENCE_SECONDS:
+            while not event.query() and time.monotonic() < deadline + _TIMEOUT_SECONDS:
                 time.sleep(0.005)
         has_answered.set()
 
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     _thread.start_new_thread(test, ())  # since any call into a stuck driver may block
-    return not has_answered.wait(_PATIENCE_SECONDS)
+    return not has_answered.wait(_TIMEOUT_SECONDS)
 
 
 def _devices_in_use() -> list[int]:

@@ -15,72 +15,81 @@ from types import ModuleType
 from rankwise.library.imports import after_import
 from rankwise.library.topology import whole_number
 from rankwise.probe.blocking import BlockingTest
-from rankwise.probe.connection import Line
-from rankwise.probe.exits import preceded
+from rankwise.probe.connection import Connection
+from rankwise.probe.exits import with_hook
 from rankwise.probe.groups import C10D, world
 from rankwise.probe.sampler import Sampler
 from rankwise.probe.steps import STEPS
-from rankwise.probe.store import Rendezvous
+from rankwise.probe.store import StoreHook
 from rankwise.protocol import samples
 from rankwise.protocol.samples import SAMPLE_SECONDS, Hello
 from rankwise.protocol.standby import ImportRecord
 from rankwise.startup import PROBED
 
 _LOCK_SECONDS = 2.0
-_WATCHDOG_SECONDS = 0.25  # NCCL's notices a finished collective within 0.1 s
+_WATCHDOG_SECONDS = 0.25  # NCCL's watchdog notices a finished collective within 0.1 s
 
 
 class Probe:
-    """Without a RANK it lies dormant until the process joins a group, as under `mp.spawn`."""
+    """Hooks into the script, and sends the agent samples from a background thread.
+
+    `entry` creates one in each rank's interpreter and then calls `start`. Samples are sent from
+    that thread and from hooks on the script's threads, so a lock guards the sampler and the
+    connection. In a process without a RANK, as under `mp.spawn`, the probe connects only once the
+    process has joined a group.
+    """
 
     def __init__(self) -> None:
-        """Installs the hooks, which must precede the imports, and so a standby's wait too."""
-        self.before_meeting: Callable[[], None] = lambda: None
-        self.recipe: Callable[[], ImportRecord] | None = None
+        """Installs the hooks. They must precede all imports, including those of a standby."""
+        self.before_rendezvous: Callable[[], None] = lambda: None
+        self.import_record: Callable[[], ImportRecord] | None = None
         self._port, self._secret, self._folder = 0, "", os.getcwd()
         self._sampler = sampler = Sampler(self._folder)
-        self._blocking, self._rendezvous = BlockingTest(), Rendezvous(sampler.recorder.memberships)
+        self._blocking, self._store_hook = BlockingTest(), StoreHook(sampler.recorder.joined_groups)
         self._lock = threading.Lock()
         self._rank: int | None = None
-        self._lines: list[Line] = []
+        self._connections: list[Connection] = []  # for samples, and for faulthandler's dumps
         self._handles_faults = self._is_over = False
         self._thread = 0
-        sampler.exits.install(self._send, self._say_goodbye)
+        sampler.exits.install(self._send, self._send_final_samples)
         for module, hook in {
             "torch": self._hook_into_torch,
             "torch.cuda.graphs": sampler.recorder.guard_captures,
-            "torch.distributed.rendezvous": self._rendezvous.hook_into,
+            "torch.distributed.rendezvous": self._store_hook.hook_into,
             C10D: self._hook_into_c10d,
         }.items():
-            after_import(module, preceded(lambda _: None, hook))
+            after_import(module, with_hook(lambda _: None, hook))
 
     def start(self, port: str, secret: str) -> None:
+        """Connects to the agent if this process is a rank, and starts the thread."""
         self._port, self._secret = int(port), secret
-        self._rendezvous.port = os.environ.get("MASTER_PORT")
-        # With RANK alone this may be a launcher, to which Kubeflow's convention gives that.
-        if {"RANK", "LOCAL_RANK"} <= os.environ.keys() and "multiprocessing." not in " ".join(
-            sys.orig_argv[:6]
-        ):
+        self._store_hook.port = os.environ.get("MASTER_PORT")
+        # With RANK alone this may be a launcher, since Kubeflow's convention sets RANK for those.
+        has_rank = {"RANK", "LOCAL_RANK"} <= os.environ.keys()
+        if has_rank and "multiprocessing." not in " ".join(sys.orig_argv[:6]):
             os.environ[PROBED] = str(os.getpid())  # so that its helpers get no probe
             self._connect(int(os.environ["RANK"]), whole_number(os.environ, "WORLD_SIZE"))
         # At once, since a checkpoint and a crash may follow before the next sample.
-        STEPS.on_first = preceded(lambda: None, self._send)
-        os.register_at_fork(after_in_child=preceded(lambda: None, self._after_fork))
+        STEPS.on_first_step = with_hook(lambda: None, self._send)
+        os.register_at_fork(after_in_child=with_hook(lambda: None, self._after_fork))
         self._start_thread()
 
     def _connect(self, rank: int, world_size: int | None) -> None:
         hello = Hello(self._secret, os.getpid(), rank, world_size, self._folder)
         self._rank = rank
-        self._lines = [Line(self._port, it) for it in (hello, replace(hello, is_for_dumps=True))]
-        dumps = self._lines[1].fd
+        self._connections = [
+            Connection(self._port, greeting)
+            for greeting in (hello, replace(hello, is_for_dumps=True))
+        ]
+        dumps = self._connections[1].fd
         if not faulthandler.is_enabled():
             faulthandler.enable(dumps)
             self._handles_faults = True
-        # By default it is ignored, so it can do no harm once the handler has gone.
+        # SIGURG is ignored by default, so it can do no harm once the handler has gone.
         faulthandler.register(signal.SIGURG, dumps)
 
     def _start_thread(self) -> None:
-        """Unknown to `threading`, and deaf to signals, so that the script does not meet it."""
+        """Starts a thread that `threading` does not list and that takes none of the signals."""
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             _thread.start_new_thread(self._run, ())
@@ -90,86 +99,90 @@ class Probe:
     def _run(self) -> None:
         self._thread = threading.get_native_id()
         with contextlib.suppress(Exception):
-            while not self._wake():
+            while not self._connect_if_joined():
                 time.sleep(SAMPLE_SECONDS)
             requests = b""
             while not self._is_over:
                 self._send(requests)
-                requests = self._lines[0].wait(SAMPLE_SECONDS)
+                requests = self._connections[0].wait(SAMPLE_SECONDS)
         if not self._is_over:  # silence would be taken for a held GIL
-            self._hang_up()
+            self._disconnect()
 
-    def _wake(self) -> bool:
+    def _connect_if_joined(self) -> bool:
+        """Connects if the process has joined a group since. Returns whether it is a rank."""
         with self._lock:
-            if self._rank is None and (place := world()) and place[1] > 1:
-                self._connect(*place)
+            if self._rank is None and (rank_and_size := world()) and rank_and_size[1] > 1:
+                self._connect(*rank_and_size)
         return self._rank is not None
 
-    def _send(self, requests: bytes = b"", goodbye: bool = False) -> None:
-        self._is_over |= goodbye  # the thread must keep out of PyTorch as the interpreter ends
-        if not self._lines or not self._lock.acquire(timeout=_LOCK_SECONDS):
+    def _send(self, requests: bytes = b"", is_final: bool = False) -> None:
+        self._is_over |= is_final  # the thread must keep out of PyTorch as the interpreter ends
+        if not self._connections or not self._lock.acquire(timeout=_LOCK_SECONDS):
             return
         try:
-            if self._rank is not None and (goodbye or not self._is_over):
-                self._lines[0].send(self._answer(self._rank, requests, goodbye))
+            if self._rank is not None and (is_final or not self._is_over):
+                self._connections[0].send(self._build_sample(self._rank, requests, is_final))
         finally:
             self._lock.release()
 
-    def _answer(self, rank: int, requests: bytes, goodbye: bool) -> samples.Sample:
-        sample = self._sampler.sample(rank, requests, goodbye)
-        if samples.RECIPE in requests and self.recipe:
-            sample = replace(sample, recipe=self.recipe())
+    def _build_sample(self, rank: int, requests: bytes, is_final: bool) -> samples.Sample:
+        """A sample, with whatever else the agent has requested."""
+        sample = self._sampler.sample(rank, requests, is_final)
+        if samples.IMPORT_RECORD in requests and self.import_record:
+            sample = replace(sample, import_record=self.import_record())
         if samples.LIVE_STACK in requests:
             sample = replace(sample, live_stack=self._sampler.live_stack(rank))
         if samples.TEST_BLOCKED in requests:
             is_blocked = self._blocking.is_blocked(sample.awaits_gpu, sample.state.marks)
             sample = replace(sample, is_blocked=is_blocked)
-        return replace(sample, thread=self._thread)
+        return replace(sample, probe_thread=self._thread)
 
-    def _say_goodbye(self, is_hurried: bool) -> None:
-        self._send(goodbye=True)
-        if self._lines:
-            self._sampler.read_last_collectives(0 if is_hurried else _WATCHDOG_SECONDS)
-            self._send(goodbye=True)
+    def _send_final_samples(self, is_immediate: bool) -> None:
+        """Reports the exit at once, and again when the last collectives have been read."""
+        self._send(is_final=True)
+        if self._connections:
+            self._sampler.read_last_collectives(0 if is_immediate else _WATCHDOG_SECONDS)
+            self._send(is_final=True)
 
     def _hook_into_torch(self, torch: ModuleType) -> None:
         STEPS.hook_into(sys.modules["torch.optim.optimizer"])
-        self._rendezvous.prepare_host(torch)
+        self._store_hook.prepare_host(torch)
 
     def _hook_into_c10d(self, c10d: ModuleType) -> None:
         def before_destroying(group: object = None) -> None:
             if group is None or group is c10d.GroupMember.WORLD:
                 self._sampler.note_leaving()
             else:
-                self._sampler.recorder.memberships.reused_names.add(c10d._world.pg_names[group])
+                self._sampler.recorder.joined_groups.reused_names.add(c10d._world.pg_names[group])
 
-        def before_meeting(*_: object, **__: object) -> None:
-            self.before_meeting()
+        def before_rendezvous(*_: object, **__: object) -> None:
+            self.before_rendezvous()
             self._sampler.note_joining()
             if c10d.is_nccl_available():
                 self._blocking.install()
 
         hooks: dict[str, Callable[..., None]] = {
-            "init_process_group": before_meeting,
+            "init_process_group": before_rendezvous,
             "destroy_process_group": before_destroying,
         }
         for name, hook in hooks.items():
-            setattr(c10d, name, preceded(getattr(c10d, name), hook))
+            setattr(c10d, name, with_hook(getattr(c10d, name), hook))
         is_old = not hasattr(sys.modules["torch._C._distributed_c10d"], "_dump_fr_trace")
         if is_old and (size := os.environ.get("TORCH_FR_BUFFER_SIZE")):
             os.environ.setdefault("TORCH_NCCL_TRACE_BUFFER_SIZE", size)
 
     def _after_fork(self) -> None:
+        """Drops the parent's connections in a child, which may yet become a rank of its own."""
         self._lock = threading.Lock()
-        self._hang_up()
+        self._disconnect()
         if self._rank is None and not world():  # or it is a rank's helper
             self._start_thread()
 
-    def _hang_up(self) -> None:
-        lines, self._lines = self._lines, []
-        if lines:
+    def _disconnect(self) -> None:
+        connections, self._connections = self._connections, []
+        if connections:
             faulthandler.unregister(signal.SIGURG)
             if self._handles_faults:
                 faulthandler.disable()
-            for line in lines:
-                line.close()
+            for connection in connections:
+                connection.close()

@@ -21,7 +21,7 @@ def main_frame() -> FrameType | None:
 
 def current_frames() -> Mapping[int, FrameType]:
     """Each thread's innermost frame."""
-    return _without_collection(sys._current_frames)
+    return _without_gc(sys._current_frames)
 
 
 def main_exception() -> BaseException | None:
@@ -29,12 +29,13 @@ def main_exception() -> BaseException | None:
 
     Do not keep it: it holds the script's frames, and so their tensors.
     """
-    found = _without_collection(sys._current_exceptions).get(threading.main_thread().ident or 0)
+    found = _without_gc(sys._current_exceptions).get(threading.main_thread().ident or 0)
     error = found[1] if isinstance(found, tuple) else found  # a tuple before Python 3.12
     return error if isinstance(error, BaseException) else None
 
 
-def _without_collection(by_thread: Callable[[], Mapping[int, Any]]) -> Mapping[int, Any]:
+def _without_gc(by_thread: Callable[[], Mapping[int, Any]]) -> Mapping[int, Any]:
+    """Calls the function with the garbage collector paused, where that is needed."""
     # Before Python 3.12, a collection that starts inside this call can deadlock the interpreter.
     must_pause = sys.version_info < (3, 12) and gc.isenabled()
     if must_pause:

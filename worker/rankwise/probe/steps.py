@@ -17,7 +17,12 @@ RATE_SECONDS = 10.0
 _MAX_OPTIMIZERS = 4096
 
 
-class _Count:
+class _StepSeries:
+    """One series of step numbers with their times, from which the recent rate is worked out.
+
+    The script's thread calls `reach`, and only the sampler calls `progress`.
+    """
+
     def __init__(self) -> None:
         self.first: tuple[float, int] | None = None  # when, and which step
         self.latest: tuple[float, int] | None = None
@@ -42,17 +47,24 @@ class _Count:
 
 
 class Steps:
+    """The steps counted from optimizers, and the step and metrics that the script has reported.
+
+    `STEPS` is the only instance. The script's thread writes it on every step, so that path must
+    stay cheap and takes no lock. A reported step takes precedence over the count.
+    """
+
     def __init__(self) -> None:
-        self.beats = 0  # any sign of progress
-        self.on_first: Callable[[], None] | None = None
-        self._counted, self._reported = _Count(), _Count()
-        self._round: set[int] = set()  # the optimizers that have had their turn in this step
+        self.ticks = 0  # goes up with every optimizer step and every report
+        self.on_first_step: Callable[[], None] | None = None
+        self._counted, self._reported = _StepSeries(), _StepSeries()
+        self._stepped: set[int] = set()  # the ids of the optimizers seen in this step
         self._metrics: dict[str, float] = {}
 
     def hook_into(self, optimizer_module: ModuleType) -> None:
-        home = sys.modules.get("torch.compiler")
+        """Registers a hook that runs after the step of every PyTorch optimizer."""
+        compiler = sys.modules.get("torch.compiler")
         is_compiling = (
-            getattr(home, "is_compiling", None) or sys.modules["torch._utils"].is_compiling
+            getattr(compiler, "is_compiling", None) or sys.modules["torch._utils"].is_compiling
         )
 
         def after_step(optimizer: object, *_: object) -> None:
@@ -63,8 +75,11 @@ class Steps:
         optimizer_module.register_optimizer_step_post_hook(after_step)
 
     def _count(self, optimizer: object) -> None:
-        """A step ends when an optimizer comes round again. One inside another's does not count."""
-        self.beats += 1
+        """Counts a new step when an optimizer steps again, so that several count as one.
+
+        An optimizer that is stepped inside another's `step` is ignored.
+        """
+        self.ticks += 1
         caller = sys._getframe(2)
         frame = caller.f_back
         while frame:
@@ -72,26 +87,27 @@ class Steps:
                 return
             frame = frame.f_back
         latest = self._counted.latest
-        if not latest or id(optimizer) in self._round or len(self._round) > _MAX_OPTIMIZERS:
-            self._round.clear()
+        if not latest or id(optimizer) in self._stepped or len(self._stepped) > _MAX_OPTIMIZERS:
+            self._stepped.clear()
             self._counted.reach(latest[1] + 1 if latest else 1)
-        self._round.add(id(optimizer))
-        self._announce()
+        self._stepped.add(id(optimizer))
+        self._notify_first_step()
 
     def report(self, step: int | None, metrics: dict[str, float]) -> None:
-        self.beats += 1
+        self.ticks += 1
         if step is not None:
             self._reported.reach(step)
-            self._announce()
+            self._notify_first_step()
         merged = self._metrics | metrics
         if len(merged) > MAX_METRICS:
             warnings.warn(f"status keeps only the first {MAX_METRICS} metrics", stacklevel=3)
         self._metrics = dict(list(merged.items())[:MAX_METRICS])
 
-    def _announce(self) -> None:
-        if act := self.on_first:
-            self.on_first = None
-            act()
+    def _notify_first_step(self) -> None:
+        """Calls `on_first_step`, the first time only."""
+        if callback := self.on_first_step:
+            self.on_first_step = None
+            callback()
 
     def progress(self) -> ProgressSample:
         counted, reported = self._counted.progress() or ProgressSample(), self._reported.progress()
@@ -101,7 +117,7 @@ class Steps:
             is_reported=reported is not None,
             rate=chosen.rate,
             stepping=max(chosen.stepping, counted.stepping),
-            metrics={name: it for name, it in self._metrics.items() if math.isfinite(it)},
+            metrics={name: value for name, value in self._metrics.items() if math.isfinite(value)},
         )
 
 

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from rankwise.library.topology import whole_number
-from rankwise.probe.groups import Memberships
+from rankwise.probe.groups import JoinedGroups
 from rankwise.probe.store_host import Request, StoreHost
 
 _POLL_SECONDS = 0.005
@@ -19,21 +19,21 @@ _DIALS_PER_SECOND = 5000  # by all of a large job's ranks together
 _MAX_SECONDS = 10.0  # after this, PyTorch's own backoff hardly matters
 
 
-class Rendezvous:
+class StoreHook:
     """Wraps the function in which PyTorch creates its store, for `env://` and `tcp://` alike.
 
-    Rank 0 would serve the store itself, and take it along when it exits. On the job's own port a
-    separate process serves it instead, for as long as any rank uses it. Any other port is left to
-    PyTorch.
+    The probe installs it. Left alone, rank 0 would serve the store, which would then end when that
+    rank exits. On the job's own port a separate process serves it instead, for as long as any rank
+    uses it. Any other port is left to PyTorch.
     """
 
-    def __init__(self, memberships: Memberships) -> None:
+    def __init__(self, joined_groups: JoinedGroups) -> None:
         self.port: str | None = None  # MASTER_PORT, before the script can change it
-        self._memberships = memberships
+        self._joined_groups = joined_groups
         self._host: StoreHost | None = None
 
     def prepare_host(self, torch: ModuleType) -> None:
-        """Called as soon as PyTorch has been imported."""
+        """Forks the store's process if this is rank 0. Called right after `import torch`."""
         env = os.environ
         has_peers = (whole_number(env, "WORLD_SIZE") or 1) > 1
         if env.get("RANK") == "0" and has_peers and _is_hosted_by_rank_0():
@@ -53,7 +53,7 @@ class Rendezvous:
                 return create(*args, **options)
             use_libuv = options.get("use_libuv", all(args[5:6]))
             request = Request(host, port, world_size, timeout.total_seconds(), use_libuv)
-            if rank == 0 and self._have_served(request):
+            if rank == 0 and self._ensure_served(request):
                 store = module.TCPStore(host, port, None, False, timeout)
             else:
                 store = create(*args, **options)
@@ -61,8 +61,8 @@ class Rendezvous:
 
         module._create_c10d_store = create_store
 
-    def _have_served(self, request: Request) -> bool:
-        """Whether the store is served for rank 0, since an earlier world or from now on."""
+    def _ensure_served(self, request: Request) -> bool:
+        """Has the store's process serve, unless it already does. False if rank 0 must serve."""
         with contextlib.suppress(OSError):
             if _listens(request.host, request.port):
                 return True
@@ -72,10 +72,13 @@ class Rendezvous:
         return True
 
     def _for_this_world(self, store: Any, rank: int, world_size: int) -> Any:
-        """A rank that joins again, in this program or its next, must not find the earlier keys."""
+        """Gives each later `init_process_group` a key prefix, so that it finds no stale keys.
+
+        That includes a call by a later program of the same rank.
+        """
         number = store.add(f"rankwise/joins/{world_size}/{rank}", 1)
         first_size = store.compare_set("rankwise/first-world", "", str(world_size)).decode()
-        self._memberships.world_number = number
+        self._joined_groups.world_number = number
         if (number, first_size) == (1, str(world_size)):
             return store  # as a rank without a probe sees it
         prefix = f"rankwise/world/{world_size}/{number}"
@@ -83,12 +86,16 @@ class Rendezvous:
 
 
 def _is_hosted_by_rank_0() -> bool:
-    """Under `launch: PerNode`, torchrun's own agent serves the store."""
+    """False under `launch: PerNode`, where torchrun's own agent serves the store."""
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "False"
 
 
 def _connect_in_place_of_serving(store_class: Any, served_port: int) -> None:
-    """A script's own server on that port would have shared rank 0's, and now could not bind."""
+    """Makes a `TCPStore` that the script creates as a server on the job's port a client.
+
+    In plain PyTorch it would share rank 0's server. With the port in another process, it could not
+    bind.
+    """
     initialise = store_class.__init__
 
     def __init__(store: Any, *args: Any, **options: Any) -> None:
@@ -104,7 +111,7 @@ def _connect_in_place_of_serving(store_class: Any, served_port: int) -> None:
 
 
 def _await_store(host: str, port: int, world_size: int, timeout: timedelta) -> None:
-    """If PyTorch dialled the store before it listens, its backoff would cost up to a second."""
+    """Waits for the store to listen, since PyTorch's own backoff would cost up to a second."""
     deadline = time.monotonic() + min(_MAX_SECONDS, timeout.total_seconds() / 10)
     with contextlib.suppress(Exception):  # PyTorch itself says what is wrong with the address
         while time.monotonic() < deadline and not _listens(host, port):

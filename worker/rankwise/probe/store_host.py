@@ -18,6 +18,7 @@ from datetime import timedelta
 from pathlib import Path
 from types import ModuleType
 
+from rankwise.probe.connection import OwnedDescriptor
 from rankwise.protocol import codec
 
 NAME = "rankwise-store"  # as `ps` shows it
@@ -29,6 +30,8 @@ _LISTENING, _ALL_JOINED = b"listening\n", b"joined\n"
 
 @dataclass(frozen=True)
 class Request:
+    """The arguments with which PyTorch would have created the store's server in rank 0."""
+
     host: str
     port: int
     world_size: int
@@ -37,13 +40,18 @@ class Request:
 
 
 class StoreHost:
-    """Rank 0's end of the connection to that process, which exits if it is never asked to serve."""
+    """Forks the store's process, and is rank 0's handle on it.
+
+    `serve` works only once. The process exits if it is never asked to serve.
+    """
 
     def __init__(self, distributed: ModuleType) -> None:
         self._distributed, self._rank_pid = distributed, os.getpid()
         ours, theirs = socket.socketpair()
         with theirs, warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about threads, none of which the copy needs
+            warnings.simplefilter(
+                "ignore"
+            )  # about forking with threads, none of which the child needs
             if not (child := os.fork()):
                 try:
                     # A second fork, so that the script finds no child that it did not start.
@@ -51,19 +59,20 @@ class StoreHost:
                         self._run(theirs)
                 finally:
                     posix._exit(0)  # the probe has wrapped os._exit
-        self._identity = os.fstat(ours.fileno())
-        self._fd: int | None = ours.detach()
+        self._descriptor: OwnedDescriptor | None = OwnedDescriptor(ours.detach())
         with contextlib.suppress(ChildProcessError):
             os.waitpid(child, 0)
 
     def serve(self, request: Request) -> bool:
         """Returns once every rank has connected, as PyTorch does, or False if it cannot serve."""
-        fd, self._fd = self._fd, None
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is None or not descriptor.is_intact():
+            return False
         try:
-            # The script may have closed the descriptor, and opened something else.
-            if fd is None or not os.path.samestat(self._identity, os.fstat(fd)):
-                return False
-            with socket.socket(fileno=fd) as connection, connection.makefile("rb") as answers:
+            with (
+                socket.socket(fileno=descriptor.fd) as connection,
+                connection.makefile("rb") as answers,
+            ):
                 connection.settimeout(_START_SECONDS)
                 connection.sendall(codec.dumps(request).encode() + b"\n")
                 if answers.readline() != _LISTENING:
@@ -77,10 +86,12 @@ class StoreHost:
         return bool(answer)
 
     def _run(self, connection: socket.socket) -> None:
+        """The main function of the forked process."""
         _detach_from_script(connection.fileno())
         connection.setblocking(True)
         request = codec.loads(Request, connection.makefile("rb").readline())
-        with contextlib.suppress(OSError):  # a standby's copy has volunteered to be killed first
+        # A fork of a standby has inherited its high OOM score, so take the rank's current one.
+        with contextlib.suppress(OSError):
             score = Path(f"/proc/{self._rank_pid}/oom_score_adj").read_text()
             Path("/proc/self/oom_score_adj").write_text(score)
         server = self._start_server(request, world_size=None)
@@ -92,7 +103,7 @@ class StoreHost:
             connection.sendall(str(error).partition("\n")[0].encode())
             return
         connection.sendall(_ALL_JOINED)
-        # Then the port is free again, for whatever the command runs next.
+        # Exiting afterwards frees the port for whatever the command runs next.
         while server and (_is_running(self._rank_pid) or _has_clients(request.port)):
             time.sleep(_POLL_SECONDS)
 
@@ -106,7 +117,7 @@ class StoreHost:
 
 
 def _has_clients(port: int) -> bool:
-    """Apart from the connection that PyTorch's server object has to itself."""
+    """Whether any client is connected, apart from the server object's connection to itself."""
     accepted = 0
     for fd in map(int, os.listdir("/dev/fd")):
         with contextlib.suppress(OSError):  # it is no socket, or one that only listens
@@ -130,7 +141,7 @@ def _is_running(pid: int) -> bool:
 
 def _detach_from_script(kept: int) -> None:
     """Drops the script's descriptors and signal handlers, which the fork has copied."""
-    socket.setdefaulttimeout(None)  # or a look at the server's sockets would change their mode
+    socket.setdefaulttimeout(None)  # or `_has_clients` would change the sockets' blocking mode
     gc.disable()  # a collection would copy the shared pages, and could close reused descriptors
     signal.set_wakeup_fd(-1)
     for number in signal.valid_signals():

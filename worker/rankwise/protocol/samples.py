@@ -1,4 +1,7 @@
-"""What a probe tells its agent, as lines of JSON over loopback: a hello, then samples."""
+"""What a probe tells its agent, as lines of JSON over loopback: a hello, then samples.
+
+Both ends run the same worker in the same pod, so these fields need no compatibility.
+"""
 
 from dataclasses import dataclass
 
@@ -9,14 +12,19 @@ from rankwise.protocol.standby import ImportRecord
 SAMPLE_SECONDS = 0.5
 # A rank counts as blocked once nothing about it has changed for so long.
 BLOCKED_SECONDS = 0.4
-# The agent's requests, of one byte each.
-SAMPLE_NOW, SURVEY, RECIPE, LIVE_STACK = b".", b"?", b"i", b"g"
+# The agent's requests, of one byte each. The probe answers any of them with a sample at once.
+SAMPLE_NOW = b"."
+SURVEY = b"?"  # the attempt has failed: read the collectives with their lines, and test the GPU
+IMPORT_RECORD = b"i"  # add what the script has imported
+LIVE_STACK = b"g"  # add the main thread's stack
 READ_EARLY = b"!"  # read the latest collectives without waiting for STILL_SECONDS
 TEST_BLOCKED = b"b"  # say whether the script is blocked where no signal handler can run
 
 
 @dataclass(frozen=True)
 class Hello:
+    """The first line on each of a probe's two connections."""
+
     secret: str
     pid: int
     rank: int
@@ -33,21 +41,24 @@ class ScriptExit:
     is_uncaught: bool = False
     location: str | None = None
     error: str | None = None  # the exception's type and message, also if it was caught
-    chain: str = ""  # the same for it and for each exception that led to it
+    chain: str = ""  # the type and message of it and of each exception that led to it
     traceback: str | None = None
 
 
 @dataclass(frozen=True)
 class Sample:
+    """A probe's whole view of its rank, so that a sample that is dropped loses nothing."""
+
     progress: ProgressSample
     state: RankState
-    thread: int = 0  # the probe's own
-    has_joined: bool = False  # a process group, at any time
+    probe_thread: int = 0  # the native id of the probe's thread
+    has_joined: bool = False  # it has been in a process group at some time
     awaits_gpu: bool = False  # an NCCL collective is outstanding
-    is_surveyed: bool = False
-    ending: ScriptExit | None = None
-    is_goodbye: bool = False  # the script and its exit handlers are over
-    recipe: ImportRecord | None = None  # on request
+    is_surveyed: bool = False  # it has answered SURVEY
+    script_exit: ScriptExit | None = None
+    is_final: bool = False  # the script and its exit handlers are over
+    import_record: ImportRecord | None = None  # on request
     live_stack: RankState | None = None  # on request: where it is, even while it takes steps
-    handling: ScriptExit | None = None  # the exception in whose handler it waits for its peers
+    # The exception that the script is handling while it waits for its peers.
+    handled_exception: ScriptExit | None = None
     is_blocked: bool = False  # on request

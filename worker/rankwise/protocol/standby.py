@@ -1,4 +1,7 @@
-"""What a script has imported, and the lines of JSON between an agent and a standby."""
+"""What a script has imported, and the lines of JSON between an agent and a standby.
+
+Both ends run the same worker in the same pod, so these fields need no compatibility.
+"""
 
 from dataclasses import dataclass, field
 
@@ -6,50 +9,60 @@ from rankwise.protocol import codec
 
 
 @dataclass(frozen=True)
-class Import:
-    """Of an installed module, by something other than the import of another."""
+class RecordedImport:
+    """One import of an installed module, with the process state in which the script made it.
+
+    Imports that a library makes while it is being imported are not recorded separately.
+    """
 
     name: str
     file: str | None
     path: tuple[str, ...]  # sys.path
     folder: str
-    changes: dict[str, str | None] = field(default_factory=dict)  # the script's, to os.environ
-    used: tuple[str, ...] = ()  # the random generators that the script had seeded or drawn from
-    members: tuple[str, ...] = ()  # after `from name import`
-    is_late: bool = False  # the rank had met its peers, so could no longer start over by itself
-    had_gpu: bool = False  # there was a GPU context by its end, so it may be what made one
-    # The shared libraries that it loaded. Known only if there was a context before it began.
-    native: tuple[str, ...] | None = None
+    # What the script had changed in os.environ by then. None stands for a deleted variable.
+    env_changes: dict[str, str | None] = field(default_factory=dict)
+    # The global random generators that the script had seeded or drawn from.
+    used_generators: tuple[str, ...] = ()
+    fromlist: tuple[str, ...] = ()  # the names after `from name import`
+    # The rank had joined its peers or taken a step, so it could not have started over alone.
+    is_after_join: bool = False
+    # A GPU context existed when the import ended, so the import may have created it.
+    had_gpu_context: bool = False
+    # The shared libraries that it loaded. Known only if a GPU context existed before it began.
+    shared_libraries: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)
 class ImportRecord:
-    imports: tuple[Import, ...] = ()
-    size: int = 0  # the bytes of private memory that an interpreter with these takes
+    """What a running rank has imported, in order, for its standby to import ahead of time."""
+
+    imports: tuple[RecordedImport, ...] = ()
+    memory_bytes: int = 0  # the private memory of an interpreter that has made these imports
     program: str = ""  # sys.argv[0]
-    ends: str | None = None  # why later imports were left out
-    sources: dict[str, int] = field(default_factory=dict)  # the user's files, by when last edited
+    stop_reason: str | None = None  # why later imports were left out
+    # The modification time of each of the user's own modules, in nanoseconds.
+    source_mtimes: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class StandbyOrder:
-    """To a standby. The first one starts it loading."""
+    """From the agent to a standby. The first order starts it loading."""
 
-    recipe: ImportRecord | None = None  # without one, it goes by the script's first lines
-    barred: tuple[str, ...] = ()  # it must stop short of these modules
-    is_paced: bool = False  # ranks are running beside it
-    env: dict[str, str] | None = None  # with this it becomes the rank
+    import_record: ImportRecord | None = None  # if None, it reads the script's first lines
+    unsafe_modules: tuple[str, ...] = ()  # it must stop before importing any of these
+    is_throttled: bool = False  # ranks are running, so it must leave them the CPU
+    env: dict[str, str] | None = None  # releases it, to run as the rank with these variables
 
 
 @dataclass(frozen=True)
 class StandbyReport:
-    """From a standby: it has loaded, or else why it will have to start cold."""
+    """From a standby to the agent: it has loaded, or else why it will have to start cold."""
 
-    objection: str | None = None
-    barred: str | None = None  # the module that was in the way
+    cold_reason: str | None = None
+    unsafe_module: str | None = None  # the module whose import was the reason
     skipped: str | None = None  # the first library that it left out, since it may start CUDA
 
 
 def encode(message: StandbyOrder | StandbyReport) -> bytes:
-    """Variables and paths need not be valid UTF-8."""
+    """One line of JSON. Surrogates pass, since variables and paths need not be valid UTF-8."""
     return codec.dumps(message).encode(errors="surrogatepass") + b"\n"

@@ -17,10 +17,11 @@ PROBED = "RANKWISE_PROBED"  # the pid of the process that is the rank, set by it
 REFUSAL_FILE = "RANKWISE_REFUSAL_FILE"  # where a nested launcher says why it did not start
 RECORD = "RANKWISE_RECORD"  # the agent's pid, if its own children are to record their imports
 STANDBY = "RANKWISE_STANDBY"  # the descriptor on which a standby hears from its agent
-# In place of that descriptor, and the exit code with which an interpreter says that it understood.
-REHEARSAL, REHEARSED = "rehearsal", 86
+# A dry run has this value in place of that descriptor. An interpreter that could be a standby then
+# exits with this code.
+DRY_RUN, DRY_RUN_EXIT_CODE = "dry-run", 86
 
-# A standby does not have these yet.
+# The variables that change with each attempt. A standby gets them only when it is released.
 PER_ATTEMPT = frozenset(
     {
         *("MASTER_ADDR", "MASTER_PORT", "XLA_COORDINATOR_PORT", ATTEMPT, PROBE, REFUSAL_FILE),

@@ -15,7 +15,10 @@ _LAUNCHERS = ("torchrun", "torch.distributed", "accelerate", "deepspeed", "rankw
 
 
 class _RankwiseFinder:
-    """Finds this one package. Its parent may be another interpreter's whole site-packages."""
+    """Finds the `rankwise` package alone.
+
+    Its parent folder stays off `sys.path`, since that may be another interpreter's site-packages.
+    """
 
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
@@ -24,7 +27,8 @@ class _RankwiseFinder:
         return PathFinder.find_spec(name, [os.path.dirname(os.path.dirname(_HERE))])
 
 
-def _run_the_images_own() -> None:
+def _run_shadowed_sitecustomize() -> None:
+    """Runs the `sitecustomize` that this one shadows, if the image has one."""
     ours = sys.modules.pop(__name__)
     sys.path[:] = [entry for entry in sys.path if entry != _HERE]
     try:
@@ -37,19 +41,21 @@ def _run_the_images_own() -> None:
 
 
 def _begin(standby: str | None) -> None:
-    _run_the_images_own()
+    _run_shadowed_sitecustomize()
     if sys.version_info < (3, 10):  # noqa: UP036
         if standby:
             os._exit(1)
         return
-    # Rough tests first, to spare a rank's helpers the imports.
-    pid, start = str(os.getpid()), " ".join(sys.orig_argv[1:8])
+    # Cheap tests come first, so that a rank's helper processes skip these imports.
+    pid, arguments = str(os.getpid()), " ".join(sys.orig_argv[1:8])
     is_probed = "RANKWISE_PROBE" in os.environ and os.environ.get("RANKWISE_PROBED", pid) == pid
     if standby or is_probed or "RANKWISE_AUTO_INIT" in os.environ:
         from rankwise import entry
 
         entry.begin(standby, is_probed)
-    if "RANKWISE_REFUSAL_FILE" in os.environ and any(it in start for it in _LAUNCHERS):
+    if "RANKWISE_REFUSAL_FILE" in os.environ and any(
+        launcher in arguments for launcher in _LAUNCHERS
+    ):
         from rankwise.launchers.nesting import refuse_if_nested
 
         refuse_if_nested()

@@ -1,6 +1,8 @@
 """Warm starts, from inside a rank.
 
-A running rank records which installed libraries its script imports. A standby is the next attempt's
-command, started early and held in `sitecustomize`, where it imports them. Once released, it goes on
-to the script as any interpreter does, and a gate checks the script's imports against its own.
+A running rank records which installed libraries its script imports (`recording`). A standby is the
+next attempt's command, started early and kept waiting in `sitecustomize`. There it imports those
+libraries (`standby`), and is stopped if one does what only a rank may do (`guards`). Once released,
+it runs the script as any interpreter does, and each of the script's imports is compared with the
+one that the standby made (`import_check`).
 """

@@ -16,6 +16,7 @@ def mapped_libraries() -> set[str]:
 
 
 def mentions(libraries: Iterable[str], names: Sequence[bytes]) -> bool:
+    """Whether any of the library files contains any of the names."""
     for path in libraries:
         with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as code:
             if any(code.find(name) >= 0 for name in names):
@@ -24,6 +25,7 @@ def mentions(libraries: Iterable[str], names: Sequence[bytes]) -> bool:
 
 
 def may_use_gpu(libraries: Iterable[str]) -> bool:
+    """Whether any of the libraries names a GPU runtime, or cannot be read."""
     try:
         return mentions(libraries, _GPU_LIBRARIES)
     except OSError:

@@ -1,4 +1,4 @@
-"""Notes which libraries a script imports, in order, and in what surroundings."""
+"""Records which libraries a script imports, in order, and the process state at each import."""
 
 import contextlib
 import importlib
@@ -9,117 +9,138 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 
+from rankwise.library import origins
 from rankwise.machine.memory import private_memory
 from rankwise.protocol import codec
-from rankwise.protocol.standby import Import, ImportRecord
-from rankwise.warm import native, origins, surroundings
+from rankwise.protocol.standby import ImportRecord, RecordedImport
+from rankwise.warm import native, process_state
 
-_RECIPE_BYTES = 400 * 1024  # so that it fits in a probe's sample
+_RECORD_BYTES = 450 * 1024  # so that the record fits in a probe's sample
 _TIME_BYTES = 24
 
 
-class Recording:
-    """A finder that finds nothing. It adds no frame to a traceback, and cannot fail an import."""
+class ImportRecorder:
+    """Builds a running rank's import record, as a finder on `sys.meta_path` that finds nothing.
 
-    def __init__(self, loaded: Sequence[Import] = ()) -> None:
-        self._imports, self._size = list(loaded), private_memory(os.getpid())
-        self._room = _RECIPE_BYTES - len(codec.dumps(loaded))
+    That way it adds no frame to a traceback, and cannot fail an import. It records only the main
+    thread's outermost imports, and stops for good at the first one that a standby could not repeat
+    faithfully. The probe calls `finish` when the agent asks for the record.
+    """
+
+    def __init__(self, loaded: Sequence[RecordedImport] = ()) -> None:
+        """`loaded` has the imports that this process has already made as a standby."""
+        self._imports, self._memory_bytes = list(loaded), private_memory(os.getpid())
+        self._bytes_left = _RECORD_BYTES - len(codec.dumps(loaded))
         self._folder = os.getcwd()
-        self._changes: dict[str, str | None] = {}
-        self._used: set[str] = set()
-        self._sources: dict[str, int] = {}
+        self._env_changes: dict[str, str | None] = {}
+        self._used_generators: set[str] = set()
+        self._source_mtimes: dict[str, int] = {}
         self._open_files: set[str] = set()
-        self._mapped: set[str] | None = None  # shared libraries, before an import that follows CUDA
-        self._is_inside = self._is_late = self._is_over = False
-        self._ends: str | None = None
+        # The shared libraries before the current import, if CUDA had started by then.
+        self._mapped: set[str] | None = None
+        self._is_in_import = self._is_after_join = self._is_over = False
+        self._stop_reason: str | None = None
         sys.meta_path.insert(0, self)
-        self._look()
+        self._save_state()
 
     def finish(self) -> ImportRecord:
+        """Stops recording, and returns the record."""
         self._is_over = True
-        self._note_source(surroundings.file_of(sys.modules.get("__main__")))
+        self._note_source(process_state.file_of(sys.modules.get("__main__")))
         program = "".join(sys.argv[:1])
         return ImportRecord(
-            tuple(self._imports), self._size, program, self._ends, dict(self._sources)
+            tuple(self._imports),
+            self._memory_bytes,
+            program,
+            self._stop_reason,
+            dict(self._source_mtimes),
         )
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: object = None
     ) -> None:
         is_main = threading.get_ident() == threading.main_thread().ident
-        if is_main and not (self._is_inside or self._is_over or name.startswith("rankwise")):
-            self._is_inside, is_noted = True, False
+        if is_main and not (self._is_in_import or self._is_over or name.startswith("rankwise")):
+            self._is_in_import, is_recorded = True, False
             with contextlib.suppress(Exception):
-                is_noted = self._begin(name, path)
-            self._is_inside &= is_noted
+                is_recorded = self._begin(name, path)
+            self._is_in_import &= is_recorded
 
     def _begin(self, name: str, path: Sequence[str] | None) -> bool:
+        """Notes the state at the start of an import. Returns whether it is being recorded."""
         spec = origins.find(name, path)
         if not spec or not origins.is_library(file := origins.file_of(spec)):
             self._note_source(spec.origin if spec else None)
             return False
-        self._is_late = is_late = self._is_late or surroundings.is_under_way()
-        altered = surroundings.changed(self._settings, surroundings.import_settings())
-        if surroundings.has_planted_modules(self._modules):
+        self._is_after_join = is_after_join = (
+            self._is_after_join or process_state.has_joined_or_stepped()
+        )
+        altered = process_state.changed(self._settings, process_state.import_settings())
+        if process_state.has_injected_modules(self._modules):
             altered.append("sys.modules")
-        if is_late and os.getcwd() != self._folder:
+        if is_after_join and os.getcwd() != self._folder:
             altered.append("the working folder")
         if altered:
             self._stop(f"the script changes {altered[0]} before it imports {name}")
             return False
-        self._changes |= surroundings.differences(self._env, os.environ)
-        generators = surroundings.generators(by_seed=True)
-        self._used.update(surroundings.changed(self._generators, generators))
-        entry = Import(
+        self._env_changes |= process_state.differences(self._env, os.environ)
+        generators = process_state.generators(by_seed=True)
+        self._used_generators.update(process_state.changed(self._generators, generators))
+        entry = RecordedImport(
             name,
             file,
             tuple(map(str, sys.path)),
             os.getcwd(),
-            dict(self._changes),
-            tuple(sorted(self._used)),
-            is_late=is_late,
+            dict(self._env_changes),
+            tuple(sorted(self._used_generators)),
+            is_after_join=is_after_join,
         )
-        self._open_files = surroundings.files_being_written()
-        self._mapped = native.mapped_libraries() if surroundings.has_gpu_context() else None
-        # A module's lock lives exactly as long as its import. Nothing public tells of the end.
+        self._open_files = process_state.files_being_written()
+        self._mapped = native.mapped_libraries() if process_state.has_gpu_context() else None
+        # A module's lock lives exactly as long as its import, whose end no public API reports.
         lock = importlib._bootstrap._get_module_lock(name)  # type: ignore[attr-defined]
         weakref.finalize(lock, self._end, entry, private_memory(os.getpid())).atexit = False
         return True
 
-    def _end(self, entry: Import, size_before: int) -> None:
+    def _end(self, entry: RecordedImport, size_before: int) -> None:
         with contextlib.suppress(Exception):
             if entry.name in sys.modules and not self._is_over:
                 self._keep(entry, private_memory(os.getpid()) - size_before)
-            self._look()
-        self._is_inside = False
+            self._save_state()
+        self._is_in_import = False
 
-    def _keep(self, entry: Import, size: int) -> None:
+    def _keep(self, entry: RecordedImport, size: int) -> None:
+        """Adds a finished import to the record, or stops if a standby must not make it."""
         if self._mapped is not None:
-            entry = replace(entry, native=tuple(sorted(native.mapped_libraries() - self._mapped)))
-        self._room -= len(codec.dumps(entry))
-        # autoInit sets a rank up inside the import of its framework, which does neither itself.
+            entry = replace(
+                entry, shared_libraries=tuple(sorted(native.mapped_libraries() - self._mapped))
+            )
+        self._bytes_left -= len(codec.dumps(entry))
+        # With autoInit, the rank joins its peers and starts CUDA inside the import of its
+        # framework. That is not the framework's own doing, so it does not count.
         is_framework = entry.name in ("torch", "jax")
-        if self._room < 0:
+        if self._bytes_left < 0:
             self._stop("the script has too many imports")
-        elif not (entry.is_late or is_framework) and surroundings.is_under_way():
+        elif not (entry.is_after_join or is_framework) and process_state.has_joined_or_stepped():
             self._stop(f"importing {entry.name} joins the other ranks")
-        elif not is_framework and (files := surroundings.files_being_written() - self._open_files):
+        elif not is_framework and (files := process_state.files_being_written() - self._open_files):
             self._stop(f"importing {entry.name} opens {min(files)} for writing")
         else:
-            had_gpu = not is_framework and surroundings.has_gpu_context()
-            self._imports.append(replace(entry, had_gpu=had_gpu))
-            self._size += max(size, 0)
+            had_gpu_context = not is_framework and process_state.has_gpu_context()
+            self._imports.append(replace(entry, had_gpu_context=had_gpu_context))
+            self._memory_bytes += max(size, 0)
 
     def _note_source(self, file: str | None) -> None:
-        if file and self._room > 0:
-            self._room -= len(codec.dumps(file)) + _TIME_BYTES
+        """Notes when one of the user's files was last edited, so that a standby notices an edit."""
+        if file and self._bytes_left > 0:
+            self._bytes_left -= len(codec.dumps(file)) + _TIME_BYTES
             with contextlib.suppress(OSError):
-                self._sources[file] = os.stat(file).st_mtime_ns
+                self._source_mtimes[file] = os.stat(file).st_mtime_ns
 
     def _stop(self, reason: str) -> None:
-        self._is_over, self._ends = True, reason
+        self._is_over, self._stop_reason = True, reason
 
-    def _look(self) -> None:
-        """Whatever differs from this at the next import is the script's doing."""
-        self._env, self._generators = dict(os.environ), surroundings.generators(by_seed=True)
-        self._settings, self._modules = surroundings.import_settings(), sys.modules.copy()
+    def _save_state(self) -> None:
+        """Saves the process state. Any difference at the next import is the script's doing."""
+        self._env, self._generators = dict(os.environ), process_state.generators(by_seed=True)
+        self._settings, self._modules = process_state.import_settings(), sys.modules.copy()

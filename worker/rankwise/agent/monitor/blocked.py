@@ -12,25 +12,32 @@ from rankwise.console import log
 from rankwise.protocol import samples
 from rankwise.text import enumerate_as
 
-TEST_SECONDS = 0.05
+POLL_SECONDS = 0.05
 
 
 class BlockedRanks:
-    """One node's part in cutting a grace short. The coordinator decides, for all nodes together."""
+    """Finds out whether all of a node's remaining ranks are blocked while they are being stopped.
+
+    The monitor starts the test when it stops the ranks, and the agent reports `are_all`. The
+    coordinator cuts the stop grace short only if that holds on every node, and the agent then calls
+    `kill`.
+    """
 
     def __init__(self, ranks: Ranks, probes: ProbeServer, on_change: Callable[[], None]) -> None:
         self.are_all = False  # every rank that this node has left is blocked
         self._ranks, self._probes, self._on_change = ranks, probes, on_change
         self._task: asyncio.Task[None] | None = None
         self._killed: set[int] = set()
-        self._helpers: dict[int, int] = {}  # the CPU time of each process that a rank has started
-        self._helpers_worked = 0.0
+        self._child_cpu_ticks: dict[
+            int, int
+        ] = {}  # the CPU time of each process that a rank has started
+        self._children_worked_at = 0.0
 
     def start_testing(self) -> None:
         self._task = asyncio.create_task(self._test())
 
     def kill(self) -> None:
-        """Only the scripts, so that a shell's trap around one still has the rest of the grace."""
+        """Kills the blocked scripts but not their wrappers, so a shell's trap keeps its grace."""
         due = {
             probed.hello.pid: probed.hello.rank
             for probed in self._live()
@@ -45,23 +52,23 @@ class BlockedRanks:
     def _live(self) -> list[ProbedRank]:
         return [probed for probed in self._probes.probed_ranks if probed.is_connected]
 
-    def _are_helpers_idle(self, live: list[ProbedRank]) -> bool:
-        """A blocked rank's child may be writing or uploading a checkpoint."""
+    def _are_children_idle(self, live: list[ProbedRank]) -> bool:
+        """Whether the ranks' children have used no CPU lately. One may be writing a checkpoint."""
         tree, now = process_tree.ProcessTree(), time.monotonic()
         children = (child for rank in live for child in list(tree.family(rank.hello.pid))[1:])
-        helpers = {child.pid: process_tree.cpu_ticks(child.pid) for child in children}
-        if helpers != self._helpers:
-            self._helpers, self._helpers_worked = helpers, now
-        return now - self._helpers_worked >= samples.BLOCKED_SECONDS
+        ticks = {child.pid: process_tree.cpu_ticks(child.pid) for child in children}
+        if ticks != self._child_cpu_ticks:
+            self._child_cpu_ticks, self._children_worked_at = ticks, now
+        return now - self._children_worked_at >= samples.BLOCKED_SECONDS
 
     async def _test(self) -> None:
         while True:
-            await asyncio.sleep(TEST_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
             if self._ranks.gone:
                 return
             live = self._live()
             unprobed = self._ranks.running.keys() - {probed.hello.rank for probed in live}
-            is_quiet = bool(live) and self._are_helpers_idle(live) and not unprobed
+            is_quiet = bool(live) and self._are_children_idle(live) and not unprobed
             are_all = is_quiet and all(rank.sample.is_blocked for rank in live)
             if are_all != self.are_all:
                 self.are_all = are_all

@@ -1,4 +1,4 @@
-"""One node's account of why its ranks failed, from their exits and their probes."""
+"""Decides which of a node's processes have failed, from their exit codes and their probes."""
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,53 +9,69 @@ from rankwise.agent.process.ranks import Ranks
 from rankwise.diagnosis.exits import ProcessExit
 from rankwise.protocol.messages import Triage
 
-# Behind a wrapper, which may try again, an exception counts only once the process hangs on.
+# A wrapper may run its script again after an exception. So behind one, an exception counts as a
+# failure only if the process is still there after this long.
 LINGER_SECONDS = 5.0
 
 
-def principals(probed_ranks: Iterable[ProbedRank]) -> dict[int, ProbedRank]:
-    """Each rank's latest process, or its latest that trained."""
-    return {it.hello.rank: it for it in sorted(probed_ranks, key=lambda it: it.is_trainer)}
+def main_processes(probed_ranks: Iterable[ProbedRank]) -> dict[int, ProbedRank]:
+    """The process that stands for each rank: its latest that has trained, or else its latest."""
+    return {
+        probed.hello.rank: probed
+        for probed in sorted(probed_ranks, key=lambda probed: probed.is_trainer)
+    }
 
 
-def deaths(
+def failed_processes(
     ranks: Ranks, probed_ranks: Sequence[ProbedRank], triage: Triage | None, ran_out_of_memory: bool
 ) -> Iterator[ProcessExit]:
-    """In the order in which they came."""
+    """Yields what is known of each process that has failed, in the order in which they failed."""
     codes, found = dict(ranks.exit_codes), False
-    ordered = sorted(principals(probed_ranks).values(), key=lambda it: (it.ended, it.has_vanished))
-    first_closed = min((it.closed for it in ordered if it.has_failed or it.has_vanished), default=0)
+    ordered = sorted(
+        main_processes(probed_ranks).values(),
+        key=lambda probed: (probed.exiting_at, probed.has_vanished),
+    )
+    first_closed = min(
+        (probed.closed_at for probed in ordered if probed.has_failed or probed.has_vanished),
+        default=0,
+    )
     for probed in ordered:
-        rank, ending = probed.hello.rank, probed.sample.ending
+        rank, script_exit = probed.hello.rank, probed.sample.script_exit
+        # A direct process is the agent's own child, with no wrapper in between.
         is_direct, code = probed.hello.pid in ranks.pids, codes.pop(rank, None)
-        if is_direct and code and ending and not ending.is_uncaught and 0 < code != ending.code:
-            ending = None  # that exit was caught
+        has_called_exit = script_exit and not script_exit.is_uncaught
+        if is_direct and code and script_exit and has_called_exit and 0 < code != script_exit.code:
+            script_exit = None  # the script caught that SystemExit, and failed in another way
         if not is_direct and probed.has_vanished and code is not None and code > 128:
             code = 128 - code  # a shell's way to say that a signal killed its command
         if code is not None or (probed.has_raised and (is_direct or _lingers(probed))):
-            counts = True
+            is_failure = True
         elif rank in ranks.finished and not probed.has_raised:
-            counts = False
+            is_failure = False
         elif is_direct:
-            counts = triage == Triage.SURVEY and probed.has_failed  # its exit is slow to come
+            is_failure = triage == Triage.SURVEY and probed.has_failed  # it has not exited yet
         else:  # the wrapper may yet recover, so this is only evidence once the attempt has failed
-            counts = bool(triage or None in codes) and (
+            is_failure = bool(triage or None in codes) and (
                 probed.has_failed or _was_killed(probed, ranks, first_closed)
             )
-        if counts:
+        if is_failure:
             found, tail, folder = True, ranks.tail(rank), probed.hello.folder
-            yield ProcessExit(rank, code, tail, ending, probed.dump, folder, ran_out_of_memory)
+            yield ProcessExit(rank, code, tail, script_exit, probed.dump, folder, ran_out_of_memory)
     for other, code in codes.items():
         if other is not None or not found:
             yield ProcessExit(other, code, ranks.tail(other), ran_out_of_memory=ran_out_of_memory)
 
 
 def _was_killed(probed: ProbedRank, ranks: Ranks, first_closed: float) -> bool:
-    """Once one rank has gone, a launcher kills the others itself."""
-    is_suspect = probed.closed == first_closed if ranks.has_launcher else probed.is_trainer
+    """Whether a script behind a wrapper was killed from outside.
+
+    Once one rank has gone, a launcher kills the others itself, so only the first one counts.
+    """
+    is_suspect = probed.closed_at == first_closed if ranks.has_launcher else probed.is_trainer
     return is_suspect and probed.has_vanished and not process_tree.is_alive(probed.hello.pid)
 
 
 def _lingers(probed: ProbedRank) -> bool:
-    waited = time.monotonic() - probed.ended
+    """Whether a process that has joined its peers is still there long after its exception."""
+    waited = time.monotonic() - probed.exiting_at
     return probed.is_connected and probed.sample.has_joined and waited >= LINGER_SECONDS

@@ -1,4 +1,4 @@
-"""Whether each of a node's ranks has failed or is waiting, so that none is about to fail alike."""
+"""Decides whether a triage can end on this node: no rank is still working towards a failure."""
 
 from collections.abc import Collection, Sequence
 
@@ -11,31 +11,37 @@ from rankwise.agent.process.ranks import Ranks
 GPU_WAIT_SECONDS = 0.1
 
 
-def is_at_rest(
+def is_quiescent(
     ranks: Ranks, procs: int, live: Sequence[ProbedRank], failed: Collection[int | None], now: float
 ) -> bool:
-    if ranks.is_draining or any(_is_busy(it, now) for it in live if it.hello.rank not in failed):
+    """Whether each rank has failed or is waiting. A rank without a probe is judged by /proc."""
+    if ranks.is_draining or any(
+        _is_busy(probed, now) for probed in live if probed.hello.rank not in failed
+    ):
         return False
-    known = {*failed, *(it.hello.rank for it in live)}
+    known = {*failed, *(probed.hello.rank for probed in live)}
     starting = [pid for rank, pid in ranks.running.items() if rank not in known]
     if ranks.has_launcher and len(known) < procs:
         starting = ranks.pids
     if not starting:
         return True
     tree = process_tree.ProcessTree()
-    return not any(process_tree.is_runnable(it.pid) for pid in starting for it in tree.family(pid))
+    return not any(
+        process_tree.is_runnable(process.pid) for pid in starting for process in tree.family(pid)
+    )
 
 
 def is_surveyed(probed: ProbedRank, now: float) -> bool:
-    if probed.sample.is_goodbye:
+    """Whether the rank has answered the survey, or is known to be unable to."""
+    if probed.sample.is_final:
         return False  # its last collectives follow, and then its exit
-    is_mute = rank_state.is_silent(probed, now) and (
+    cannot_answer = rank_state.is_silent(probed, now) and (
         bool(probed.dump) or process_tree.is_stopped(probed.hello.pid)
     )
-    return probed.sample.is_surveyed or is_mute
+    return probed.sample.is_surveyed or cannot_answer
 
 
 def _is_busy(probed: ProbedRank, now: float) -> bool:
-    if probed.sample.awaits_gpu and now - probed.moved >= GPU_WAIT_SECONDS:
+    if probed.sample.awaits_gpu and now - probed.last_progress_at >= GPU_WAIT_SECONDS:
         return False
-    return process_tree.is_runnable(probed.hello.pid, apart_from=probed.sample.thread)
+    return process_tree.is_runnable(probed.hello.pid, apart_from=probed.sample.probe_thread)

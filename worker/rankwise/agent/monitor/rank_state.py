@@ -1,4 +1,4 @@
-"""Where a rank is. Its probe says, unless the process cannot run it."""
+"""Works out a rank's state: from its probe's sample, or from outside if the probe cannot run."""
 
 import signal
 from dataclasses import replace
@@ -16,19 +16,20 @@ DUMP_SECONDS = 12.0
 
 
 def is_silent(probed: ProbedRank, now: float) -> bool:
-    is_due = probed.is_connected and not probed.sample.is_goodbye
-    return is_due and now - probed.heard >= SILENT_SECONDS
+    """Whether a probe that should be sending samples has stopped doing so."""
+    is_due = probed.is_connected and not probed.sample.is_final
+    return is_due and now - probed.last_sample_at >= SILENT_SECONDS
 
 
-def sight(probed: ProbedRank, has_given_up: bool, now: float) -> RankState | None:
-    """None if there is no telling, as after an `exec`."""
-    state = replace(probed.sample.state, still=now - probed.moved)
-    if has_given_up:
-        ending = probed.sample.ending
+def state_of(probed: ProbedRank, has_lost_peer: bool, now: float) -> RankState | None:
+    """The rank's current state, or None if that is unknown, as after an `exec`."""
+    state = replace(probed.sample.state, still=now - probed.last_progress_at)
+    if has_lost_peer:
+        script_exit = probed.sample.script_exit
         return replace(
             state,
             activity=RankActivity.LOST_PEER,
-            location=ending.location if ending else state.location,
+            location=script_exit.location if script_exit else state.location,
         )
     if probed.has_vanished:
         is_gone = not process_tree.is_alive(probed.hello.pid)
@@ -45,22 +46,29 @@ def sight(probed: ProbedRank, has_given_up: bool, now: float) -> RankState | Non
     return replace(
         state,
         activity=RankActivity.HOLDS_GIL,
-        location=frames.own_line(stack, probed.hello.folder),
-        stack=frames.show(stack[-25:]) if stack else None,
+        location=frames.user_location(stack, probed.hello.folder),
+        stack=frames.format_stack(stack[-25:]) if stack else None,
     )
 
 
 def exception_of(probed: ProbedRank) -> Verdict | None:
     """The verdict on the exception that a waiting rank is handling, should that prove fatal."""
-    if not (handling := probed.sample.handling) or not probed.is_connected:
+    if not (handled := probed.sample.handled_exception) or not probed.is_connected:
         return None
-    verdict = exits.explain(exits.ProcessExit(probed.hello.rank, None, ending=handling))
+    verdict = exits.explain(exits.ProcessExit(probed.hello.rank, None, script_exit=handled))
     return None if verdict.secondary else verdict
 
 
 def dump_if_silent(probed: ProbedRank, is_urgent: bool, now: float) -> None:
-    """Once for each silence. A probe that could run is starved, and not waiting for the GIL."""
-    is_due = is_silent(probed, now) and (is_urgent or now - probed.heard >= DUMP_SECONDS)
-    if is_due and probed.asked < probed.heard and process_tree.is_asleep(probed.sample.thread):
-        probed.asked = now
+    """Has faulthandler dump a silent rank's stacks, once for each silence.
+
+    The probe's thread must be asleep. One that is runnable lacks a CPU and not the GIL.
+    """
+    is_due = is_silent(probed, now) and (is_urgent or now - probed.last_sample_at >= DUMP_SECONDS)
+    if (
+        is_due
+        and probed.dump_requested_at < probed.last_sample_at
+        and process_tree.is_asleep(probed.sample.probe_thread)
+    ):
+        probed.dump_requested_at = now
         process_tree.send(signal.SIGURG, process_tree.ProcessTree().descendants([probed.hello.pid]))

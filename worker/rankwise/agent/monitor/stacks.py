@@ -13,21 +13,25 @@ from rankwise.protocol.rank_state import RankActivity, RankState
 
 
 async def take(probes: ProbeServer, running: Iterable[int]) -> Stacks:
-    """A probe that does not answer is not forced to, since a dump can crash a busy process."""
-    live = exits.principals(it for it in probes.probed_ranks if it.is_connected)
+    """Asks each probe for its stack, and groups the ranks that are in the same place.
+
+    A probe that does not answer gets no faulthandler dump, since that can crash a busy process.
+    """
+    live = exits.main_processes(probed for probed in probes.probed_ranks if probed.is_connected)
     for probed in live.values():
         probed.live_stack = None
     probes.ask(samples.LIVE_STACK)
     deadline = time.monotonic() + rank_state.SILENT_SECONDS
-    while time.monotonic() < deadline and not all(it.live_stack for it in live.values()):
+    while time.monotonic() < deadline and not all(probed.live_stack for probed in live.values()):
         await asyncio.sleep(0.02)
-    seen = {rank: RankState(rank, RankActivity.UNPROBED) for rank in running}
-    for rank, probed in (exits.principals(probes.probed_ranks) | live).items():
+    states = {rank: RankState(rank, RankActivity.UNPROBED) for rank in running}
+    for rank, probed in (exits.main_processes(probes.probed_ranks) | live).items():
         live_stack = probed.live_stack if probed.is_connected else None
-        if state := live_stack or rank_state.sight(probed, False, time.monotonic()):
-            seen[rank] = replace(state, groups=probed.sample.state.groups)
+        if state := live_stack or rank_state.state_of(probed, False, time.monotonic()):
+            states[rank] = replace(state, groups=probed.sample.state.groups)
     stacks = grouped(
-        Stack((rank,), it.apparent_activity, it.location, it.stack) for rank, it in seen.items()
+        Stack((rank,), state.apparent_activity, state.location, state.stack)
+        for rank, state in states.items()
     )
     while len(channel.encode(answer := Stacks(tuple(stacks)))) > channel.MESSAGE_LIMIT:
         stacks.pop()

@@ -21,12 +21,16 @@ TAIL_LINES = 200  # C++ prints a long stack after the reason for an abort
 
 
 class Lines:
-    """Splits a byte stream into lines. A carriage return starts a redraw of the current one."""
+    """Splits a byte stream into lines, and limits how often a progress bar is shown.
+
+    A carriage return starts a redraw of the current line, which marks that line as a progress bar.
+    One relay thread owns each instance.
+    """
 
     def __init__(self) -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
         self._text = ""
-        self._returned = False  # the next text overwrites `_text`
+        self._after_carriage_return = False  # the next text overwrites `_text`
         self._is_bar = False
         self._shown: str | None = None
         self._shown_at = -math.inf
@@ -36,27 +40,28 @@ class Lines:
         return self._is_bar and self._text not in ("", self._shown)
 
     def feed(self, data: bytes, now: float) -> Iterator[str]:
-        """Empty data ends the stream."""
+        """Yields the lines that `data` completes. Empty data ends the stream."""
         for piece in re.split(r"([\r\n])", self._decoder.decode(data, final=not data)):
             if piece == "\n":
                 yield from self._end_line()
             elif piece == "\r":
-                self._returned = self._is_bar = True
+                self._after_carriage_return = self._is_bar = True
             elif piece:
                 yield from self._append(piece, now)
         if not data and self._text:
             yield from self._end_line()
 
     def show_bar(self, now: float) -> Iterator[str]:
+        """Yields the progress bar's current text, unless that has been shown already."""
         if self.has_unshown_bar:
             self._shown, self._shown_at = self._text, now
             yield self._text
 
     def _append(self, piece: str, now: float) -> Iterator[str]:
-        if self._returned:
+        if self._after_carriage_return:
             if now - self._shown_at >= REDRAW_SECONDS:
                 yield from self.show_bar(now)
-            self._text, self._returned = "", False
+            self._text, self._after_carriage_return = "", False
         self._text += piece
         while len(self._text) > LINE_LIMIT:
             yield self._text[:LINE_LIMIT]
@@ -66,25 +71,28 @@ class Lines:
         if self._text != self._shown:
             yield self._text
         self._text, self._shown = "", None
-        self._returned = self._is_bar = False
+        self._after_carriage_return = self._is_bar = False
 
 
 class Output:
-    """One process's two streams. Each has a thread, so a slow reader slows only that process."""
+    """Relays one process's stdout and stderr to the agent's, and keeps the last lines for verdicts.
 
-    def __init__(self, label: str, is_shown: bool = True, is_held: bool = False) -> None:
-        """Output that is held is shown only after `release`."""
+    Each stream has its own thread, so a slow log reader slows that process and never the agent.
+    """
+
+    def __init__(self, label: str, is_shown: bool = True, is_buffered: bool = False) -> None:
+        """`is_buffered` keeps the output back until `release`, as a standby needs."""
         self.tail: collections.deque[str] = collections.deque(maxlen=TAIL_LINES)
         self.lines = 0
         self._prefix, self._is_shown = f"[{label}] ", is_shown
         self._loop = asyncio.get_running_loop()
         self._ended: list[asyncio.Future[None]] = []
-        self._is_held, self._lock = is_held, threading.Lock()
+        self._is_buffered, self._lock = is_buffered, threading.Lock()
         self._unshown: collections.deque[tuple[int, str]] = collections.deque(maxlen=TAIL_LINES)
 
     @contextlib.contextmanager
     def pipe(self, stream: int) -> Iterator[int]:
-        """A descriptor for a child to inherit. What it writes there goes to our `stream`."""
+        """Yields a descriptor for a child to inherit. What it writes there goes to our `stream`."""
         source, sink = os.pipe()
         ended = self._loop.create_future()
         self._ended.append(ended)
@@ -95,16 +103,17 @@ class Output:
             os.close(sink)
 
     async def drain(self, seconds: float) -> None:
-        """Bounded, because a leftover child can hold the pipes open."""
+        """Waits for both streams to end, but only so long: a leftover child can keep them open."""
         await asyncio.wait(self._ended, timeout=seconds)
 
     def release(self) -> None:
-        self._is_held = False
+        """Shows what has been buffered, and from then on each line as it comes."""
+        self._is_buffered = False
         if self._unshown:
             threading.Thread(target=self._show, daemon=True).start()
 
     def reveal(self) -> None:
-        """Shows the end of output that was filtered out, because it explains a failure."""
+        """Shows the last lines of a rank whose output is hidden, to explain its failure."""
         if not self._is_shown and (lines := list(self.tail)[-50:]):
             console.log("\n".join(self._prefix + line for line in lines))
 
@@ -126,10 +135,10 @@ class Output:
             self.lines += len(lines)
             self.tail.extend([line for line in lines if line.strip()])
             if self._is_shown:
-                self._unshown.append((stream, "".join(f"{self._prefix}{it}\n" for it in lines)))
+                self._unshown.append((stream, "".join(f"{self._prefix}{line}\n" for line in lines)))
                 self._show()
 
     def _show(self) -> None:
         with self._lock:
-            while self._unshown and not self._is_held:
+            while self._unshown and not self._is_buffered:
                 console.write_output(*self._unshown.popleft())

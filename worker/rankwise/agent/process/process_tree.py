@@ -1,4 +1,4 @@
-"""The machine's process tree: who descends from whom, and who should get a signal."""
+"""Reads the process tree and the state of processes, from /proc or else from `ps`."""
 
 import contextlib
 import os
@@ -15,6 +15,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 @dataclass(frozen=True)
 class Process:
+    """One process in a snapshot. Its properties read /proc when they are asked."""
+
     pid: int
     parent: int
     session: int
@@ -22,6 +24,7 @@ class Process:
 
     @property
     def program(self) -> str:
+        """The name of the executable."""
         # A console script's name is its own, while its executable is the interpreter.
         try:
             return Path(os.readlink(f"/proc/{self.pid}/exe")).name
@@ -37,6 +40,7 @@ class Process:
         return self.program in _SHELLS
 
     def catches(self, number: int) -> bool:
+        """Whether the process has a handler for this signal."""
         mask = _status(self.pid, "SigCgt")
         return bool(mask and int(mask, 16) >> (number - 1) & 1)
 
@@ -46,12 +50,12 @@ class Process:
 
     @property
     def environment(self) -> list[str]:
-        """As it was at the start, in assignments."""
+        """The environment that the process started with, as NAME=value strings."""
         return _strings(self.pid, "environ")
 
 
 class ProcessTree:
-    """A snapshot."""
+    """A snapshot of all visible processes, taken when it is created and never updated."""
 
     def __init__(self) -> None:
         self._by_pid = {process.pid: process for process in _list_processes()}
@@ -64,15 +68,16 @@ class ProcessTree:
         return self._children[os.getpid()] + (self._children[1] if sys.platform != "linux" else [])
 
     def family(self, pid: int) -> Iterator[Process]:
+        """The process itself, and then all its descendants."""
         if pid in self._by_pid:
             yield self._by_pid[pid]
             for child in self._children[pid]:
                 yield from self.family(child.pid)
 
     def descendants(self, pids: Collection[int]) -> list[Process]:
-        """Those of these that descend from this process.
+        """The processes among `pids` that descend from this one.
 
-        A pid that a probe reports from another namespace would be somebody else's here.
+        A probe in another PID namespace reports a pid that may belong to an unrelated process here.
         """
         families = (self.family(top.pid) for top in self.adopted())
         return [process for family in families for process in family if process.pid in pids]
@@ -91,6 +96,7 @@ class ProcessTree:
 
 
 def send(number: int, processes: Iterable[Process]) -> None:
+    """Sends a signal to each process that still exists and that we may signal."""
     for process in processes:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(process.pid, number)
@@ -113,16 +119,16 @@ def is_asleep(thread: int) -> bool:
 
 
 def is_runnable(pid: int, apart_from: int = 0) -> bool:
-    """Whether any of its threads has work to do or is reading a disk, or there is no telling."""
+    """Whether any thread but `apart_from` wants a CPU or waits for a disk. True without /proc."""
     try:
-        threads = [int(it) for it in os.listdir(f"/proc/{pid}/task")]
+        threads = [int(name) for name in os.listdir(f"/proc/{pid}/task")]
     except OSError:
         return sys.platform != "linux"
-    return any(_status(it, "State") in ("R", "D") for it in threads if it != apart_from)
+    return any(_status(thread, "State") in ("R", "D") for thread in threads if thread != apart_from)
 
 
 def cpu_ticks(pid: int) -> int:
-    """The CPU time of all its threads, in hundredths of a second."""
+    """The CPU time of all the process's threads, in hundredths of a second."""
     with contextlib.suppress(OSError):
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
         return int(fields[11]) + int(fields[12])
@@ -130,12 +136,14 @@ def cpu_ticks(pid: int) -> int:
 
 
 def _strings(pid: int, file: str) -> list[str]:
+    """Reads a file of NUL-terminated strings under /proc."""
     with contextlib.suppress(OSError):
         return os.fsdecode(Path(f"/proc/{pid}/{file}").read_bytes()).split("\0")[:-1]
     return []
 
 
 def _status(pid: int, field: str) -> str | None:
+    """Reads one field of /proc/<pid>/status."""
     with contextlib.suppress(OSError):
         text = Path(f"/proc/{pid}/status").read_text(errors="replace")
         return text.partition(f"\n{field}:")[2].split()[0] if f"\n{field}:" in text else None

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from rankwise.agent.process import process_tree, spawn_errors
 from rankwise.agent.process.output import Output
 from rankwise.agent.process.process_tree import Process, ProcessTree
-from rankwise.agent.process.reaper import MARK, Child, Reaper
+from rankwise.agent.process.reaper import TAG_VARIABLE, Child, Reaper
 from rankwise.protocol.verdict import Verdict
 
 POLL_SECONDS = 0.01
@@ -25,16 +25,26 @@ STUCK_SECONDS = 60.0
 
 @dataclass(frozen=True)
 class Launch:
-    label: str  # in front of its output
+    """How to start one process: a rank, a launcher or the `prepare` script."""
+
+    label: str  # the prefix of its output lines
     command: tuple[str, ...]
     env: dict[str, str]
     folder: str | None
     rank: int | None = None  # None for a launcher, or for `prepare`
     is_shown: bool = True
-    refusal_file: str | None = None
+    refusal_file: str | None = None  # a nested launcher writes here why it refused to start
 
 
 class Ranks:
+    """Starts a set of processes, records how each exits, and stops them and all their descendants.
+
+    The monitor has one for each attempt, and the preparation one for each run of `prepare`.
+    `on_change` is called after each recorded exit, and when `is_stuck` or `gone` is set. Exits
+    after `stop` are not recorded, since we caused them. `gone` is set only after `stop`, once no
+    descendant is left.
+    """
+
     def __init__(
         self,
         launches: Sequence[Launch],
@@ -42,18 +52,19 @@ class Ranks:
         on_change: Callable[[], None],
         started: Mapping[int | None, Child] | None = None,
     ) -> None:
-        """`started` has the ranks that are running already, having been standbys."""
+        """`started` has the released standbys by rank, which are used in place of new processes."""
         self.setup_errors: list[Verdict] = []
-        self.exit_codes: dict[int | None, int] = {}  # by rank, those other than 0 before any stop
+        self.exit_codes: dict[int | None, int] = {}  # the nonzero ones, by rank
         self._launches = launches
         self._on_change = on_change
-        self.finished: set[int | None] = set()  # those that exited 0
+        self.finished: set[int | None] = set()  # the ranks that exited 0
         self._children: list[Child] = []
-        self._strays: list[Child] = []  # that come after one that could not be started
+        # Standbys that must be killed with the rest, since another rank could not be started.
+        self._unused_standbys: list[Child] = []
         self._watchers: list[asyncio.Task[None]] = []
         self._stopping: asyncio.Task[None] | None = None
         self._stop_began = self._kill_at = math.inf
-        self._spare: Callable[[int], bool] = lambda _: False
+        self._defer_sigterm: Callable[[int], bool] = lambda _: False
         self.gone = self.is_stuck = False
         for launch in launches:
             try:
@@ -64,10 +75,10 @@ class Ranks:
                 self.setup_errors.append(
                     spawn_errors.failed_to_start(launch.command[0], launch.folder, error)
                 )
-                self._strays = list((started or {}).values())
+                self._unused_standbys = list((started or {}).values())
                 break
             self._children.append(child)
-            self._watchers.append(asyncio.create_task(self._watch(launch, child)))
+            self._watchers.append(asyncio.create_task(self._record_exit(launch, child)))
 
     @property
     def done(self) -> bool:
@@ -80,6 +91,7 @@ class Ranks:
 
     @property
     def has_launcher(self) -> bool:
+        """Whether the command starts the ranks itself, as under `launch: PerNode`."""
         return self._launches[0].rank is None
 
     @property
@@ -88,58 +100,61 @@ class Ranks:
 
     @property
     def running(self) -> dict[int, int]:
-        """The pid that each rank was started with."""
+        """The pid that each running rank was started with, by rank."""
         started = zip(self._launches, self._children, strict=False)
         alive = ((launch.rank, child.pid) for launch, child in started if not child.exit.done())
         return {rank: pid for rank, pid in alive if rank is not None}
 
     @property
     def is_draining(self) -> bool:
-        """Whether an exit has yet to be recorded."""
+        """Whether a process has exited whose output is still being read, before its exit counts."""
         watched = zip(self._children, self._watchers, strict=True)
         return any(child.exit.done() and not watcher.done() for child, watcher in watched)
 
     @property
     def lines(self) -> int:
+        """How many lines of output the processes have written."""
         return sum(child.output.lines for child in self._children)
 
     def tail(self, rank: int | None) -> list[str]:
-        """Behind a launcher, ranks share their output."""
+        """A rank's last lines of output. Behind a launcher, all ranks share the launcher's."""
         for launch, child in zip(self._launches, self._children, strict=False):
             if launch.rank in (rank, None):
                 return list(child.output.tail)
         return []
 
     def reveal(self, rank: int) -> None:
+        """Shows the last lines of this rank's output, if that is hidden."""
         for launch, child in zip(self._launches, self._children, strict=False):
             if launch.rank == rank:
                 child.output.reveal()
 
     def forward(self, number: int) -> None:
+        """Sends a signal to each rank's Python script, or else to its first non-shell process."""
         tree = ProcessTree()
         for child in self._running():
             family = [process for process in tree.family(child.pid) if not process.is_shell]
             process_tree.send(number, tree.scripts(child.pid)[0] or family[:1])
 
-    def stop(self, grace: float, spare: Callable[[int], bool] = lambda _: False) -> None:
-        """SIGTERM now and SIGKILL after `grace`. Calling again can only extend the grace.
+    def stop(self, grace: float, defer_sigterm: Callable[[int], bool] = lambda _: False) -> None:
+        """Sends SIGTERM now and SIGKILL after `grace`. Calling again can only extend the grace.
 
-        A pid gets no SIGTERM for as long as `spare` says so.
+        SIGTERM is put off for a pid for as long as `defer_sigterm` returns True for it.
         """
-        self._spare = spare
+        self._defer_sigterm = defer_sigterm
         if self._stopping is None:
             self._stop_began = self._kill_at = time.monotonic()
             self._stopping = asyncio.create_task(self._stop())
         self._kill_at = max(self._kill_at, self._stop_began + grace)
 
     def shorten_grace(self, grace: float) -> None:
-        """Leaves ranks that are being stopped no more than this."""
+        """Brings SIGKILL forward to at most `grace` from now, if a stop is under way."""
         self._kill_at = min(self._kill_at, time.monotonic() + grace)
 
     def _running(self) -> list[Child]:
         return [child for child in self._children if not child.exit.done()]
 
-    async def _watch(self, launch: Launch, child: Child) -> None:
+    async def _record_exit(self, launch: Launch, child: Child) -> None:
         code = await child.exit
         if self._stopping:
             return
@@ -157,7 +172,7 @@ class Ranks:
         await asyncio.gather(*(self._terminate(child, tree) for child in self._running()))
         await self._drain(DRAIN_SECONDS)
         killed = time.monotonic()
-        while leftovers := self._everything():
+        while leftovers := self._remaining_processes():
             process_tree.send(signal.SIGKILL, leftovers)
             if (lasted := time.monotonic() - killed) >= STUCK_SECONDS:
                 self.is_stuck = True
@@ -168,29 +183,39 @@ class Ranks:
         self._on_change()
 
     async def _terminate(self, child: Child, tree: ProcessTree) -> None:
-        """Spares a script's helpers, such as DataLoader workers: its save handler needs them."""
-        scripts, wrappers = tree.scripts(child.pid)
-        # A wrapper may forward the signal, and a second one would interrupt the handler, so its
-        # turn comes after the script's. But a shell would meanwhile go on to its next command:
-        # one with a trap is held until then, and one without, which forwards nothing, is ended.
-        shells = [wrapper for wrapper in wrappers if wrapper.is_shell]
-        held = [shell for shell in shells if shell.catches(signal.SIGTERM)]
-        process_tree.send(signal.SIGSTOP, held)
-        first = [shell for shell in shells if shell not in held] + scripts
-        await self._ask_to_stop(first or tree.family(child.pid))
-        await self._ask_to_stop(wrappers, held)
+        """Sends SIGTERM to one rank's script and then to its wrappers, and waits for them.
 
-    async def _ask_to_stop(self, group: Iterable[Process], held: Iterable[Process] = ()) -> None:
-        alive = unasked = [it for it in group if process_tree.is_alive(it.pid)]
+        The script's own children, such as DataLoader workers, get no signal, because its SIGTERM
+        handler may need them to save a checkpoint.
+        """
+        scripts, wrappers = tree.scripts(child.pid)
+        # A wrapper may forward SIGTERM, and a second one would interrupt the script's handler. So
+        # wrappers are signalled only after the script has ended. A shell, however, would start its
+        # next command in between. If it traps SIGTERM, it is paused with SIGSTOP until its turn. If
+        # not, it forwards nothing and can be ended right away.
+        shells = [wrapper for wrapper in wrappers if wrapper.is_shell]
+        paused = [shell for shell in shells if shell.catches(signal.SIGTERM)]
+        process_tree.send(signal.SIGSTOP, paused)
+        first = [shell for shell in shells if shell not in paused] + scripts
+        await self._signal_and_wait(first or tree.family(child.pid))
+        await self._signal_and_wait(wrappers, paused)
+
+    async def _signal_and_wait(
+        self, group: Iterable[Process], paused: Iterable[Process] = ()
+    ) -> None:
+        """Sends SIGTERM to `group`, resumes `paused`, and waits until the group or grace ends."""
+        alive = unsignalled = [process for process in group if process_tree.is_alive(process.pid)]
         while True:
-            due = [it for it in unasked if not self._spare(it.pid)]
-            unasked = [it for it in unasked if it not in due]
+            due = [process for process in unsignalled if not self._defer_sigterm(process.pid)]
+            unsignalled = [process for process in unsignalled if process not in due]
             process_tree.send(signal.SIGTERM, due)
             # A stopped process would only see it once the grace is over.
-            process_tree.send(signal.SIGCONT, [it for it in due if process_tree.is_stopped(it.pid)])
-            process_tree.send(signal.SIGCONT, held)
+            process_tree.send(
+                signal.SIGCONT, [process for process in due if process_tree.is_stopped(process.pid)]
+            )
+            process_tree.send(signal.SIGCONT, paused)
             if time.monotonic() >= self._kill_at or not any(
-                process_tree.is_alive(it.pid) for it in alive
+                process_tree.is_alive(process.pid) for process in alive
             ):
                 return
             await asyncio.sleep(POLL_SECONDS)
@@ -198,16 +223,17 @@ class Ranks:
     async def _drain(self, seconds: float) -> None:
         await asyncio.gather(*(child.output.drain(seconds) for child in self._children))
 
-    def _everything(self) -> list[Process]:
-        """Not simply all descendants: PID 1 also adopts what `kubectl exec` left running."""
-        tree, children = ProcessTree(), self._children + self._strays
-        sessions, marks = (
-            {it.pid for it in children},
-            {f"{MARK}={it.marking[MARK]}" for it in children},
-        )
+    def _remaining_processes(self) -> list[Process]:
+        """Every live process that these ranks started, found by session or by an inherited tag.
+
+        Taking all our descendants would be wrong: PID 1 also adopts what `kubectl exec` leaves.
+        """
+        tree, children = ProcessTree(), self._children + self._unused_standbys
+        sessions = {child.pid for child in children}
+        tags = {f"{TAG_VARIABLE}={child.tag[TAG_VARIABLE]}" for child in children}
         return [
             process
             for top in tree.adopted()
-            if top.session in sessions or not marks.isdisjoint(top.environment)
+            if top.session in sessions or not tags.isdisjoint(top.environment)
             for process in tree.family(top.pid)
         ]

@@ -14,20 +14,26 @@ from rankwise.agent.process import process_tree
 from rankwise.agent.process.output import Output
 
 # Inherited by everything that a child starts, so that even a daemon can be traced back to it.
-MARK = "RANKWISE_FAMILY"
+TAG_VARIABLE = "RANKWISE_FAMILY"
 _END_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
 class Child:
+    """A process that the agent has started."""
+
     pid: int
-    marking: dict[str, str]  # in its environment
+    tag: dict[str, str]  # the variable in its environment that marks its descendants
     output: Output
     exit: "asyncio.Future[int]"  # the exit code, or minus the signal
 
 
 class Reaper:
-    """It waits for any child at all, so nothing else in the process can rely on an exit code."""
+    """Starts all the agent's long-running children, and collects exits on SIGCHLD.
+
+    There is one for each agent. It waits for any child at all, as PID 1 must, so no other code in
+    this process can rely on getting an exit code from `wait`.
+    """
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -43,11 +49,12 @@ class Reaper:
         output: Output,
         descriptors: Sequence[int] = (),
     ) -> Child:
-        marking = {MARK: secrets.token_hex(8)}
+        """Starts a command in a session of its own. It also inherits `descriptors`."""
+        tag = {TAG_VARIABLE: secrets.token_hex(8)}
         with output.pipe(console.STDOUT) as stdout, output.pipe(console.STDERR) as stderr:
             process = subprocess.Popen(
                 command,
-                env={**env, **marking},
+                env={**env, **tag},
                 pass_fds=descriptors,
                 cwd=folder,
                 stdin=subprocess.DEVNULL,
@@ -55,12 +62,15 @@ class Reaper:
                 stderr=stderr,
                 start_new_session=True,
             )
-        child = Child(process.pid, marking, output, self._loop.create_future())
+        child = Child(process.pid, tag, output, self._loop.create_future())
         self._running[process.pid] = process, child
         return child
 
     async def end_all(self) -> None:
-        """So that nothing outlives the agent, unless it is stuck in the kernel."""
+        """Kills every child's process group, so that nothing outlives the agent.
+
+        It waits only a few seconds, since a process can be stuck in the kernel.
+        """
         for pid in self._running:
             with contextlib.suppress(OSError):
                 os.killpg(pid, signal.SIGKILL)

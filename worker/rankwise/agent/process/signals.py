@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 
 def handle(stop: Callable[[int], None], forward: Callable[[int], None]) -> None:
+    """Installs the handlers on the running loop. Each callback gets the signal's number."""
     loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
         loop.add_signal_handler(number, stop, number)

@@ -1,4 +1,4 @@
-"""Each rank's environment: everything that torchrun would give it, and a little more."""
+"""Builds each rank's environment: all that torchrun would set, plus Rankwise's own variables."""
 
 import os
 import re
@@ -23,7 +23,7 @@ _DUMP_SETTINGS = frozenset(
 
 @dataclass(frozen=True)
 class Rendezvous:
-    """What changes from one attempt to the next."""
+    """The settings that change from one attempt to the next, such as the store's address."""
 
     attempt: int
     max_restarts: int
@@ -33,32 +33,35 @@ class Rendezvous:
 
 
 def node_environment(
-    place: NodePosition, inherited: Mapping[str, str], workspace: Workspace
+    position: NodePosition, inherited: Mapping[str, str], workspace: Workspace
 ) -> dict[str, str]:
-    """What `prepare` starts with."""
+    """The environment in which `prepare` runs, and from which the ranks' is derived.
+
+    Inherited variables that Rankwise sets itself are dropped, so that none has a stale value.
+    """
     for_ranks = {ATTEMPT, AUTO_INIT, FILES, GPUS, PROBE, PROBED, RECORD, REFUSAL_FILE}
-    ours = IDENTITY | set(Variable) | for_ranks
-    users = {name: value for name, value in inherited.items() if name not in ours}
-    return users | node_identity(place) | ({FILES: workspace.files} if workspace.files else {})
+    reserved = IDENTITY | set(Variable) | for_ranks
+    kept = {name: value for name, value in inherited.items() if name not in reserved}
+    return kept | node_identity(position) | ({FILES: workspace.files} if workspace.files else {})
 
 
-def tuning(place: NodePosition, inspection: Inspection, address: str | None) -> dict[str, str]:
-    """Defaults that suit this node. Any value of the user's wins over them."""
+def tuning(position: NodePosition, inspection: Inspection, address: str | None) -> dict[str, str]:
+    """Default variables that suit this node. The user's own values override them."""
     env, cpus = inspection.env, inspection.limits.cpus
     defaults = {
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
         "PYTHONUNBUFFERED": "1",  # torchrun passes -u, which would not reach behind a shell
         **socket_settings(address, env),
     }
-    if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in env:  # the older name
+    if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in env:  # the older name of TORCH_FR_BUFFER_SIZE
         defaults["TORCH_FR_BUFFER_SIZE"] = "2000"
     # After a collective's timeout, PyTorch sleeps four times this long for ranks to write their
     # debug dumps, which by default idles the GPUs for a minute.
     if _DUMP_SETTINGS.isdisjoint(env):
         defaults["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] = "1000"
     # Libraries count the machine's cores, however few of them the container may use.
-    if cpus or place.procs_per_node > 1:
-        defaults["OMP_NUM_THREADS"] = str(max(1, int((cpus or 0) / place.procs_per_node)))
+    if cpus or position.procs_per_node > 1:
+        defaults["OMP_NUM_THREADS"] = str(max(1, int((cpus or 0) / position.procs_per_node)))
     if inspection.gpus is not None:
         defaults[GPUS] = str(len(inspection.gpus))
     return defaults
@@ -66,14 +69,15 @@ def tuning(place: NodePosition, inspection: Inspection, address: str | None) -> 
 
 def for_rank(
     job: JobConfig,
-    place: NodePosition,
+    position: NodePosition,
     local_rank: int,
     rendezvous: Rendezvous,
     shared: Mapping[str, str],
     scratch: Path,
 ) -> dict[str, str]:
-    rank, attempt = place.rank(local_rank), rendezvous.attempt
-    ownership = Ownership(local_rank, place.procs_per_node, place.world_size)
+    """One rank's environment: `shared` overrides the defaults, but never the rank's identity."""
+    rank, attempt = position.rank(local_rank), rendezvous.attempt
+    ownership = Ownership(local_rank, position.procs_per_node, position.world_size)
     defaults = {
         "ROLE_NAME": "default",
         "TORCHELASTIC_ERROR_FILE": str(scratch / f"error-{attempt}-{rank}.json"),
@@ -84,38 +88,43 @@ def for_rank(
         "RANK": str(rank),
         "LOCAL_RANK": str(local_rank),
         "ROLE_RANK": str(rank),
-        "ROLE_WORLD_SIZE": str(place.world_size),
+        "ROLE_WORLD_SIZE": str(position.world_size),
         "TORCHELASTIC_RUN_ID": job.run_id,
         "TORCHELASTIC_RESTART_COUNT": str(attempt),
         "TORCHELASTIC_MAX_RESTARTS": str(rendezvous.max_restarts),
-        "TORCHELASTIC_USE_AGENT_STORE": "False",  # rank 0's probe has it served
+        "TORCHELASTIC_USE_AGENT_STORE": "False",  # rank 0's probe provides the store
         REFUSAL_FILE: str(scratch / f"refusal-{attempt}-{rank}"),
     }
-    return defaults | _for_any_command(job, place, rendezvous, shared) | identity
+    return defaults | _for_any_command(job, position, rendezvous, shared) | identity
 
 
 def for_launcher(
     job: JobConfig,
-    place: NodePosition,
+    position: NodePosition,
     rendezvous: Rendezvous,
     shared: Mapping[str, str],
     address: str | None,
 ) -> dict[str, str]:
-    """For `launch: PerNode`. With a rank's variables, a launcher would take itself for a rank."""
-    env = _for_any_command(job, place, rendezvous, shared)
+    """The environment of the command under `launch: PerNode`.
+
+    It has no per-rank variables, since a launcher that saw them would act as a rank itself.
+    """
+    env = _for_any_command(job, position, rendezvous, shared)
     # torchrun takes the default of each of its flags from such a variable.
     flags = ("NNODES", "NPROC_PER_NODE", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT")
-    defaults = Ownership(0, 1, place.world_size).pjrt_variables(rendezvous.xla_port)
+    defaults = Ownership(0, 1, position.world_size).pjrt_variables(rendezvous.xla_port)
     if address:  # a c10d rendezvous would hand out the pod's name, which no peer can resolve
         defaults["PET_LOCAL_ADDR"] = address
-    return {"PET_RDZV_ID": job.run_id} | defaults | env | {f"PET_{it}": env[it] for it in flags}
+    return (
+        {"PET_RDZV_ID": job.run_id} | defaults | env | {f"PET_{flag}": env[flag] for flag in flags}
+    )
 
 
 def _for_any_command(
-    job: JobConfig, place: NodePosition, rendezvous: Rendezvous, shared: Mapping[str, str]
+    job: JobConfig, position: NodePosition, rendezvous: Rendezvous, shared: Mapping[str, str]
 ) -> dict[str, str]:
     env = {name: value for name, value in shared.items() if name not in IDENTITY}
-    env |= node_identity(place)
+    env |= node_identity(position)
     env["MASTER_ADDR"], env["MASTER_PORT"] = rendezvous.host, str(rendezvous.port)
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [startup.FOLDER, env.get("PYTHONPATH")]))
     env[ATTEMPT] = str(rendezvous.attempt)
@@ -125,7 +134,10 @@ def _for_any_command(
 
 
 def expand(argument: str, env: Mapping[str, str]) -> str:
-    """Replaces `$(NAME)` where NAME is set, unless written `$$(NAME)`. All else stays as it is."""
+    """Replaces `$(NAME)` with the variable's value, if it is set. `$$(NAME)` escapes that.
+
+    Any other text stays as it is.
+    """
 
     def substitute(match: re.Match[str]) -> str:
         escaped, name = match.groups()

@@ -1,4 +1,4 @@
-"""The processes that one attempt starts on one node."""
+"""Works out the command and environment of each process that an attempt starts on this node."""
 
 import os
 from collections.abc import Collection, Iterator
@@ -23,24 +23,27 @@ from rankwise.startup import PER_ATTEMPT, RECORD, REFUSAL_FILE
 def launches(
     settings: Settings, workspace: Workspace, inspection: Inspection, order: Order, host: str
 ) -> list[Launch]:
-    """`host` is node 0's address."""
+    """The processes to start for an order to run. `host` is node 0's address."""
     assert order.store, "an order to run names the store"
     store = order.store
     rendezvous = Rendezvous(
         order.history.attempt, order.max_restarts, host, store.port, store.xla_port
     )
-    if order.flaw and (avoidance := nccl.without_peer_to_peer(inspection.env)):
-        log(f"node {settings.place.node}: {nccl.explain(avoidance, order.flaw)}")
+    if order.flaw and (overrides := nccl.without_peer_to_peer(inspection.env)):
+        log(f"node {settings.place.node}: {nccl.explain(overrides, order.flaw)}")
     return list(_plan(settings, workspace, inspection, order, rendezvous))
 
 
 def next_launches(
     settings: Settings, workspace: Workspace, inspection: Inspection, order: Order, host: str
 ) -> list[Launch]:
-    """The launches of the attempt after `order`, without what only its own order can tell."""
+    """The processes of the attempt after `order`, for starting standbys ahead of it.
+
+    They lack the variables in `PER_ATTEMPT`, whose values come only with that attempt's order.
+    """
     order = replace(order, resumes=order.history.has_stepped)
     rendezvous = Rendezvous(0, 0, host, 0, 1)
-    return list(_plan(settings, workspace, inspection, order, rendezvous, withheld=PER_ATTEMPT))
+    return list(_plan(settings, workspace, inspection, order, rendezvous, omitted=PER_ATTEMPT))
 
 
 def _plan(
@@ -49,45 +52,51 @@ def _plan(
     inspection: Inspection,
     order: Order,
     rendezvous: Rendezvous,
-    withheld: Collection[str] = (),
+    omitted: Collection[str] = (),
 ) -> Iterator[Launch]:
-    job, place = settings.job, settings.place
+    job, position = settings.job, settings.place
     if order.resumes:
         job = replace(job, command=job.command + job.resume_args)
     address = settings.address or network.address_towards(rendezvous.host)
-    shared = environment.tuning(place, inspection, address) | dict(inspection.env)
+    shared = environment.tuning(position, inspection, address) | dict(inspection.env)
     if order.flaw:
         shared |= nccl.without_peer_to_peer(shared)
     if order.warm_restart:
         shared[RECORD] = str(os.getpid())
     if job.launch == LaunchMode.PER_NODE:
-        env = environment.for_launcher(job, place, rendezvous, shared, address)
+        env = environment.for_launcher(job, position, rendezvous, shared, address)
         command = tuple(expand(word, env) for word in job.command)
-        yield Launch(f"node {place.node}", command, env, workspace.folder)
+        yield Launch(f"node {position.node}", command, env, workspace.folder)
         return
     words, shown = job.command, None
     if wrapper := torchrun.unwrap(job.command):
         flags = {name: expand(text, shared) for name, text in wrapper.flags.items()}
         wrapper = replace(wrapper, flags=flags, program=expand(wrapper.program, shared))
-        _check_shape(wrapper, place, len(inspection.gpus or ()))
+        _check_shape(wrapper, position, len(inspection.gpus or ()))
         words, shown = wrapper.rank_command(shared, workspace.folder), wrapper.shown_ranks()
         if "role" in flags:
             shared["ROLE_NAME"] = flags["role"]
-    for local_rank in range(place.procs_per_node):
-        env = environment.for_rank(job, place, local_rank, rendezvous, shared, workspace.scratch)
-        env = {name: value for name, value in env.items() if name not in withheld}
-        rank, command = place.rank(local_rank), tuple(expand(word, env) for word in words)
+    for local_rank in range(position.procs_per_node):
+        env = environment.for_rank(job, position, local_rank, rendezvous, shared, workspace.scratch)
+        env = {name: value for name, value in env.items() if name not in omitted}
+        rank, command = position.rank(local_rank), tuple(expand(word, env) for word in words)
         is_shown = not shown or local_rank in shown
         yield Launch(
             f"rank {rank}", command, env, workspace.folder, rank, is_shown, env.get(REFUSAL_FILE)
         )
 
 
-def _check_shape(wrapper: torchrun.Torchrun, place: NodePosition, gpus: int) -> None:
-    """Again, now that the variables in torchrun's flags and the node's GPUs are known."""
-    if conflict := wrapper.conflict(place.nodes, place.procs_per_node):
+def _check_shape(wrapper: torchrun.Torchrun, position: NodePosition, gpus: int) -> None:
+    """Checks torchrun's flags against the job's nodes and ranks.
+
+    The operator has checked them too, but could not expand their variables or count the GPUs.
+    """
+    if conflict := wrapper.conflict(position.nodes, position.procs_per_node):
         raise SetupError(conflict)
-    if wrapper.flags.get("nproc-per-node") in ("auto", "gpu") and place.procs_per_node == 1 < gpus:
+    if (
+        wrapper.flags.get("nproc-per-node") in ("auto", "gpu")
+        and position.procs_per_node == 1 < gpus
+    ):
         raise SetupError(
             f"--nproc-per-node asks for a rank on each of {gpus} GPUs, but the job has 1 rank on "
             f"a node; set gpusPerNode to {gpus}"

@@ -1,4 +1,7 @@
-"""What is wrong with a node, before any rank starts. Only a certainty stops a job."""
+"""Checks a node's GPUs and limits before any rank starts.
+
+Only a problem that is certain stops the job. Anything doubtful is a warning.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -16,22 +19,27 @@ GIB = 2**30
 
 @dataclass(frozen=True)
 class Finding:
+    """One problem with a node. With a cause it stops the node, and without one it is a warning."""
+
     message: str
-    cause: Cause | None = None  # None for a warning
+    cause: Cause | None = None
 
 
 @dataclass(frozen=True)
 class Inspection:
+    """What the preflight read on this node, and the environment in which it read that."""
+
     inventory: Inventory
     limits: Limits
     env: Mapping[str, str]
 
     @property
     def gpus(self) -> list[Gpu] | None:
-        """Those that ranks will see, or None if there is no telling."""
+        """The GPUs that ranks will see, or None if that is unknown."""
         return visible(self.inventory.gpus or (), self.env) if self.inventory.is_countable else None
 
     def hardware(self) -> Hardware:
+        """The summary that the agent sends to the coordinator."""
         installed = self.inventory.gpus or ()
         return Hardware(
             gpus=None if self.gpus is None else tuple(map(str, self.gpus)),
@@ -40,9 +48,9 @@ class Inspection:
         )
 
     def findings(self, ranks: int, granted: int) -> list[Finding]:
-        """`granted` is how many NVIDIA GPUs the node was promised."""
-        stop = self._missing_gpu(ranks, granted) or self._too_many_ranks(ranks)
-        return [*filter(None, [stop]), *map(Finding, self._warnings(ranks, granted))]
+        """The node's problems, a fatal one first. `granted` is the pod's number of NVIDIA GPUs."""
+        fatal = self._missing_gpu(ranks, granted) or self._too_many_ranks(ranks)
+        return [*filter(None, [fatal]), *map(Finding, self._warnings(ranks, granted))]
 
     def _missing_gpu(self, ranks: int, granted: int) -> Finding | None:
         inventory = self.inventory
@@ -53,9 +61,9 @@ class Inspection:
         if not inventory.is_countable or (found := len(inventory.gpus or ())) >= granted:
             return None
         message = f"was granted {count(granted, 'GPU')}, but nvidia-smi finds {found}"
-        if not is_listed and named != {"all"} and found >= ranks and not inventory.complaint:
+        if not is_listed and named != {"all"} and found >= ranks and not inventory.error_text:
             return Finding(f"{message}, which is right only if they are time slices")
-        return Finding(": ".join(filter(None, [message, inventory.complaint])), Cause.GPU_FAULT)
+        return Finding(": ".join(filter(None, [message, inventory.error_text])), Cause.GPU_FAULT)
 
     def _too_many_ranks(self, ranks: int) -> Finding | None:
         gpus, chosen = self.gpus, self.env.get("CUDA_VISIBLE_DEVICES")
@@ -77,8 +85,8 @@ class Inspection:
 
     def _warnings(self, ranks: int, granted: int) -> Iterator[str]:
         inventory, limits = self.inventory, self.limits
-        if inventory.complaint and (granted or inventory.gpus != ()):
-            yield f"nvidia-smi is not well, so the GPUs may not be: {inventory.complaint}"
+        if inventory.error_text and (granted or inventory.gpus != ()):
+            yield f"nvidia-smi is not well, so the GPUs may not be: {inventory.error_text}"
         elif granted and inventory.gpus is None:
             yield f"has no nvidia-smi, so its {count(granted, 'GPU')} cannot be checked"
         if 1 < ranks < (gpus := len(self.gpus or ())):
@@ -100,4 +108,5 @@ class Inspection:
 
 
 def inspect(env: Mapping[str, str]) -> Inspection:
+    """Runs nvidia-smi and reads the container's limits. This can block for several seconds."""
     return Inspection(take_inventory(env), read_limits(), env)

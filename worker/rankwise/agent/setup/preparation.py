@@ -22,12 +22,18 @@ from rankwise.protocol.verdict import MESSAGE_BYTES, Cause, Verdict
 from rankwise.text import one_line
 
 MAX_RETRY_SECONDS = 30
-# The shell's own, which say nothing about what `prepare` meant to export.
+# The shell sets these itself, so they are not among what `prepare` meant to export.
 _SHELL_VARIABLES = ("_", "SHLVL", "PWD", "OLDPWD")
-_DUMP = "import json, os; print(json.dumps(dict(os.environ)))"
+_DUMP_ENV = "import json, os; print(json.dumps(dict(os.environ)))"
 
 
 class Preparation:
+    """Runs the job's `prepare` script and the preflight in a task of its own.
+
+    The agent creates one, and reads its public fields whenever `on_change` is called. It ends in
+    one of two ways: `doing` becomes None and `inspection` is set, or `unfit` is set.
+    """
+
     def __init__(
         self,
         settings: Settings,
@@ -35,8 +41,8 @@ class Preparation:
         reaper: Reaper,
         on_change: Callable[[], None],
     ) -> None:
-        self.doing: str | None = "starting"  # None once the node is ready
-        self.unfit: Verdict | None = None  # why it never will be
+        self.doing: str | None = "starting"  # the current step in words; None once ready
+        self.unfit: Verdict | None = None  # why the node will never be ready
         self.inspection: preflight.Inspection | None = None
         self._settings, self._workspace, self._reaper = settings, workspace, reaper
         self._on_change = on_change
@@ -45,14 +51,14 @@ class Preparation:
         self._task = asyncio.create_task(self._run())
 
     async def close(self) -> None:
-        """Also ends whatever `prepare` left running for the ranks."""
+        """Cancels the preparation, and stops any process that `prepare` left running."""
         self._task.cancel()
         await self._stop_shell()
 
     async def _run(self) -> None:
         try:
             await self._get_ready()
-        except Exception as error:  # or the job would wait for this node for ever
+        except Exception as error:  # or the job would wait for this node forever
             self._give_up(Verdict(Cause.SETUP, f"could not get ready: {error!r}"))
 
     async def _get_ready(self) -> None:
@@ -62,7 +68,7 @@ class Preparation:
             env = await self._prepare(settings.job.prepare, env)
         if self.unfit:
             return
-        self._say("checking its hardware")
+        self._set_status("checking its hardware")
         self.inspection = await asyncio.to_thread(preflight.inspect, env)
         for finding in self.inspection.findings(settings.place.procs_per_node, settings.job.gpus):
             if finding.cause:
@@ -70,11 +76,14 @@ class Preparation:
             else:
                 log(f"warning: node {settings.place.node}: {finding.message}")
         if not self.unfit:
-            self._say(None)
+            self._set_status(None)
 
     async def _prepare(self, script: str, env: dict[str, str]) -> dict[str, str]:
-        """The environment as the script left it."""
-        self._say("running prepare")
+        """Runs the script, and returns the environment that it exported.
+
+        A failed script is tried again for as long as the job's failure policy allows.
+        """
+        self._set_status("running prepare")
         exported, retries = self._settings.home / "exported.json", 0
         while failure := await self._run_shell(script, env, str(exported)):
             failure = replace(failure, message=f"prepare {failure.message}", secondary=None)
@@ -84,17 +93,22 @@ class Preparation:
                 return env
             delay, retries = min(2**retries, MAX_RETRY_SECONDS), retries + 1
             log(f"node {self._settings.place.node}: {failure.message}; trying again in {delay} s")
-            self._say(one_line(f"trying again after {failure.message}", MESSAGE_BYTES))
+            self._set_status(one_line(f"trying again after {failure.message}", MESSAGE_BYTES))
             await self._stop_shell()
             await asyncio.sleep(delay)
         if not exported.exists():  # the script ended in `exec`
             return env
-        left = json.loads(exported.read_bytes())
+        variables = json.loads(exported.read_bytes())
         exported.unlink()  # it holds the job's secrets
-        return {name: value for name, value in left.items() if name not in _SHELL_VARIABLES}
+        return {name: value for name, value in variables.items() if name not in _SHELL_VARIABLES}
 
     async def _run_shell(self, script: str, env: dict[str, str], exported: str) -> Verdict | None:
-        dump = f"{shlex.join([sys.executable, '-I', '-S', '-c', _DUMP])} >{shlex.quote(exported)}"
+        """Runs the script once, and has it write its environment to the file `exported`.
+
+        Returns the reason if it failed.
+        """
+        python = shlex.join([sys.executable, "-I", "-S", "-c", _DUMP_ENV])
+        dump = f"{python} >{shlex.quote(exported)}"
         # The trap is for a script that exits early, the last line for one that sets its own trap.
         program = f'trap {shlex.quote(dump)} EXIT; set -e; eval "shift; $1"; {dump}'
         shell = shutil.which("bash", path=env.get("PATH")) or "/bin/sh"
@@ -118,7 +132,7 @@ class Preparation:
         self._shell_changed.clear()
         await self._shell_changed.wait()
 
-    def _say(self, doing: str | None) -> None:
+    def _set_status(self, doing: str | None) -> None:
         self.doing = doing
         self._on_change()
 
@@ -126,4 +140,4 @@ class Preparation:
         message = one_line(verdict.message, MESSAGE_BYTES)
         self.unfit = self._settings.locate(replace(verdict, message=message))
         log(str(self.unfit))
-        self._say(message)
+        self._set_status(message)

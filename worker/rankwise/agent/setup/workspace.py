@@ -1,4 +1,4 @@
-"""The job's code and files, and the folder that ranks start in."""
+"""Unpacks the job's code and files, and chooses the folder that ranks start in."""
 
 import contextlib
 import io
@@ -14,17 +14,20 @@ from rankwise.protocol.config import MAX_UNPACKED_BYTES, WORK_FOLDER, JobConfig
 
 @dataclass(frozen=True)
 class Workspace:
-    scratch: Path
-    files: str | None = None  # where they were unpacked, if there are any
-    folder: str | None = None  # None for the agent's own
+    """The folders that a node's ranks use."""
+
+    scratch: Path  # for the files that the agent and the ranks pass to each other
+    files: str | None = None  # where the job's code and files were unpacked, if it has any
+    folder: str | None = None  # the ranks' working folder; None to keep the agent's
 
     @property
     def existing_folder(self) -> str | None:
-        """For `prepare`, which may be what creates the working folder."""
+        """The folder to run `prepare` in, which may be what creates the working folder."""
         return self.folder if self.folder and os.path.isdir(self.folder) else self.files
 
 
 def unpack(job: JobConfig, home: Path, code: Sequence[Path] = ()) -> Workspace:
+    """Writes the job's code and files under `home`. `code` lists the parts of one .tar.gz."""
     if not job.files and not code:
         return Workspace(home, folder=job.working_dir)
     folder = (home / WORK_FOLDER).resolve()
@@ -39,15 +42,15 @@ def unpack(job: JobConfig, home: Path, code: Sequence[Path] = ()) -> Workspace:
 
 
 def _unpack_code(packed: bytes, folder: Path) -> None:
-    """Not `extractall`, which has no filter in early releases of Python 3.10."""
-    import tarfile  # most jobs do without, and an agent should be small
+    """Extracts the archive safely. `extractall` has no filter in early releases of Python 3.10."""
+    import tarfile  # imported here to save memory in jobs that upload no code
     import zlib
 
-    room = MAX_UNPACKED_BYTES
+    bytes_left = MAX_UNPACKED_BYTES
     try:
         with tarfile.open(fileobj=io.BytesIO(packed), mode="r:gz") as archive:
             for member in archive:
-                if (room := room - member.size) < 0:
+                if (bytes_left := bytes_left - member.size) < 0:
                     raise SetupError(f"the code is over {MAX_UNPACKED_BYTES >> 20} MiB unpacked")
                 if member.isdir() and Path(member.name) == Path():
                     continue
@@ -68,7 +71,10 @@ def _unpack_code(packed: bytes, folder: Path) -> None:
 
 @contextlib.contextmanager
 def _creating(folder: Path, name: str) -> Iterator[Path]:
-    """Links may point anywhere, such as to a volume, but nothing is written through one."""
+    """Yields the path at which to create `name`, and turns write errors into a `SetupError`.
+
+    A link may point anywhere, such as to a volume, but nothing is written outside `folder`.
+    """
     path = Path(os.path.realpath(folder / name))
     if folder not in path.parents:
         raise SetupError(f"the file {name!r} would be outside the work folder")

@@ -1,4 +1,4 @@
-"""Whether a rank's command can be started ahead of time without any of it running."""
+"""Checks whether a rank's command can be started as a standby without its script running."""
 
 import os
 import shlex
@@ -9,20 +9,29 @@ from rankwise.agent.process.output import Output
 from rankwise.agent.process.ranks import Launch
 from rankwise.agent.process.reaper import Reaper
 from rankwise.launchers.torchrun import python_target
-from rankwise.startup import PER_ATTEMPT, REHEARSAL, REHEARSED, STANDBY
+from rankwise.startup import DRY_RUN, DRY_RUN_EXIT_CODE, PER_ATTEMPT, STANDBY
 
 
-async def objection(launch: Launch, reaper: Reaper) -> str | None:
-    """The same interpreter, given nothing to run, has to show that it stops for us."""
+async def reason_against_standby(launch: Launch, reaper: Reaper) -> str | None:
+    """Why this command cannot have a standby, or None if it can.
+
+    A standby waits in our `sitecustomize`. So the command's interpreter is run once with an empty
+    program, to prove that it loads that module.
+    """
     if launch.rank is None:
         return "with launch: PerNode, the command starts the ranks itself"
-    if used := [it for it in sorted(PER_ATTEMPT) if any(f"$({it})" in w for w in launch.command)]:
+    if used := [
+        name for name in sorted(PER_ATTEMPT) if any(f"$({name})" in word for word in launch.command)
+    ]:
         return f"the command has $({used[0]}), which changes with each attempt"
     try:
         if not (python := _interpreter(launch)):
             return f"{launch.command[0]} is not Python or a Python script"
-        env, output = launch.env | {STANDBY: REHEARSAL}, Output(launch.label, is_shown=False)
-        if await reaper.spawn([*python, "-c", ""], env, launch.folder, output).exit == REHEARSED:
+        env, output = launch.env | {STANDBY: DRY_RUN}, Output(launch.label, is_shown=False)
+        if (
+            await reaper.spawn([*python, "-c", ""], env, launch.folder, output).exit
+            == DRY_RUN_EXIT_CODE
+        ):
             return None
     except (OSError, ValueError) as error:
         return f"the command cannot be started: {error}"
@@ -30,13 +39,16 @@ async def objection(launch: Launch, reaper: Reaper) -> str | None:
 
 
 def _interpreter(launch: Launch) -> Sequence[str] | None:
-    """With its options."""
+    """The Python interpreter and options that the command runs, directly or through `#!`.
+
+    Returns None if the command is not Python.
+    """
     command, folder = launch.command, launch.folder or ""
     if start := python_target(command):
         # Options may be run together with what to run, as in -um.
-        is_plain = not any(it[-1] in "cm" and it[0] == "-" for it in command[1:start])
+        is_plain = not any(option[-1] in "cm" and option[0] == "-" for option in command[1:start])
         return command[:start] if is_plain else command[:1]
-    path = os.pathsep.join(os.path.join(folder, it) for it in os.get_exec_path(launch.env))
+    path = os.pathsep.join(os.path.join(folder, entry) for entry in os.get_exec_path(launch.env))
     name = os.path.join(folder, command[0]) if os.sep in command[0] else command[0]
     if not (file := shutil.which(name, path=path)):
         return None

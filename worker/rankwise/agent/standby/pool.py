@@ -9,144 +9,181 @@ from rankwise.agent.monitor.monitor import Monitor
 from rankwise.agent.process.ranks import Launch
 from rankwise.agent.process.reaper import Child, Reaper
 from rankwise.agent.standby import interpreter
-from rankwise.agent.standby.standby import Standby
+from rankwise.agent.standby.standby import StandbyProcess
 from rankwise.console import log
-from rankwise.machine.memory import Gauge, private_memory
+from rankwise.machine.memory import MemoryGauge, private_memory
 from rankwise.protocol.standby import ImportRecord, StandbyOrder, StandbyReport
 
-LOOK_SECONDS = 0.2
-HEADROOM = 2  # times the standbys' size, on top of the job's peak
+POLL_SECONDS = 0.2
+# Free memory at the job's peak must be this many times the standbys' size.
+HEADROOM = 2
 _MIB = 2**20
 
 
 @dataclass(frozen=True)
 class NextAttempt:
-    """What the node's next attempt would be, as far as that is known."""
+    """What the agent knows so far about its node's next attempt."""
 
-    launches: Sequence[Launch] = ()  # none if there is not going to be one, or not a warm one
-    cold_reason: str = "the node has only just become ready"
+    launches: Sequence[Launch] = ()  # empty if there will be no next attempt, or no warm one
+    cold_reason: str = "the node has only just become ready"  # why `launches` is empty
     monitor: Monitor | None = None  # of the attempt that is running
 
 
 class StandbyPool:
+    """Starts, replaces and ends one node's standbys, and hands them over when an attempt starts.
+
+    The agent runs `run` for its whole life, and calls `release` at the start of each attempt. There
+    is at most one waiting standby for each rank. The pool remembers across attempts what each rank
+    imported, and which modules proved unsafe to import early. Standbys are ended if they could make
+    the running ranks run out of memory.
+    """
+
     def __init__(
         self,
         node: int,
         reaper: Reaper,
-        outlook: Callable[[], NextAttempt],
+        next_attempt: Callable[[], NextAttempt],
         on_change: Callable[[], None],
     ) -> None:
-        self.started_warm = False  # the latest attempt
+        self.started_warm = False  # whether the latest attempt did
         self._node, self._reaper = node, reaper
-        self._outlook, self._on_change = outlook, on_change
-        self._waiting: dict[int | None, Standby] = {}
-        self._released: dict[int | None, Standby] = {}  # asyncio would let their tasks be freed
-        self._recipes: dict[int | None, ImportRecord] = {}
-        self._barred: set[str] = set()
-        self._objections: dict[tuple[str, ...], str | None] = {}  # by command
-        self._why_cold = NextAttempt.cold_reason
-        self._has_died = False  # a standby, since the latest attempt began
-        self._gauge, self._least_free = Gauge(), math.inf
-        self._said: set[str] = set()
+        self._next_attempt, self._on_change = next_attempt, on_change
+        self._waiting: dict[int | None, StandbyProcess] = {}
+        # Referenced only so that their asyncio tasks are not garbage-collected.
+        self._released: dict[int | None, StandbyProcess] = {}
+        self._import_records: dict[int | None, ImportRecord] = {}
+        self._unsafe_modules: set[str] = set()
+        # By command: why it cannot have a standby, or None if it can.
+        self._command_problems: dict[tuple[str, ...], str | None] = {}
+        self._cold_reason = NextAttempt.cold_reason
+        self._standby_has_died = False  # if so, no more are started until the next attempt
+        self._memory, self._least_free = MemoryGauge(), math.inf
+        self._logged: set[str] = set()
 
     async def run(self) -> None:
+        """Keeps the standbys in step with the next attempt, until it is cancelled."""
         while True:
-            await asyncio.sleep(LOOK_SECONDS)
-            launches = self._outlook().launches
-            if launches and (command := launches[0].command) not in self._objections:
-                self._objections[command] = await interpreter.objection(launches[0], self._reaper)
+            await asyncio.sleep(POLL_SECONDS)
+            launches = self._next_attempt().launches
+            if launches and (command := launches[0].command) not in self._command_problems:
+                self._command_problems[command] = await interpreter.reason_against_standby(
+                    launches[0], self._reaper
+                )
             else:
-                self._look(self._outlook())
+                self._reconcile(self._next_attempt())
 
     def release(self, launches: Sequence[Launch], is_restart: bool) -> dict[int | None, Child]:
-        """Makes ranks of those that fit, however far they have got."""
-        self._drop_misfits(launches)
+        """Turns the standbys that match `launches` into ranks, even those that are still loading.
+
+        Returns their processes by rank. The caller starts the other ranks cold.
+        """
+        self._drop_unusable(launches)
         released = self._released = self._waiting
-        self._waiting, self._has_died = {}, False
+        self._waiting, self._standby_has_died = {}, False
         for launch in launches:
             if launch.rank in released:
                 released[launch.rank].release(launch.env)
-        ready = [it for it in released.values() if it.is_loaded and it.has_recipe]
+        ready = [
+            standby
+            for standby in released.values()
+            if standby.is_loaded and standby.has_import_record
+        ]
         self.started_warm = len(ready) == len(launches)
         if is_restart and not self.started_warm:
-            log(f"node {self._node} starts cold: {self._why_cold}")
-        self._why_cold = "its ranks had not been stepping steadily"
-        return {rank: it.child for rank, it in released.items()}
+            log(f"node {self._node} starts cold: {self._cold_reason}")
+        self._cold_reason = "its ranks had not been stepping steadily"
+        return {rank: standby.child for rank, standby in released.items()}
 
-    def _look(self, outlook: NextAttempt) -> None:
-        launches, monitor = outlook.launches, outlook.monitor
-        self._drop_misfits(launches)
+    def _reconcile(self, next_attempt: NextAttempt) -> None:
+        """Starts the missing standbys. While no ranks run, all load at once and at full speed."""
+        launches, monitor = next_attempt.launches, next_attempt.monitor
+        self._drop_unusable(launches)
         if not launches:
-            self._why_cold = outlook.cold_reason
-        elif objection := self._objections[launches[0].command]:
-            self._why_cold = objection
+            self._cold_reason = next_attempt.cold_reason
+        elif problem := self._command_problems[launches[0].command]:
+            self._cold_reason = problem
         elif not monitor:
             for standby in self._waiting.values():
-                standby.hurry()
+                standby.stop_throttling()
             for launch in launches:
-                self._start(launch, is_paced=False)
+                self._start(launch, is_throttled=False)
         else:
-            self._look_beside(monitor, launches)
+            self._reconcile_beside_ranks(monitor, launches)
 
-    def _look_beside(self, monitor: Monitor, launches: Sequence[Launch]) -> None:
-        """Beside running ranks, standbys load one at a time."""
-        sizes = {rank: private_memory(it.child.pid) for rank, it in self._waiting.items()}
-        self._least_free = min(self._least_free, self._gauge.free() + sum(sizes.values()))
-        recipes = monitor.recipes()
-        self._recipes.update(recipes.items())
-        expected = {rank: it.size for rank, it in self._recipes.items()}
-        size = sum(max(sizes.get(rank, 0), it) for rank, it in expected.items())
+    def _reconcile_beside_ranks(self, monitor: Monitor, launches: Sequence[Launch]) -> None:
+        """Starts at most one more standby, if memory allows and the others have loaded."""
+        sizes = {rank: private_memory(standby.child.pid) for rank, standby in self._waiting.items()}
+        self._least_free = min(self._least_free, self._memory.free() + sum(sizes.values()))
+        records = monitor.import_records()
+        self._import_records.update(records.items())
+        expected = {rank: record.memory_bytes for rank, record in self._import_records.items()}
+        size = sum(
+            max(sizes.get(rank, 0), expected_size) for rank, expected_size in expected.items()
+        )
         if self._least_free < HEADROOM * size:
             self._end_all()
-            self._why_cold = (
+            self._cold_reason = (
                 f"standbys take {size // _MIB} MiB and need twice that to be free, but at the "
                 f"job's peak only {max(self._least_free, 0) // _MIB:.0f} MiB were"
             )
-            self._say(f"has no standbys: {self._why_cold}", once_for="memory")
-        elif len(recipes) == len(launches) and all(it.is_loaded for it in self._waiting.values()):
-            missing = [it for it in launches if it.rank not in self._waiting]
+            self._log_once(f"has no standbys: {self._cold_reason}", once_for="memory")
+        elif len(records) == len(launches) and all(
+            standby.is_loaded for standby in self._waiting.values()
+        ):
+            missing = [launch for launch in launches if launch.rank not in self._waiting]
             if missing and not monitor.ranks.stopping:
-                self._start(missing[0], is_paced=True)
+                self._start(missing[0], is_throttled=True)
 
-    def _start(self, launch: Launch, is_paced: bool) -> None:
-        if launch.rank in self._waiting or self._has_died:
+    def _start(self, launch: Launch, is_throttled: bool) -> None:
+        if launch.rank in self._waiting or self._standby_has_died:
             return
-        cue = StandbyOrder(self._recipes.get(launch.rank), tuple(self._barred), is_paced)
+        order = StandbyOrder(
+            self._import_records.get(launch.rank), tuple(self._unsafe_modules), is_throttled
+        )
         try:
-            self._waiting[launch.rank] = Standby(launch, cue, self._reaper, self._hear)
+            self._waiting[launch.rank] = StandbyProcess(
+                launch, order, self._reaper, self._handle_report
+            )
         except OSError as error:
-            self._has_died, self._why_cold = True, f"a standby could not be started: {error}"
-        if cue.recipe and is_paced and not self._has_died:
-            self._why_cold = "its standbys were still loading"
-            if cue.recipe.ends:
-                self._say(f"has standbys that stop early: {cue.recipe.ends}")
+            self._standby_has_died = True
+            self._cold_reason = f"a standby could not be started: {error}"
+        if order.import_record and is_throttled and not self._standby_has_died:
+            self._cold_reason = "its standbys were still loading"
+            if order.import_record.stop_reason:
+                self._log_once(f"has standbys that stop early: {order.import_record.stop_reason}")
 
-    def _hear(self, standby: Standby, notice: StandbyReport) -> None:
-        if notice.barred:
-            self._barred.add(notice.barred)
-        if notice.skipped:
-            what = f"{notice.skipped} and other new libraries"
-            self._say(f"has standbys that leave out {what}: it may start CUDA on import")
-        if not notice.objection:
-            loaded = [it for it in self._waiting.values() if it.is_loaded and it.has_recipe]
-            if standby in loaded and len(loaded) == len(self._recipes):
+    def _handle_report(self, standby: StandbyProcess, report: StandbyReport) -> None:
+        """Handles a standby's report that it has loaded, or that it cannot start warm."""
+        if report.unsafe_module:
+            self._unsafe_modules.add(report.unsafe_module)
+        if report.skipped:
+            what = f"{report.skipped} and other new libraries"
+            self._log_once(f"has standbys that leave out {what}: it may start CUDA on import")
+        if not report.cold_reason:
+            loaded = [
+                other
+                for other in self._waiting.values()
+                if other.is_loaded and other.has_import_record
+            ]
+            if standby in loaded and len(loaded) == len(self._import_records):
                 log(f"node {self._node} is ready for a warm restart")
         elif standby.is_released:
-            log(f"{standby.launch.label} starts over, cold: {notice.objection}")
+            log(f"{standby.launch.label} starts over, cold: {report.cold_reason}")
             self.started_warm = False
             self._on_change()
         else:
-            self._say(f"has standbys that stop early: {notice.objection}")
+            self._log_once(f"has standbys that stop early: {report.cold_reason}")
             self._waiting.pop(standby.launch.rank).end()
-            self._has_died |= not notice.barred
+            self._standby_has_died |= not report.unsafe_module
 
-    def _drop_misfits(self, launches: Sequence[Launch]) -> None:
-        wanted = {it.rank: it for it in launches}
+    def _drop_unusable(self, launches: Sequence[Launch]) -> None:
+        """Ends the standbys that have died or that cannot become one of `launches`."""
+        wanted = {launch.rank: launch for launch in launches}
         for rank, standby in list(self._waiting.items()):
             if standby.child.exit.done():
-                self._has_died, self._why_cold = True, "a standby had died"
+                self._standby_has_died, self._cold_reason = True, "a standby had died"
             elif rank not in wanted or not standby.can_become(wanted[rank]):
-                self._why_cold = "its standbys were started for another command"
+                self._cold_reason = "its standbys were started for another command"
             else:
                 continue
             self._waiting.pop(rank).end()
@@ -155,7 +192,8 @@ class StandbyPool:
         while self._waiting:
             self._waiting.popitem()[1].end()
 
-    def _say(self, text: str, once_for: str | None = None) -> None:
-        if (topic := once_for or text) not in self._said:
-            self._said.add(topic)
+    def _log_once(self, text: str, once_for: str | None = None) -> None:
+        """Logs a text once, or only the first text with the key `once_for`."""
+        if (topic := once_for or text) not in self._logged:
+            self._logged.add(topic)
             log(f"node {self._node} {text}")

@@ -1,4 +1,4 @@
-"""The agent's end of one standby: a rank's next process, started early."""
+"""The agent's handle on one standby: a rank's next process, started early."""
 
 import asyncio
 import contextlib
@@ -17,70 +17,79 @@ from rankwise.protocol.standby import StandbyOrder, StandbyReport
 from rankwise.startup import STANDBY
 
 
-class Standby:
+class StandbyProcess:
+    """Starts one standby, and exchanges orders and reports with it over a socket pair.
+
+    The pool creates it, and then calls either `release` or `end`. Until its release the process's
+    output is buffered, and it is the kernel's first choice to kill for memory.
+    """
+
     def __init__(
         self,
         launch: Launch,
-        cue: StandbyOrder,
+        order: StandbyOrder,
         reaper: Reaper,
-        on_notice: Callable[["Standby", StandbyReport], None],
+        on_report: Callable[["StandbyProcess", StandbyReport], None],
     ) -> None:
-        self.launch, self.has_recipe = launch, cue.recipe is not None
+        self.launch, self.has_import_record = launch, order.import_record is not None
         self.is_loaded = self.is_released = False
-        self._cue, self._on_notice = cue, on_notice
-        self._cues: asyncio.Queue[StandbyOrder] = asyncio.Queue()
-        self._cues.put_nowait(cue)
+        self._order, self._on_report = order, on_report
+        self._outbox: asyncio.Queue[StandbyOrder] = asyncio.Queue()
+        self._outbox.put_nowait(order)
         ours, theirs = socket.socketpair()
         with theirs:
             env = launch.env | {STANDBY: str(theirs.fileno())}
-            output = Output(launch.label, launch.is_shown, is_held=True)
+            output = Output(launch.label, launch.is_shown, is_buffered=True)
             self.child = reaper.spawn(launch.command, env, launch.folder, output, [theirs.fileno()])
-        self._task = asyncio.create_task(self._converse(ours))
-        self._score = self._set_oom_score(1000)
+        self._task = asyncio.create_task(self._exchange_messages(ours))
+        self._original_oom_score = self._set_oom_score(1000)
 
     def can_become(self, launch: Launch) -> bool:
-        """Its release can set variables, but removes none."""
+        """Whether it can run as `launch`. A release can set variables, but cannot remove any."""
         return self.launch.command == launch.command and self.launch.env.keys() <= launch.env.keys()
 
-    def hurry(self) -> None:
-        if self._cue.is_paced:
-            self._cue = replace(self._cue, is_paced=False)
-            self._cues.put_nowait(StandbyOrder())
+    def stop_throttling(self) -> None:
+        """Lets it import at full speed, once no ranks compete for the CPU."""
+        if self._order.is_throttled:
+            self._order = replace(self._order, is_throttled=False)
+            self._outbox.put_nowait(StandbyOrder())
 
     def release(self, env: dict[str, str]) -> None:
+        """Orders it to run the script as the rank, with this environment."""
         self.is_released = True
-        self._set_oom_score(self._score)
+        self._set_oom_score(self._original_oom_score)
         self.child.output.release()
-        self._cues.put_nowait(StandbyOrder(env=env | self.child.marking))
+        self._outbox.put_nowait(StandbyOrder(env=env | self.child.tag))
 
     def end(self) -> None:
+        """Kills the standby and all that it started."""
         self._task.cancel()
         if not self.child.exit.done():
             with contextlib.suppress(OSError):
                 os.killpg(self.child.pid, signal.SIGKILL)
 
     def _set_oom_score(self, score: int) -> int:
-        """Returns the former one. The kernel lets anybody go back to the one they started with."""
+        """Sets `oom_score_adj` and returns the former value, which anybody may restore."""
         file, former = Path(f"/proc/{self.child.pid}/oom_score_adj"), 0
         with contextlib.suppress(OSError):
             former = int(file.read_text())
             file.write_text(str(score))
         return former
 
-    async def _converse(self, connection: socket.socket) -> None:
+    async def _exchange_messages(self, connection: socket.socket) -> None:
         reader, writer = await asyncio.open_connection(sock=connection)
 
-        async def speak() -> None:
+        async def send_orders() -> None:
             while True:
-                writer.write(standby.encode(await self._cues.get()))
+                writer.write(standby.encode(await self._outbox.get()))
 
-        speaking = asyncio.create_task(speak())
+        sender = asyncio.create_task(send_orders())
         try:
             with contextlib.suppress(OSError, ValueError):
                 while line := await reader.readline():
-                    notice = codec.loads(StandbyReport, line)
-                    self.is_loaded = not notice.objection
-                    self._on_notice(self, notice)
+                    report = codec.loads(StandbyReport, line)
+                    self.is_loaded = not report.cold_reason
+                    self._on_report(self, report)
         finally:
-            speaking.cancel()
+            sender.cancel()
             writer.close()

@@ -6,17 +6,25 @@ import select
 import sys
 from typing import NoReturn
 
+from rankwise.probe.connection import OwnedDescriptor
 from rankwise.protocol import codec, standby
 from rankwise.protocol.standby import StandbyOrder, StandbyReport
 
 
-class Wire:
+class AgentConnection:
+    """The standby's end of its socket pair, and the command and folder that it started with.
+
+    The standby uses it until its release, and the import check after that. By then the script is
+    running, so `send` and `close` allow for its having closed the descriptor.
+    """
+
     def __init__(self, fd: int) -> None:
         os.set_inheritable(fd, False)
-        self._fd, self._identity, self._unread = fd, os.fstat(fd), b""
+        self._fd, self._descriptor, self._unread = fd, OwnedDescriptor(fd), b""
         self._command, self._folder = sys.orig_argv[:], os.getcwd()
 
     def receive(self, seconds: float | None) -> StandbyOrder | None:
+        """The next order, or None if none comes within `seconds`. Exits if the agent has gone."""
         while b"\n" not in self._unread:
             if not select.select([self._fd], [], [], seconds)[0]:
                 return None
@@ -26,24 +34,18 @@ class Wire:
         line, _, self._unread = self._unread.partition(b"\n")
         return codec.loads(StandbyOrder, line)
 
-    def send(self, notice: StandbyReport) -> None:
+    def send(self, report: StandbyReport) -> None:
         with contextlib.suppress(OSError):
-            if self._is_ours():
-                os.write(self._fd, standby.encode(notice))
+            if self._descriptor.is_intact():
+                os.write(self._fd, standby.encode(report))
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
-            if self._is_ours():
-                os.close(self._fd)
+        self._descriptor.close()
 
     def start_cold(self, env: dict[str, str]) -> NoReturn:
-        """The same command in the same process, from the very beginning."""
+        """Executes the same command again in this process, which keeps its pid and its output."""
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()
         os.chdir(self._folder)
         os.execve(sys.executable, self._command, env)
-
-    def _is_ours(self) -> bool:
-        """The script may have closed the descriptor, and opened something else."""
-        return os.path.samestat(self._identity, os.fstat(self._fd))

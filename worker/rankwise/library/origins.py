@@ -15,7 +15,7 @@ _STANDARD = os.path.dirname(os.__file__) + os.sep
 
 
 def find(name: str, path: Sequence[str] | None = None) -> ModuleSpec | None:
-    """What an import would find, without our own finders, which only watch."""
+    """The spec that an import would find, skipping Rankwise's own finders, which only observe."""
     for finder in sys.meta_path:
         is_ours = type(finder).__module__.startswith("rankwise.")
         if not is_ours and hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path)):
@@ -24,7 +24,7 @@ def find(name: str, path: Sequence[str] | None = None) -> ModuleSpec | None:
 
 
 def file_of(spec: ModuleSpec) -> str | None:
-    """A namespace package has only folders, and a built-in module nothing."""
+    """The module's file, a namespace package's first folder, or None for a built-in module."""
     return (
         spec.origin
         if spec.has_location
@@ -33,22 +33,24 @@ def file_of(spec: ModuleSpec) -> str | None:
 
 
 def is_installed(file: str | None) -> bool:
+    """Whether the file is built in, in the standard library or in site-packages."""
     return file is None or file.startswith(_STANDARD) or bool(_PACKAGES.match(file))
 
 
 def is_library(file: str | None) -> bool:
-    """A project that was installed with `pip install .` is still the user's own."""
-    place = _PACKAGES.match(file or "")
-    return place[2] not in _built_here(place[1]) if place else is_installed(file)
+    """Whether the file is installed, and is not the user's project from `pip install .`."""
+    match = _PACKAGES.match(file or "")
+    return match[2] not in _installed_from_folders(match[1]) if match else is_installed(file)
 
 
 @functools.cache
-def _built_here(packages: str) -> frozenset[str]:
+def _installed_from_folders(packages: str) -> frozenset[str]:
+    """The top-level names in this site-packages that were installed from a local folder."""
     names: set[str] = set()
     for origin in glob.glob(f"{glob.escape(packages)}/*.dist-info/direct_url.json"):
         with contextlib.suppress(OSError, ValueError):
             files = ("direct_url.json", "INSTALLER", "RECORD")
-            source, installer, record = (_read(os.path.dirname(origin), it) for it in files)
+            source, installer, record = (_read(os.path.dirname(origin), name) for name in files)
             # conda builds everything from a folder.
             if "dir_info" in json.loads(source) and installer.strip() != "conda":
                 names.update(re.findall(r"(?m)^\w+", record))
