@@ -20,7 +20,7 @@ spec:
       ctx = rankwise.init()
       print(f"rank {ctx.rank} of {ctx.world_size} on {ctx.device}")
 
-      # Three interleaved spirals, the same on every rank.
+      # The data is three interleaved spirals. The fixed seed gives every rank the same points.
       torch.manual_seed(0)
       labels = torch.randint(3, (4096,))
       radius = torch.rand(4096)

@@ -1,4 +1,5 @@
-# `accelerate launch`, once on each node. It reads no variables, so its flags name them.
+# Runs `accelerate launch` once on each node. It does not read the job's size and address from the
+# environment, so the command passes them as flags.
 apiVersion: rankwise.dev/v1
 kind: TrainingJob
 metadata:
@@ -24,7 +25,7 @@ spec:
       import torch
       from accelerate import Accelerator
 
-      # On CPU, Accelerate stays a single process unless it is told that the CPU is meant.
+      # Without a GPU, Accelerate joins the other ranks only if it is given cpu=True.
       accelerator = Accelerator(cpu=not torch.cuda.is_available())
       torch.manual_seed(0)
       model = torch.nn.Linear(4, 1)

@@ -1,4 +1,4 @@
-# Accelerate, with no `accelerate launch` and no config file.
+# An Accelerate script. Rankwise starts the ranks, so it needs no `accelerate launch` or config file.
 apiVersion: rankwise.dev/v1
 kind: TrainingJob
 metadata:
@@ -14,7 +14,7 @@ spec:
       import torch
       from accelerate import Accelerator
 
-      # On CPU, Accelerate stays a single process unless it is told that the CPU is meant.
+      # Without a GPU, Accelerate joins the other ranks only if it is given cpu=True.
       accelerator = Accelerator(cpu=not torch.cuda.is_available())
       torch.manual_seed(0)
       model = torch.nn.Linear(4, 1)

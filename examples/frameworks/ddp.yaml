@@ -1,4 +1,5 @@
-# Plain DDP, with the command that it had under torchrun. Rankwise takes torchrun's place.
+# A plain DDP script with its torchrun command unchanged. Rankwise reads torchrun's flags and starts
+# the ranks itself.
 apiVersion: rankwise.dev/v1
 kind: TrainingJob
 metadata:

@@ -1,4 +1,4 @@
-# FSDP2: each rank holds a quarter of the weights.
+# An FSDP2 script. Each of the four ranks holds a quarter of the weights.
 apiVersion: rankwise.dev/v1
 kind: TrainingJob
 metadata:

@@ -16,7 +16,8 @@ spec:
 
       NAME = "distilbert/distilgpt2"
       tokenizer, model = AutoTokenizer.from_pretrained(NAME), AutoModelForCausalLM.from_pretrained(NAME)
-      model.transformer.wte.requires_grad_(False)  # half of the weights, and slow to train on CPU
+      # Freeze the embeddings, which are half of the weights and slow to train on a CPU.
+      model.transformer.wte.requires_grad_(False)
       sentences = [f"Rank {rank} trains on the device that it was given." for rank in range(16)]
       data = [{"input_ids": ids, "labels": ids} for ids in tokenizer(sentences)["input_ids"]]
 

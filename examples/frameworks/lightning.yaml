@@ -1,4 +1,5 @@
-# Lightning sees that it was launched from outside, and spawns nothing.
+# A Lightning script. Lightning detects that its ranks have been started for it, and starts no
+# processes of its own.
 apiVersion: rankwise.dev/v1
 kind: TrainingJob
 metadata:

@@ -1,4 +1,5 @@
-# A shell script that calls torchrun itself. torchrun finds its place in the PET_* variables.
+# A shell script that calls torchrun, once on each node. torchrun needs no flags, because Rankwise
+# gives it the job's size and address in the PET_* variables.
 apiVersion: rankwise.dev/v1
 kind: TrainingJob
 metadata:
