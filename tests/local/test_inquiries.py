@@ -71,7 +71,7 @@ def test_a_long_jobs_trend_fits_in_a_message_and_keeps_its_start():
     chronicle = TrendRecorder()
     for second in range(20_000):
         metrics = {f"{it:40}": -1e-100 * second / 7 for it in range(MAX_METRICS)}
-        chronicle.note(Progress(second, float(second), 1.0, metrics), second)
+        chronicle.record(Progress(second, float(second), 1.0, metrics), second)
     rates = chronicle.trend().series["steps/s"]
     assert (rates[0], MAX_POINTS / 2 < len(rates) <= MAX_POINTS, rates[-1] > 19_500) == (
         0,

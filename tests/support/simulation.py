@@ -1,169 +1,246 @@
-"""A whole job in virtual time: real coordinators, and models of everything around them."""
+"""A whole job in virtual time: the real agents' and coordinators' state machines, together.
+
+Around them are models of what does I/O: the ranks, the connections, the kubelet and the operator.
+"""
 
 import itertools
 import math
 import random
 from collections import deque
+from pathlib import Path
 
+from rankwise.agent import events
+from rankwise.agent.lease import RECONNECT_AFTER_SECONDS, Lease
+from rankwise.agent.settings import Settings
+from rankwise.agent.state import AgentState
 from rankwise.coordinator.state import Coordinator
+from rankwise.protocol.config import Handover, JobConfig
 from rankwise.protocol.history import History, Policy
-from rankwise.protocol.messages import Action, Heartbeat, Join, NodeState, Predecessor, Store
-from rankwise.protocol.timing import LEASE_SECONDS
-from rankwise.protocol.verdict import Cause, SecondaryFailure, Verdict
+from rankwise.protocol.identity import NodePosition
+from rankwise.protocol.messages import (
+    Dismissal,
+    Heartbeat,
+    Join,
+    Predecessor,
+    Store,
+    TerminationMessage,
+)
+from rankwise.protocol.verdict import Cause, Verdict
 
 TICK = 0.5
 
 
-class Connection:
-    """In order, as on TCP, but late, and now and then twice."""
+class Ranks:
+    """One node's processes in one attempt. Half of the time they ignore SIGTERM."""
 
-    def __init__(self, host, now):
-        self.host, self.heard, self.up, self.down, self.order = host, now, deque(), deque(), None
-
-
-class Pod:
-    def __init__(self, world, node, incarnation, predecessor=None):
-        self.world, self.node, self.incarnation = world, node, incarnation
-        self.predecessor, self.history, self.born = predecessor, world.status.brief(), world.now
-        self.connection, self.acknowledged, self.newest = None, -math.inf, -1
-        self.attempt, self.busy, self.done, self.failure, self.settled = (
-            -1,
-            False,
-            False,
-            None,
-            None,
-        )
-        self.ends_at = self.kill_at = math.inf
-        self.leaving_in, self.cut_until, self.grace, self.said = None, 0, 0, None
-        self.coordinator = None if node else Coordinator(world.nodes, world.policy, world.status)
-        self.agents, self.host = {}, None
-
-    @property
-    def state(self):
-        facts = self.attempt, self.busy, self.done, self.failure, self.leaving_in
-        return NodeState(*facts, Store(1), settled=self.settled)
+    def __init__(self, world, attempt, coordinator):
+        self.world, self.attempt, self.coordinator = world, attempt, coordinator
+        self.finish_at = world.now + world.random.uniform(20, 40)
+        self.ignore_sigterm = world.random.random() < 0.5
+        self.failure = self.triage = self.stopped_at = self.kill_at = None
+        self.is_done = self.is_gone = False
 
     @property
     def is_training(self):
-        return self.busy and not self.done and self.kill_at == math.inf
+        return not (self.is_done or self.failure) and self.stopped_at is None
 
-    def reaches(self, other):
-        is_clear = max(self.cut_until, other.cut_until) <= self.world.now
-        return other in self.world.pods and (other is self or is_clear)
+    @property
+    def status(self):
+        return events.RanksStatus(
+            is_busy=not self.is_gone,
+            is_done=self.is_done,
+            is_stopping=self.stopped_at is not None,
+            failure=self.failure,
+            finished_triage=self.triage,
+        )
 
-    def stop(self, grace, verdict=None):
-        if self.busy and self.kill_at == math.inf:
-            self.failure = self.failure or (None if self.done else verdict)
-            self.kill_at = self.world.now + self.world.random.choice([0, grace])
-
-    def obey(self, order):
-        self.history, self.grace = self.history.merge(order.history).brief(), order.grace
-        if order.history.attempt > self.attempt and not self.busy:
-            self.attempt, self.done, self.failure = order.history.attempt, False, None
-            if order.action == Action.RUN and self.leaving_in:
-                self.failure = Verdict(Cause.DISRUPTED, node_index=self.node)
-            elif order.action == Action.RUN:
-                self.world.starts(self)
-                self.busy, self.predecessor, self.kill_at = True, None, math.inf
-                self.ends_at = self.world.now + self.world.random.uniform(20, 40)
-        self.settled = order.triage
-        if order.action != Action.RUN:
-            self.stop(order.grace)
+    def carry_out(self, effect):
+        now = self.world.now
+        match effect:
+            case events.SetTriage(triage):
+                self.triage = triage
+            case events.StopRanks(grace):
+                if self.stopped_at is None:
+                    self.stopped_at = self.kill_at = now
+                self.kill_at = max(self.kill_at, self.stopped_at + grace)
+            case events.LimitGrace(seconds) if self.stopped_at is not None:
+                self.kill_at = min(self.kill_at, now + seconds)
 
     def run(self):
-        now, world = self.world.now, self.world
-        if self.is_training and not self.failure and now >= self.ends_at:
-            self.done = True
-            world.finished.add((self.attempt, self.node))
-        if self.node and now - self.acknowledged >= LEASE_SECONDS:
-            self.stop(self.grace, Verdict(Cause.NODE_LOST, secondary=SecondaryFailure.LOST_PEER))
-        self.busy &= now < self.kill_at
-        link, first = self.connection, world.current[0]
-        if link and (link.host not in world.pods or now - link.heard > LEASE_SECONDS / 3):
-            link = self.connection = None
-        first = first if self.node else self
-        if self.reaches(first) and (not link or link.host is not first):
-            link = self.connection = Connection(first, now)
-            facts = self.incarnation, f"{self.node}-{self.incarnation}", self.state, self.history
-            link.up.append(Join(self.node, *facts, predecessor=self.predecessor))
-            self.said = self.state
-        if link:
-            link.up.append(Heartbeat(now))
-            if self.said != self.state or world.random.random() < 0.05:
-                link.up.append(self.state)
-                self.said = self.state
-            if self.reaches(link.host):
-                self._exchange(link)
+        now = self.world.now
+        self.is_done |= self.is_training and now >= self.finish_at
+        if self.stopped_at is not None:
+            self.is_gone |= now >= self.kill_at or not self.ignore_sigterm
 
-    def _exchange(self, link):
-        for message in self.world.deliver(link.up):
-            link.host.serve(self, link, message)
-        for message in self.world.deliver(link.down):
-            link.heard = self.world.now
-            if isinstance(message, Heartbeat):
-                self.acknowledged = message.sent
-            else:
-                self.acknowledged = max(self.acknowledged, self.world.now - LEASE_SECONDS / 3)
-                self.obey(message)
 
-    def serve(self, pod, link, message):
-        coordinator, now = self.coordinator, self.world.now - self.born
+class Connection:
+    """From an agent to a coordinator. Messages arrive in order, as on TCP, but may be late."""
+
+    def __init__(self, server, now):
+        self.server, self.to_server, self.to_agent = server, deque(), deque()
+        self.last_received = self.acknowledged = now
+        self.last_order = None
+
+
+class Server:
+    """The real coordinator in one of node 0's pods, with a model of its sockets."""
+
+    def __init__(self, pod):
+        self.world, self.pod, self.epoch = pod.world, pod, pod.world.now
+        self.coordinator = Coordinator(self.world.nodes, self.world.policy, self.world.status)
+        self.agents = {}  # a pod and its connection, by node
+
+    @property
+    def now(self):
+        return self.world.now - self.epoch
+
+    def receive(self, pod, connection, message):
         if isinstance(message, Join):
-            if not coordinator.join(message, now):
-                self.agents[pod.node] = pod, link
-        elif self.agents.get(pod.node) != (pod, link):
+            if reason := self.coordinator.join(message, self.now):
+                connection.to_agent.append(Dismissal(reason))
+            else:
+                self.agents[pod.node] = pod, connection
+        elif self.agents.get(pod.node) != (pod, connection):
             return
         elif isinstance(message, Heartbeat):
-            coordinator.heartbeat(pod.node, now)
-            link.down.append(message)
+            self.coordinator.heartbeat(pod.node, self.now)
+            connection.to_agent.append(message)
         else:
-            coordinator.update(pod.node, message, now)
-        self.publish()
+            self.coordinator.update(pod.node, message, self.now)
+        self._send_order()
 
-    def coordinate(self):
-        for node, (pod, link) in list(self.agents.items()):
-            if pod.connection is not link or pod not in self.world.pods:
+    def tick(self):
+        for node, (pod, connection) in list(self.agents.items()):
+            if pod.connection is not connection or pod not in self.world.pods:
                 del self.agents[node]
                 self.coordinator.disconnect(node)
-        self.coordinator.tick(self.world.now - self.born)
-        self.publish()
+        self.coordinator.tick(self.now)
+        self._send_order()
 
-    def publish(self):
+    def _send_order(self):
+        """Whenever it has changed, and now and then a second time."""
         order = self.coordinator.order()
-        for node, (_, link) in self.agents.items():
-            is_due = order != link.order or self.world.random.random() < 0.01
+        for node, (_, connection) in self.agents.items():
+            is_due = order != connection.last_order or self.world.random.random() < 0.01
             if is_due and self.coordinator.applies_to(order, node):
-                link.order = order
-                link.down.append(order)
+                connection.last_order = order
+                connection.to_agent.append(order)
+
+
+class Pod:
+    """The real agent's state machine and lease, in a model of the loop that drives them."""
+
+    def __init__(self, world, node, incarnation, predecessor=None):
+        self.world, self.node, self.incarnation = world, node, incarnation
+        self.predecessor = predecessor
+        settings = Settings(
+            JobConfig(("train",)),
+            NodePosition(node, world.nodes, 1),
+            token="",
+            coordinator="",
+            port=0,
+            home=Path(),
+            handover=Handover(world.status, predecessor),
+            incarnation=incarnation,
+        )
+        self.agent = AgentState(settings, world.policy, f"{node}-{incarnation}", world.now)
+        self.lease, self.connection, self.ranks = Lease(), None, None
+        self.message = TerminationMessage(history=world.status.brief())
+        self.server = None if node else Server(self)
+        self.cut_off_until, self._last_status = 0, self.status
+
+    @property
+    def status(self):
+        return events.LocalStatus(self.ranks and self.ranks.status, store=Store(1))
+
+    @property
+    def has_live_ranks(self):
+        return self.ranks and not (self.ranks.is_gone or self.ranks.is_done)
+
+    def reaches(self, other):
+        is_clear = max(self.cut_off_until, other.cut_off_until) <= self.world.now
+        return other in self.world.pods and (other is self or is_clear)
+
+    def handle(self, event):
+        for effect in self.agent.handle(event, self.status, self.world.now):
+            match effect:
+                case events.SendState() if self.connection:
+                    self.connection.to_server.append(self.agent.node_state(self.status))
+                case events.WriteTerminationMessage(message):
+                    self.message = message
+                case events.ForgetRanks():
+                    assert not self.has_live_ranks
+                    self.ranks = None
+                case events.StartRanks(order):
+                    assert self.message.ran
+                    self.ranks = Ranks(self.world, order.history.attempt, self.connection.server)
+                    self.world.note_start(self)
+                case _ if self.ranks:
+                    self.ranks.carry_out(effect)
+
+    def tick(self):
+        self.handle(events.LeaseChecked(self.lease.is_held(self.world.now)))
+        if self.ranks:
+            self.ranks.run()
+            if self.ranks.is_done:
+                self.world.finished.add((self.ranks.attempt, self.node))
+        if self.status != self._last_status or self.world.random.random() < 0.05:
+            self._last_status = self.status
+            self.handle(events.StatusChanged())
+        self._connect()
+        if self.connection:
+            self.connection.to_server.append(Heartbeat(self.world.now))
+            if self.reaches(self.connection.server.pod):
+                self._exchange(self.connection)
+        if self.server:
+            self.server.tick()
+
+    def _connect(self):
+        """Node 0 dials its own coordinator, and the others the one that the Service selects."""
+        now, connection = self.world.now, self.connection
+        if connection and (
+            connection.server.pod not in self.world.pods
+            or now - connection.last_received > RECONNECT_AFTER_SECONDS
+        ):
+            connection = self.connection = None
+        first = self.world.current[0] if self.node else self
+        if self.reaches(first) and (not connection or connection.server is not first.server):
+            self.connection = Connection(first.server, now)
+            self.connection.to_server.append(self.agent.join(self.status))
+
+    def _exchange(self, connection):
+        for message in self.world.deliver(connection.to_server):
+            connection.server.receive(self, connection, message)
+        for message in self.world.deliver(connection.to_agent):
+            connection.last_received = self.world.now
+            if isinstance(message, Heartbeat):
+                connection.acknowledged = message.sent
+            self.lease.renew(connection.acknowledged)
+            if not self.lease.is_held(self.world.now):
+                self.connection = None
+                return
+            if not isinstance(message, Heartbeat):
+                self.handle(message)
 
 
 class World:
+    """The job's pods, a model of the operator that replaces them, and the faults to throw."""
+
     def __init__(self, seed):
         self.random = dice = random.Random(seed)
         self.nodes, self.now, self.status = dice.randint(2, 4), 0.0, History()
         self.policy = Policy(dice.randint(0, 4), dice.randint(0, 8), dice.randint(1, 5))
-        self.pods = [Pod(self, node, 0) for node in range(self.nodes)]
-        self.current = self.pods[:]
-        self.started, self.finished = set(), set()  # each is an attempt and a node
-        self.crashed = set()  # attempts
+        self.pods = [Pod(self, node, 0) for node in range(self.nodes)]  # all that are alive
+        self.current = self.pods[:]  # the latest of each node
+        self.started, self.finished = set(), set()  # pairs of an attempt and a node
+        self.crashed, self.restarted_on_request = set(), set()  # attempts
         self.replacements, self.faults = {}, []
-
-    def deliver(self, queue):
-        count = len(queue) if self.random.random() < 0.7 else self.random.randint(0, len(queue))
-        return [queue.popleft() for _ in range(count)]
-
-    def starts(self, pod):
-        """A number may be used again only if nobody but a lost node 0 ever heard of it."""
-        if pod.node:
-            assert (pod.attempt, pod.node) not in self.started
-            self.started.add((pod.attempt, pod.node))
-        pod.host = pod.connection.host
 
     def run(self, faults, seconds):
         """Checks after each tick that only one attempt is alive, and returns the outcome."""
         for tick in itertools.count():
-            self.now = tick * TICK
-            assert self.now < seconds, f"no end: {self.current[0].coordinator.report().message}"
+            self.now, coordinator = tick * TICK, self.current[0].server.coordinator
+            assert self.now < seconds, f"no end: {coordinator.report().message}"
             if len(self.faults) < len(faults) and self.random.random() < 0.04:
                 fault, pod = faults[len(self.faults)], self.random.choice(self.current)
                 self.faults.append((self.now, fault.__name__, pod.node))
@@ -171,43 +248,57 @@ class World:
                     fault(self, pod)
             self._operate()
             for pod in self.random.sample(self.pods, len(self.pods)):
-                pod.run()
-                if pod.coordinator:
-                    pod.coordinate()
-            assert len({(it.host, it.attempt) for it in self.pods if it.busy and not it.done}) <= 1
-            if outcome := self.current[0].coordinator.outcome:
+                pod.tick()
+            live = [pod.ranks for pod in self.pods if pod.has_live_ranks]
+            assert len({(ranks.coordinator, ranks.attempt) for ranks in live}) <= 1
+            if outcome := self.current[0].server.coordinator.outcome:
                 return outcome
         raise AssertionError
 
+    def deliver(self, queue):
+        """Takes from the queue the messages that arrive in this tick: mostly all of them."""
+        count = len(queue) if self.random.random() < 0.7 else self.random.randint(0, len(queue))
+        return [queue.popleft() for _ in range(count)]
+
+    def note_start(self, pod):
+        """An attempt's number may be used again only if nobody but a lost node 0 heard of it."""
+        if pod.node:
+            assert (pod.ranks.attempt, pod.node) not in self.started
+            self.started.add((pod.ranks.attempt, pod.node))
+
+    # The operator and the kubelet
+
     def _operate(self):
         if self.random.random() < 0.2:
-            self.status = self.status.merge(self.current[0].coordinator.history)
+            self.status = self.status.merge(self.current[0].server.coordinator.history)
         for pod in self.pods[:]:
-            if pod.leaving_in and not pod.busy and self.random.random() < 0.3:
+            if pod.agent.can_exit(pod.status) and self.random.random() < 0.3:
                 self._end(pod, Cause.DISRUPTED)
         for node, (due, predecessor) in list(self.replacements.items()):
             if self.now >= due:
                 del self.replacements[node]
-                self.current[node] = Pod(
-                    self, node, self.current[node].incarnation + 1, predecessor
-                )
+                incarnation = self.current[node].incarnation + 1
+                self.current[node] = Pod(self, node, incarnation, predecessor)
                 self.pods.append(self.current[node])
 
     def _end(self, pod, cause):
         self.pods.remove(pod)
-        self.status = self.status.merge(pod.history)  # its termination message
+        self.status = self.status.merge(pod.message.history)
         if pod in self.current and pod.node not in self.replacements:
             self._replace(pod, cause, gone=True)
 
     def _replace(self, pod, cause, gone):
-        known = Predecessor(Verdict(cause, node_index=pod.node), gone, pod.history.attempt)
-        due = self.now + self.random.choice([1, 3, 40])
-        self.replacements[pod.node] = due, pod.predecessor if gone and pod.predecessor else known
+        known = Predecessor(Verdict(cause, node_index=pod.node), gone, pod.message.history.attempt)
+        if gone and pod.predecessor and not pod.message.ran:
+            known = pod.predecessor
+        self.replacements[pod.node] = self.now + self.random.choice([1, 3, 40]), known
+
+    # Faults
 
     def crash(self, pod):
-        if pod.is_training and not pod.failure:
-            self.crashed.add(pod.attempt)
-            pod.failure = Verdict(Cause.EXIT_CODE, rank=pod.node, node_index=pod.node)
+        if pod.ranks and pod.ranks.is_training:
+            self.crashed.add(pod.ranks.attempt)
+            pod.ranks.failure = Verdict(Cause.EXIT_CODE, rank=pod.node)
 
     def crash_together(self, _):
         for pod in self.pods:
@@ -217,20 +308,25 @@ class World:
         pod.connection = None
 
     def blip(self, pod):
-        if all(self.now > it.cut_until + 3 for it in self.pods):  # or they would add up
-            pod.cut_until = self.now + self.random.uniform(0, 12)
+        if all(self.now > other.cut_off_until + 3 for other in self.pods):  # or they would add up
+            pod.cut_off_until = self.now + self.random.uniform(0, 12)
 
     def partition(self, pod):
-        pod.cut_until = self.now + self.random.uniform(5, 60)
+        pod.cut_off_until = self.now + self.random.uniform(5, 60)
 
     def abandon(self, pod):
-        """It is cut off for good, and replaced while its ranks may be running."""
-        pod.cut_until = math.inf
+        """The pod is cut off for good, and replaced while its ranks may be running."""
+        pod.cut_off_until = math.inf
         self._replace(pod, Cause.NODE_LOST, gone=False)
 
     def kill(self, pod):
         self._end(pod, Cause.NODE_LOST)
 
     def evict(self, pod):
-        pod.leaving_in = 30
-        pod.stop(30, Verdict(Cause.DISRUPTED, node_index=pod.node))
+        pod.handle(events.TerminationRequested())
+
+    def request_restart(self, _):
+        server = self.current[0].server
+        attempt = server.coordinator.history.attempt
+        if server.coordinator.request_restart(server.now):
+            self.restarted_on_request.add(attempt)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rankwise.coordinator.attempt import SURVEY_SECONDS
+from rankwise.coordinator.triage import SURVEY_SECONDS
 from rankwise.protocol.history import PROGRESS_SECONDS, History, Policy
 from rankwise.protocol.messages import Action, Phase, Predecessor, Store, Triage
 from rankwise.protocol.progress import ProgressSample

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from rankwise.coordinator.attempt import SURVEY_SECONDS
 from rankwise.coordinator.hang_detector import DEADLOCK_SECONDS, STALL_SECONDS
+from rankwise.coordinator.triage import SURVEY_SECONDS
 from rankwise.diagnosis.deadlocks import prove_deadlock
 from rankwise.diagnosis.stalls import find_stall
 from rankwise.protocol import channel

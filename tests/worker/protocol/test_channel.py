@@ -7,7 +7,7 @@ import socket
 
 import pytest
 
-from rankwise.coordinator.server import MAX_STRANGERS, Server
+from rankwise.coordinator.server import MAX_UNAUTHENTICATED, Server
 from rankwise.coordinator.state import Coordinator
 from rankwise.protocol import channel, codec
 from rankwise.protocol.history import History, Policy
@@ -95,7 +95,7 @@ def test_idle_callers_make_way_for_one_with_the_token(monkeypatch):
     async def scenario():
         async with serving() as (_, address):
             idle = []
-            for _ in range(MAX_STRANGERS + 1):
+            for _ in range(MAX_UNAUTHENTICATED + 1):
                 idle.append(await asyncio.open_connection(*address))
                 await idle[-1][0].readline()
             agent, _ = await channel.dial(*address, "token")

@@ -1,11 +1,11 @@
-"""An agent's connection to the coordinator, redialled for as long as the agent lives."""
+"""An agent's connection to the coordinator, dialled again for as long as the agent lives."""
 
 import asyncio
 import contextlib
-import math
 import time
 from collections.abc import Awaitable, Callable
 
+from rankwise.agent.lease import RECONNECT_AFTER_SECONDS, Lease
 from rankwise.agent.settings import Settings
 from rankwise.console import log
 from rankwise.protocol import channel as wire
@@ -14,108 +14,115 @@ from rankwise.protocol.messages import Dismissal, Heartbeat, Join, NodeState, Or
 from rankwise.protocol.progress import ProgressSample
 from rankwise.protocol.queries import Query, Stacks
 from rankwise.protocol.rank_state import RankState
-from rankwise.protocol.timing import HEARTBEAT_SECONDS, LEASE_SECONDS
+from rankwise.protocol.timing import HEARTBEAT_SECONDS
 
-# A connection can die without a reset. This leaves time for two new ones within the lease.
-SILENCE_SECONDS = LEASE_SECONDS / 3
-COMPLAIN_SECONDS = 30.0
+WARN_EVERY_SECONDS = 30.0  # while there is no coordinator
+# How often to ask the Service for a newer coordinator, and the limit for a large job as a whole.
 RECHECK_SECONDS = 10.0
-RECHECKS_PER_SECOND = 50  # by all of a large job's agents together
+RECHECKS_PER_SECOND = 50
 
 
 class CoordinatorClient:
+    """Holds the connection and the lease, and passes the coordinator's orders to the agent.
+
+    Once it has met a coordinator, it never talks to one of an older pod of node 0.
+    """
+
     def __init__(
         self,
         settings: Settings,
         address: tuple[str, int],
-        introduce: Callable[[], Join],
-        deliver: Callable[[Order | Dismissal], None],
+        make_join: Callable[[], Join],
+        on_order: Callable[[Order | Dismissal], None],
         take_stacks: Callable[[], Awaitable[Stacks]],
     ) -> None:
-        self.host = address[0]  # as an IP, once connected
+        self.host = address[0]  # the coordinator's IP, once connected
         self._settings, self._address = settings, address
-        self._introduce, self._deliver, self._take_stacks = introduce, deliver, take_stacks
+        self._make_join, self._on_order, self._take_stacks = make_join, on_order, take_stacks
         self._answering: asyncio.Task[None] | None = None
         self._channel: Channel | None = None
-        self._incarnation = -1  # the newest coordinator seen
-        self._acknowledged = -math.inf  # when we sent the latest message known to have arrived
+        self._newest_incarnation = -1
+        self._lease = Lease()
 
     @property
     def has_lease(self) -> bool:
-        return time.monotonic() - self._acknowledged < LEASE_SECONDS
+        return self._lease.is_held(time.monotonic())
 
-    def send(self, state: NodeState | ProgressSample | RankState) -> None:
-        """Safe to lose: the next connection starts with the whole state."""
+    def send(self, message: NodeState | ProgressSample | RankState) -> None:
+        """Drops the message if there is no connection. The next one starts with the whole state."""
         if self._channel:
-            self._channel.send(state)
+            self._channel.send(message)
 
     async def flush(self, seconds: float) -> None:
-        """Waits a while for the coordinator to have read all that was sent."""
+        """Waits up to `seconds` for the coordinator to have read all that was sent."""
         start = time.monotonic()
         if self._channel:
             self._channel.send(Heartbeat(start))
-        while self._channel and self._acknowledged < start and time.monotonic() < start + seconds:
+        while self._channel and time.monotonic() < start + seconds:
+            if self._lease.was_renewed_since(start):
+                return
             await asyncio.sleep(0.005)
 
     async def stay_connected(self) -> None:
-        since = complained = time.monotonic()
+        lost_at = warned_at = time.monotonic()
         while True:
             try:
                 channel, welcome = await wire.dial(*self._address, self._settings.token)
             except wire.BROKEN as error:
-                if time.monotonic() - complained >= COMPLAIN_SECONDS:
-                    complained, (host, port) = time.monotonic(), self._address
+                if time.monotonic() - warned_at >= WARN_EVERY_SECONDS:
+                    warned_at, (host, port) = time.monotonic(), self._address
                     log(f"no coordinator at {host} port {port}: {str(error) or 'timed out'}")
             else:
                 with contextlib.closing(channel), contextlib.suppress(*wire.BROKEN):
-                    if welcome.incarnation >= self._incarnation:
-                        self._incarnation = welcome.incarnation
-                        await self._converse(channel)
-                since = complained = time.monotonic()
-            await asyncio.sleep(0.05 if time.monotonic() - since < COMPLAIN_SECONDS else 0.25)
+                    if welcome.incarnation >= self._newest_incarnation:
+                        self._newest_incarnation = welcome.incarnation
+                        await self._receive_orders(channel)
+                lost_at = warned_at = time.monotonic()
+            await asyncio.sleep(0.05 if time.monotonic() - lost_at < WARN_EVERY_SECONDS else 0.25)
 
-    async def follow_newest(self) -> None:
-        """A replaced node 0 may still be running. The Service leads to its successor."""
+    async def follow_newest_coordinator(self) -> None:
+        """A replaced node 0 may still be running, so this checks where the Service leads."""
         settings = self._settings
         while True:
             await asyncio.sleep(max(RECHECK_SECONDS, settings.place.nodes / RECHECKS_PER_SECOND))
             with contextlib.suppress(*wire.BROKEN):
-                probe, welcome = await wire.dial(
+                channel, welcome = await wire.dial(
                     settings.coordinator, settings.port, settings.token
                 )
-                probe.close()
+                channel.close()
                 if settings.place.node == 0 and welcome.incarnation > settings.incarnation:
-                    self._deliver(Dismissal("a newer agent has taken over node 0"))
-                elif self._channel and welcome.incarnation > self._incarnation:
-                    self._incarnation = welcome.incarnation
+                    self._on_order(Dismissal("a newer agent has taken over node 0"))
+                elif self._channel and welcome.incarnation > self._newest_incarnation:
+                    self._newest_incarnation = welcome.incarnation
                     self._channel.close()
 
-    async def _converse(self, channel: Channel) -> None:
-        acknowledged = time.monotonic()
+    async def _receive_orders(self, channel: Channel) -> None:
+        """Joins the job on this connection, and reads from it until it breaks or falls silent."""
+        sent_at = time.monotonic()  # any first answer acknowledges the join
         self._channel, self.host = channel, channel.peer_host
-        channel.send(self._introduce())
-        beating = asyncio.create_task(_beat(channel))
+        channel.send(self._make_join())
+        heartbeats = asyncio.create_task(_send_heartbeats(channel))
         try:
             while True:
-                message = await asyncio.wait_for(channel.receive(), SILENCE_SECONDS)
+                message = await asyncio.wait_for(channel.receive(), RECONNECT_AFTER_SECONDS)
                 if isinstance(message, Heartbeat):
-                    acknowledged = message.sent
-                self._acknowledged = acknowledged
+                    sent_at = message.sent
+                self._lease.renew(sent_at)
                 if not self.has_lease:
                     return  # this process was frozen, and what it reads now is stale
                 if isinstance(message, Order | Dismissal):
-                    self._deliver(message)
+                    self._on_order(message)
                 elif isinstance(message, Query):
-                    self._answering = asyncio.create_task(self._answer(channel))
+                    self._answering = asyncio.create_task(self._send_stacks(channel))
         finally:
             self._channel = None
-            beating.cancel()
+            heartbeats.cancel()
 
-    async def _answer(self, channel: Channel) -> None:
+    async def _send_stacks(self, channel: Channel) -> None:
         channel.send(await self._take_stacks())
 
 
-async def _beat(channel: Channel) -> None:
+async def _send_heartbeats(channel: Channel) -> None:
     while True:
         channel.send(Heartbeat(time.monotonic()))
         await asyncio.sleep(HEARTBEAT_SECONDS)

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import rankwise
 from rankwise.agent.agent import Agent
+from rankwise.agent.events import TerminationRequested
 from rankwise.agent.process import signals
 from rankwise.agent.settings import Settings, from_config
 from rankwise.agent.setup import ports
@@ -32,30 +33,32 @@ T = TypeVar("T")
 
 
 def main() -> None:
-    notes = TerminationMessageFile(os.environ.get(Variable.TERMINATION_MESSAGE))
+    message_file = TerminationMessageFile(os.environ.get(Variable.TERMINATION_MESSAGE))
     has_started = os.environ.get(Variable.INCARNATION, "0") != "0"
     try:
         if Variable.CONFIG in os.environ:
             settings = from_config(os.environ)
             has_started |= settings.handover.history.attempt >= 0
-            succeeded = asyncio.run(run_node(settings, notes))
+            succeeded = asyncio.run(run_node(settings, message_file))
         elif sys.argv[1:2] in ([], ["-h"], ["--help"], ["--version"]):
             print(rankwise.__version__ if "--version" in sys.argv else USAGE)
             sys.exit(0 if sys.argv[1:] else 2)
         else:
             with tempfile.TemporaryDirectory(prefix="rankwise-") as home:
                 settings = standalone(sys.argv[1:], os.environ, Path(home))
-                succeeded = asyncio.run(run_node(settings, notes))
+                succeeded = asyncio.run(run_node(settings, message_file))
     except SetupError as error:
         log(str(error))
-        notes.write(_last_word(one_line(str(error), MESSAGE_BYTES), has_started))
+        message_file.write(_failed_to_start(one_line(str(error), MESSAGE_BYTES), has_started))
         sys.exit(2)
     sys.exit(0 if succeeded else 1)
 
 
-def _last_word(problem: str, has_started: bool) -> TerminationMessage:
+def _failed_to_start(problem: str, has_started: bool) -> TerminationMessage:
+    """The termination message of an agent that could not start."""
     if has_started:
-        # The job has started before, so this is the machine: its predecessor may hold the port.
+        # The job has started before, so the problem is this machine's, and another pod may do
+        # better. For example, this pod's predecessor may still hold a port here.
         return TerminationMessage(unfit=Verdict(Cause.DISRUPTED, problem))
     history = History().record(Verdict(Cause.SETUP, problem))
     return TerminationMessage(
@@ -63,9 +66,10 @@ def _last_word(problem: str, has_started: bool) -> TerminationMessage:
     )
 
 
-async def run_node(settings: Settings, notes: TerminationMessageFile) -> bool:
+async def run_node(settings: Settings, message_file: TerminationMessageFile) -> bool:
+    """Runs the agent, and on node 0 the coordinator too. Returns whether the job succeeded."""
     if settings.place.node != 0:
-        return await _run_agent(settings, (settings.coordinator, settings.port), notes)
+        return await _run_agent(settings, (settings.coordinator, settings.port), message_file)
     listener = _coordinator_socket(settings)
     coordinator = Coordinator(
         settings.place.nodes,
@@ -84,14 +88,15 @@ async def run_node(settings: Settings, notes: TerminationMessageFile) -> bool:
     )
 
     async def run_then_wind_down() -> bool:
-        succeeded = await _run_agent(settings, (LOOPBACK, listener.getsockname()[1]), notes)
+        succeeded = await _run_agent(settings, (LOOPBACK, listener.getsockname()[1]), message_file)
         await server.wind_down()
         return succeeded
 
-    return await _beside(run_then_wind_down(), server.serve(listener))
+    return await _run_with_services(run_then_wind_down(), server.serve(listener))
 
 
 def _coordinator_socket(settings: Settings) -> socket.socket:
+    """The listening socket, after making sure that there are descriptors for every node."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     needed = 2 * settings.place.nodes + 512
     if 0 <= soft < needed:
@@ -105,26 +110,30 @@ def _coordinator_socket(settings: Settings) -> socket.socket:
 
 
 async def _run_agent(
-    settings: Settings, coordinator: tuple[str, int], notes: TerminationMessageFile
+    settings: Settings, coordinator: tuple[str, int], message_file: TerminationMessageFile
 ) -> bool:
-    agent, loop = Agent(settings, coordinator, notes), asyncio.get_running_loop()
-    signals.handle(stop=lambda _: agent.leave(), forward=agent.forward)
-    if (lifeline := settings.lifeline) is not None:
+    agent, loop = Agent(settings, coordinator, message_file), asyncio.get_running_loop()
+    signals.handle(
+        stop=lambda _: agent.handle(TerminationRequested()), forward=agent.forward_signal
+    )
+    if (parent_pipe := settings.parent_pipe) is not None:
 
         def launcher_died() -> None:
-            loop.remove_reader(lifeline)
-            agent.leave()
+            loop.remove_reader(parent_pipe)
+            agent.handle(TerminationRequested())
 
-        loop.add_reader(lifeline, launcher_died)
-    link = agent.link
-    services = link.stay_connected(), link.follow_newest(), agent.keep_lease()
+        loop.add_reader(parent_pipe, launcher_died)
+    client = agent.client
+    services = client.stay_connected(), client.follow_newest_coordinator(), agent.check_lease()
     try:
-        return await _beside(agent.run(), *services, agent.standbys.run())
+        return await _run_with_services(agent.run(), *services, agent.standbys.run())
     finally:
         await agent.reaper.end_all()
 
 
-async def _beside(work: Coroutine[Any, Any, T], *services: Coroutine[Any, Any, None]) -> T:
+async def _run_with_services(
+    work: Coroutine[Any, Any, T], *services: Coroutine[Any, Any, None]
+) -> T:
     """Runs endless services for as long as `work` lasts. An error in any of them ends all."""
     main_task = asyncio.create_task(work)
     tasks: list[asyncio.Task[Any]] = [main_task, *map(asyncio.create_task, services)]

@@ -1,7 +1,6 @@
 """Everything that an agent is told when it starts."""
 
 import contextlib
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,35 +9,43 @@ from rankwise.library.topology import whole_number
 from rankwise.protocol import codec, config
 from rankwise.protocol.config import Handover, JobConfig, Variable
 from rankwise.protocol.history import Policy
-from rankwise.protocol.identity import NodePosition
+from rankwise.protocol.identity import Assignment, NodePosition
 from rankwise.protocol.verdict import Verdict
 
 
 @dataclass(frozen=True)
 class Settings:
+    """Comes from the pod's files and variables, or from the flags of a worker started by hand."""
+
     job: JobConfig
     place: NodePosition
     token: str
-    coordinator: str
-    port: int
-    home: Path
-    policy: Policy = Policy()
+    coordinator: str  # its host
+    port: int  # the coordinator's
+    home: Path  # a writable folder
+    policy: Policy = Policy()  # where there is no `policy_file`, or it cannot be read
     policy_file: Path | None = None
     handover: Handover = Handover()
-    code: tuple[Path, ...] = ()
+    code: tuple[Path, ...] = ()  # the parts of the archive with the user's code
     incarnation: int = 0
-    address: str | None = None
+    address: str | None = None  # this node's IP
     machine: str | None = None
-    ready_port: int | None = None
-    listener: int | None = None
-    lifeline: int | None = None
-    patience: float = math.inf  # without a coordinator; in a job, the operator decides instead
+    ready_port: int | None = None  # for the kubelet's readiness probe, so only in a pod
+    listener: int | None = None  # in local mode, the descriptor of the coordinator's socket
+    parent_pipe: int | None = None  # in local mode, a descriptor that closes when the CLI dies
+    # How long to go on without a coordinator. In a pod there is no limit: the operator decides.
+    coordinator_timeout: float | None = None
+
+    def assigned(self, assignment: Assignment | None) -> "Settings":
+        """These settings, with the place that an attempt's assignment gives to this pod."""
+        return replace(self, place=assignment.position_of(self.place.node)) if assignment else self
 
     def locate(self, verdict: Verdict) -> Verdict:
+        """The verdict, with this node and its machine filled in."""
         return replace(verdict, node_index=self.place.node, node_name=self.machine)
 
     def read_policy(self) -> Policy:
-        """The kubelet rewrites the file when the job's policy is edited."""
+        """Reads the file afresh, since the kubelet rewrites it when the job's policy is edited."""
         if self.policy_file:
             with contextlib.suppress(OSError, ValueError):
                 return codec.loads(Policy, self.policy_file.read_bytes())
@@ -63,5 +70,5 @@ def from_config(env: Mapping[str, str]) -> Settings:
         machine=env.get(Variable.MACHINE),
         ready_port=whole_number(env, Variable.READY_PORT),
         listener=whole_number(env, Variable.LISTENER),
-        lifeline=whole_number(env, Variable.LIFELINE),
+        parent_pipe=whole_number(env, Variable.LIFELINE),
     )

@@ -35,7 +35,7 @@ Runs one node of a job on a plain machine, with torchrun's flags. Start it once 
 Set {Variable.TOKEN} to the same secret on every machine, so that nobody else can join."""
 
 # As long as torchrun waits for its store.
-PATIENCE_SECONDS = 900
+COORDINATOR_TIMEOUT_SECONDS = 900
 # Where a flag's value comes from if it is not given, after torchrun's own PET_ variable.
 _VARIABLES = {
     "nnodes": "NNODES",
@@ -47,11 +47,13 @@ _VARIABLES = {
     "rdzv-id": "",
     "max-restarts": "",
 }
-_AMD = "/dev/kfd"
+_AMD_GPU_DEVICE = "/dev/kfd"
+# These flags are passed on in the command, from which the agent reads them for each attempt.
 _FOR_RANKS = ("role", "local-ranks-filter")
 
 
 def standalone(arguments: Sequence[str], env: Mapping[str, str], home: Path) -> Settings:
+    """The settings that torchrun's flags and variables amount to."""
     given = _read_arguments(arguments, env)
     place, run_id = _place(given, env), given.flags.get("rdzv-id", "none")
     host, port, token = LOOPBACK, 0, secrets.token_hex()
@@ -59,7 +61,7 @@ def standalone(arguments: Sequence[str], env: Mapping[str, str], home: Path) -> 
         host, port = _coordinator(given)
         if not (token := env.get(Variable.TOKEN, "")):
             log(f"warning: {Variable.TOKEN} is not set, so whoever reaches node 0 can join the job")
-    given.shown_ranks()
+    given.shown_ranks()  # raises now, and not at the first attempt, if the filter is malformed
     flags = [f"--{flag}={given.flags[flag]}" for flag in _FOR_RANKS if flag in given.flags]
     command = ("torchrun", *flags, "--no-python", "--", *given.rank_command(env))
     return Settings(
@@ -70,11 +72,12 @@ def standalone(arguments: Sequence[str], env: Mapping[str, str], home: Path) -> 
         port,
         home,
         Policy(max_restarts=given.number("max-restarts") or 0),
-        patience=PATIENCE_SECONDS,
+        coordinator_timeout=COORDINATOR_TIMEOUT_SECONDS,
     )
 
 
 def _read_arguments(arguments: Sequence[str], env: Mapping[str, str]) -> Torchrun:
+    """The command line, with each flag that it lacks taken from the environment."""
     flags, target = torchrun.parse(arguments)
     if inner := torchrun.unwrap(target):  # an image's CMD that was written for torchrun
         flags, target = flags | inner.flags, inner.target
@@ -102,17 +105,20 @@ def _place(given: Torchrun, env: Mapping[str, str]) -> NodePosition:
     )
 
 
-def _procs(wish: str | None, env: Mapping[str, str]) -> int:
-    if wish in ("auto", "gpu"):
+def _procs(flag: str | None, env: Mapping[str, str]) -> int:
+    """The number of ranks for a --nproc-per-node that is a word, such as "gpu", or is missing."""
+    if flag in ("auto", "gpu"):
         inventory = take_inventory(env)
         if gpus := len(visible(inventory.gpus or (), env)):
             return gpus
-        may_have_gpus = inventory.gpus is None and (inventory.error_text or Path(_AMD).exists())
-        if wish == "gpu" or may_have_gpus:
+        may_have_gpus = inventory.gpus is None and (
+            inventory.error_text or Path(_AMD_GPU_DEVICE).exists()
+        )
+        if flag == "gpu" or may_have_gpus:
             raise SetupError(
-                f"--nproc-per-node is {wish}, but nvidia-smi shows none; give a number"
+                f"--nproc-per-node is {flag}, but nvidia-smi shows none; give a number"
             )
-    return (os.cpu_count() or 1) if wish in ("auto", "cpu") else 1
+    return (os.cpu_count() or 1) if flag in ("auto", "cpu") else 1
 
 
 def _coordinator(given: Torchrun) -> tuple[str, int]:

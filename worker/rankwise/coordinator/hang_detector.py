@@ -1,6 +1,5 @@
-"""Keeps the states of an attempt's ranks, and asks whether they amount to a standstill."""
+"""Detects stalls and deadlocks from the latest state of every rank."""
 
-import math
 from dataclasses import dataclass
 
 from rankwise.diagnosis.deadlocks import prove_deadlock
@@ -9,85 +8,96 @@ from rankwise.protocol.progress import ProgressSample
 from rankwise.protocol.rank_state import STILL_SECONDS, RankActivity, RankState
 from rankwise.protocol.verdict import Verdict
 
-STALL_SECONDS = 20.0
-USUAL_PAUSES = 3
-# Enough for every rank that waits to have read its collectives.
+# A stall is reported after this long, or after so many times the job's usual pause if that is more.
+STALL_SECONDS, USUAL_PAUSES = 20.0, 3
+# Long enough for every rank that waits to have read and reported its collectives.
 DEADLOCK_SECONDS = STILL_SECONDS + 1.5
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _IdleRank:
     node: int
     state: RankState
     since: float
 
 
 class HangDetector:
+    """Holds the state of each rank of one attempt that makes no progress, and since when.
+
+    Agents report only such ranks, and take the report back when the rank moves again. So any rank
+    that is missing here is making progress.
+    """
+
     def __init__(self, world_size: int, now: float) -> None:
         self._world_size = world_size
-        self._entries: dict[int, _Entry] = {}
-        self._handling: set[int] = set()  # ranks that wait while they handle an exception
-        self._sample, self._active = ProgressSample(), now
+        self._idle: dict[int, _IdleRank] = {}
+        self._handling_exception: set[int] = set()
+        self._progress, self._last_progress_at = ProgressSample(), now
 
     @property
     def is_urgent(self) -> bool:
-        return bool(self._handling)
+        """Whether some rank waits for its peers while it handles an exception."""
+        return bool(self._handling_exception)
 
-    def see(self, node: int, state: RankState, now: float) -> None:
-        self._handling.discard(state.rank)
+    def update(self, node: int, state: RankState, now: float) -> None:
+        self._handling_exception.discard(state.rank)
         if state.activity == RankActivity.MOVING:
-            self._entries.pop(state.rank, None)
+            self._idle.pop(state.rank, None)
         elif 0 <= state.rank < self._world_size:
-            self._entries[state.rank] = _Entry(node, state, now - state.still)
+            self._idle[state.rank] = _IdleRank(node, state, now - state.still)
             if state.exception:
-                self._handling.add(state.rank)
+                self._handling_exception.add(state.rank)
 
     def forget(self, node: int) -> None:
-        self._entries = {rank: it for rank, it in self._entries.items() if it.node != node}
-        self._handling &= self._entries.keys()
+        """For a node that has reconnected, and will report its ranks afresh."""
+        self._idle = {rank: idle for rank, idle in self._idle.items() if idle.node != node}
+        self._handling_exception &= self._idle.keys()
 
-    def feel(self, sample: ProgressSample, now: float) -> None:
-        # A step can be heard of before the states that it outdates are taken back.
-        if (sample.step, sample.lines) != (self._sample.step, self._sample.lines):
-            self._active = now
-        self._sample = sample
-
-    def node_of(self, rank: int) -> int | None:
-        return self._entries[rank].node if rank in self._entries else None
-
-    def activity_of(self, rank: int) -> RankActivity:
-        entry = self._entries.get(rank)
-        return entry.state.apparent_activity if entry else RankActivity.MOVING
+    def note_progress(self, sample: ProgressSample, now: float) -> None:
+        """A step or a line of output counts at once, even before its rank's state is taken back."""
+        if (sample.step, sample.lines) != (self._progress.step, self._progress.lines):
+            self._last_progress_at = now
+        self._progress = sample
 
     def deadlock(self, now: float) -> Verdict | None:
-        """One that an exception has caused is given as soon as it is proved."""
+        """A proven deadlock. One that an exception has caused is returned without any wait."""
         if self.is_urgent:
-            verdict = prove_deadlock(self._still(math.inf))
+            verdict = prove_deadlock(self._states())
             if verdict and not verdict.is_standstill:
                 return verdict
-        return prove_deadlock(self._still(now - DEADLOCK_SECONDS))
+        return prove_deadlock(self._states(idle_since=now - DEADLOCK_SECONDS))
 
     def stall(self, now: float, seconds: float | None = None) -> Verdict | None:
-        """One that has lasted `seconds`, or by default long enough to be worth a report."""
-        since = now - (seconds or max(STALL_SECONDS, USUAL_PAUSES * self._sample.usual_pause))
-        is_idle = self._sample.step is not None and self._active <= since
-        return find_stall(self._still(since), self._world_size, is_idle)
+        """A stall that has lasted `seconds`, or by default long enough to be worth reporting."""
+        since = now - (seconds or max(STALL_SECONDS, USUAL_PAUSES * self._progress.usual_pause))
+        has_stopped_stepping = self._progress.step is not None and self._last_progress_at <= since
+        return find_stall(self._states(idle_since=since), self._world_size, has_stopped_stepping)
 
-    def post_mortem(self) -> Verdict | None:
-        """From a survey of all ranks, once the attempt has failed for want of one."""
-        everybody = {rank: it.state for rank, it in self._entries.items()}
-        return prove_deadlock(everybody) or find_stall(everybody, self._world_size, is_idle=True)
+    def explain_survey(self) -> Verdict | None:
+        """Who held up whom, from the survey in which every rank reports, however short its wait."""
+        states = self._states()
+        return prove_deadlock(states) or find_stall(states, self._world_size, True)
 
-    def has_gone(self, rank: int | None) -> bool:
-        entry = None if rank is None else self._entries.get(rank)
-        return entry is not None and entry.state.activity in (
-            RankActivity.EXITED,
-            RankActivity.LEFT_GROUP,
-        )
+    def node_of(self, rank: int) -> int | None:
+        return self._idle[rank].node if rank in self._idle else None
+
+    def activity_of(self, rank: int) -> RankActivity:
+        idle = self._idle.get(rank)
+        return idle.state.apparent_activity if idle else RankActivity.MOVING
+
+    def has_left(self, rank: int | None) -> bool:
+        """Whether the rank has exited, or has destroyed its process group."""
+        idle = None if rank is None else self._idle.get(rank)
+        gone = (RankActivity.EXITED, RankActivity.LEFT_GROUP)
+        return idle is not None and idle.state.activity in gone
 
     def has_stuck_gpu(self, rank: int | None) -> bool:
-        entry = None if rank is None else self._entries.get(rank)
-        return entry is not None and entry.state.is_gpu_stuck
+        idle = None if rank is None else self._idle.get(rank)
+        return idle is not None and idle.state.is_gpu_stuck
 
-    def _still(self, since: float) -> dict[int, RankState]:
-        return {rank: it.state for rank, it in self._entries.items() if it.since <= since}
+    def _states(self, idle_since: float | None = None) -> dict[int, RankState]:
+        return {
+            rank: idle.state
+            for rank, idle in self._idle.items()
+            if idle_since is None or idle.since <= idle_since
+        }

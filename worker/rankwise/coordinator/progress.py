@@ -1,6 +1,5 @@
-"""A job's progress, from its nodes' samples."""
+"""A job's step, rate, metrics and goodput, from the progress samples of its nodes."""
 
-import math
 from dataclasses import replace
 
 from rankwise.protocol.history import History
@@ -8,50 +7,61 @@ from rankwise.protocol.progress import Progress, ProgressSample, combine
 
 
 class ProgressTracker:
+    """Holds each node's latest sample of the latest attempt, and the time not yet in the history.
+
+    Goodput is the time spent taking steps, divided by all the time since the first attempt began.
+    The history has both sums up to the end of the last attempt, and this class adds the rest.
+    """
+
     def __init__(self) -> None:
-        self._samples: dict[int, ProgressSample] = {}  # of the latest attempt
-        self._since = math.inf  # the start of the time that the history does not have yet
-        self._is_booked = False
-        self.first_step: float | None = None  # when, in the latest attempt
+        self.first_step_at: float | None = None  # in the latest attempt
+        self._samples: dict[int, ProgressSample] = {}
+        self._uncounted_since: float | None = None
+        self._has_attempt_ended = False  # so the history has its stepping time
 
     @property
     def has_stepped(self) -> bool:
-        return self.first_step is not None
+        return self.first_step_at is not None
 
     @property
-    def sample(self) -> ProgressSample:
+    def combined(self) -> ProgressSample:
         return combine([sample for _, sample in sorted(self._samples.items())])
 
-    def begin(self, now: float) -> None:
-        self._samples, self._since, self._is_booked = {}, min(self._since, now), False
-        self.first_step = None
+    def begin_attempt(self, now: float) -> None:
+        self._samples, self._has_attempt_ended, self.first_step_at = {}, False, None
+        self._count_from(now)
 
-    def hear(self, node: int, sample: ProgressSample, now: float) -> None:
-        if not self._is_booked:
+    def update(self, node: int, sample: ProgressSample, now: float) -> None:
+        if not self._has_attempt_ended:
             self._samples[node] = sample
             if sample.step is not None and not self.has_stepped:
-                self.first_step = now
-            self._since = min(self._since, now - sample.age)  # from before this coordinator's time
+                self.first_step_at = now
+            self._count_from(now - sample.age)  # an earlier coordinator may have started it
 
-    def book(self, history: History, now: float) -> History:
-        """The history, with the time of the attempt that has just ended."""
-        history = self._so_far(history, now)
-        self._since, self._is_booked = now, True
+    def end_attempt(self, history: History, now: float) -> History:
+        """Returns the history with this attempt's time added."""
+        history = self._with_uncounted_time(history, now)
+        self._uncounted_since, self._has_attempt_ended = now, True
         return history
 
     def progress(self, history: History, now: float, is_stepping: bool) -> Progress | None:
-        sample, history = self.sample, self._so_far(history, now)
-        has_stepped = sample.step is not None or history.stepping_seconds > 0
-        if not has_stepped:
+        """What status shows. The rate is 0 unless `is_stepping`."""
+        sample, history = self.combined, self._with_uncounted_time(history, now)
+        if sample.step is None and history.stepping_seconds <= 0:
             return Progress(metrics=sample.metrics) if sample.metrics else None
-        share = history.stepping_seconds / max(history.running_seconds, 1e-3)
+        goodput = history.stepping_seconds / max(history.running_seconds, 1e-3)
         rate = sample.rate and (float(f"{sample.rate:.3g}") if is_stepping else 0.0)
-        return Progress(sample.step, rate, round(min(share, 1), 3), sample.metrics)
+        return Progress(sample.step, rate, round(min(goodput, 1), 3), sample.metrics)
 
-    def _so_far(self, history: History, now: float) -> History:
-        stepping = 0 if self._is_booked else self.sample.stepping
+    def _count_from(self, moment: float) -> None:
+        if self._uncounted_since is None or moment < self._uncounted_since:
+            self._uncounted_since = moment
+
+    def _with_uncounted_time(self, history: History, now: float) -> History:
+        running = 0 if self._uncounted_since is None else max(now - self._uncounted_since, 0)
+        stepping = 0 if self._has_attempt_ended else self.combined.stepping
         return replace(
             history,
-            running_seconds=round(history.running_seconds + max(now - self._since, 0), 2),
+            running_seconds=round(history.running_seconds + running, 2),
             stepping_seconds=round(history.stepping_seconds + stepping, 2),
         )

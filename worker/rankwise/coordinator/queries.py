@@ -1,8 +1,7 @@
-"""Answers the command line. Nothing here has a bearing on the job."""
+"""Answers `rankwise status` and `rankwise stacks`. Nothing here affects the job."""
 
 import asyncio
 import contextlib
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -20,70 +19,77 @@ from rankwise.protocol.queries import (
     grouped,
 )
 
-# With these, each answer fits in a message.
+# These limits keep each part of an answer within the size of one message.
 MAX_POINTS, MAX_RANKS = 120, 4096
 
 
 class TrendRecorder:
-    """Progress since the first step. When it is full, it keeps every other point."""
+    """The step rate and the metrics since the first step, for the charts of `rankwise status`.
+
+    When it is full, it drops every other point and records half as often from then on.
+    """
 
     def __init__(self) -> None:
         self._points: list[dict[str, float]] = []
-        self._interval, self._noted = 1.0, -math.inf
+        self._interval, self._recorded_at = 1.0, 0.0
 
-    def note(self, progress: Progress | None, now: float) -> None:
-        if not progress or now - self._noted < self._interval:
+    def record(self, progress: Progress | None, now: float) -> None:
+        if not progress or (self._points and now - self._recorded_at < self._interval):
             return
         if len(self._points) == MAX_POINTS:
             self._points, self._interval = self._points[::2], 2 * self._interval
         rate = {} if progress.steps_per_second is None else {STEP_RATE: progress.steps_per_second}
         self._points.append(rate | progress.metrics)
-        self._noted = now
+        self._recorded_at = now
 
     def trend(self) -> Trend:
+        """One series for each name in the latest point."""
         series = {
-            name: tuple(float(f"{it[name]:.6g}") for it in self._points if name in it)
+            name: tuple(float(f"{point[name]:.6g}") for point in self._points if name in point)
             for name in (self._points[-1] if self._points else ())
         }
         return Trend(len(self._points) * self._interval, series)
 
 
 class QueryHandler:
+    """Answers one query on each connection. For stacks it asks all agents, one query at a time."""
+
     def __init__(self, coordinator: Coordinator, agents: Mapping[int, Channel]) -> None:
-        self.chronicle = TrendRecorder()
+        """`agents` is the server's own, changing map of the connected agents."""
+        self.trends = TrendRecorder()
         self._coordinator, self._agents = coordinator, agents
-        self._turn = asyncio.Lock()
-        self._awaited: set[int] = set()
-        self._heard: list[Stack] = []
+        self._gathering = asyncio.Lock()
+        self._awaited_nodes: set[int] = set()
+        self._stacks: list[Stack] = []
 
     async def answer(self, channel: Channel, query: Query) -> None:
         if query.wants_stacks:
-            for stack in await self._gather():
+            for stack in await self._gather_stacks():
                 for start in range(0, len(stack.ranks), MAX_RANKS):
                     channel.send(replace(stack, ranks=stack.ranks[start : start + MAX_RANKS]))
         else:
-            channel.send(self.chronicle.trend())
+            channel.send(self.trends.trend())
             for node in range(self._coordinator.nodes):
                 channel.send(self._coordinator.view(node, node in self._agents))
-                await asyncio.sleep(0)  # the agents come first
+                await asyncio.sleep(0)  # so that a large job's agents are not kept waiting
         channel.send(EndOfAnswer())
-        # A port forward may drop what it has not passed on when either end hangs up.
+        # The caller hangs up first. If we did, a port forward could drop the end of the answer.
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(channel.receive(), GATHERING_SECONDS)
 
-    def hear(self, node: int, answer: Stacks) -> None:
-        if node in self._awaited:
-            self._awaited.remove(node)
-            self._heard += answer.stacks
+    def receive_stacks(self, node: int, answer: Stacks) -> None:
+        if node in self._awaited_nodes:
+            self._awaited_nodes.remove(node)
+            self._stacks += answer.stacks
 
-    async def _gather(self) -> list[Stack]:
-        async with self._turn:
-            self._awaited = set(self._agents)
+    async def _gather_stacks(self) -> list[Stack]:
+        async with self._gathering:
+            self._awaited_nodes = set(self._agents)
             for agent in self._agents.values():
                 agent.send(Query(wants_stacks=True))
             loop = asyncio.get_running_loop()
             deadline = loop.time() + GATHERING_SECONDS
-            while self._awaited and loop.time() < deadline:
+            while self._awaited_nodes and loop.time() < deadline:
                 await asyncio.sleep(0.02)
-            heard, self._heard, self._awaited = self._heard, [], set()
-            return grouped(heard)
+            stacks, self._stacks, self._awaited_nodes = self._stacks, [], set()
+            return grouped(stacks)

@@ -1,8 +1,5 @@
 """The time from a failure to the next attempt: how long to wait, and how long it took."""
 
-import math
-from dataclasses import dataclass
-
 from rankwise.coordinator.attempt import Attempt
 from rankwise.protocol.history import History, Policy
 from rankwise.protocol.messages import Predecessor
@@ -11,36 +8,55 @@ from rankwise.protocol.verdict import seconds_since_epoch
 from rankwise.text import count
 
 
-@dataclass
 class Recovery:
-    epoch: float  # the date at which the coordinator's clock began
-    failed_at: float | None = None  # unless an earlier coordinator saw the failure
-    _fenced_until: float = -math.inf
+    """Remembers when the latest failure happened, and until when the next attempt must wait."""
+
+    def __init__(self, epoch: float) -> None:
+        """`epoch` is the Unix time at which the coordinator's clock was 0."""
+        self._epoch = epoch
+        self._failed_at: float | None = None  # None if only an earlier coordinator saw the failure
+        self._fenced_until = 0.0
 
     def take_over(self, predecessor: Predecessor | None, policy: Policy, now: float) -> None:
-        """A node 0 that was cut off may have started an attempt of which nobody else has heard."""
+        """Waits out a former node 0 that may be alive, even if no attempt is known to be running.
+
+        It may have been cut off just after it started an attempt that nobody else heard of.
+        """
         if predecessor and not predecessor.gone:
             self._fenced_until = now + fence_seconds(policy.stop_grace_seconds)
 
-    def restart_at(self, history: History) -> float:
-        backoff_ends = self._began(history) + history.backoff if history.backoff else -math.inf
-        return max(backoff_ends, self._fenced_until)
+    def note_failure(self, attempt: Attempt, now: float) -> None:
+        if attempt.is_inherited:
+            self._failed_at = None
+        else:
+            self._failed_at = now if attempt.interrupted_at is None else attempt.interrupted_at
+
+    def may_restart(self, history: History, now: float) -> bool:
+        return now >= max(self._backoff_ends(history), self._fenced_until)
 
     def reason_to_wait(self, history: History) -> str:
-        if self.restart_at(history) == self._fenced_until:
+        if self._fenced_until >= self._backoff_ends(history):
             return "waiting until node 0's former pod can have no ranks left"
         streak = count(history.streak, "failure")
         return f"backing off for {history.backoff} s after {streak} in quick succession"
 
-    def note(self, history: History, attempt: Attempt, first_step: float | None) -> History:
-        """Until the attempt's first step, or if it has none, its start is what counts."""
-        if not history.setback or len(attempt.begun) < len(attempt.members):
-            return history
-        seconds = (first_step or attempt.started) - self._began(history)
-        return history.recover(round(max(seconds, 0), 2), warm=not attempt.cold)
+    def record(self, history: History, attempt: Attempt, first_step_at: float | None) -> History:
+        """Adds to the last verdict how long it took to reach this attempt's first step.
 
-    def _began(self, history: History) -> float:
-        if self.failed_at is not None:
-            return self.failed_at
-        stamp = history.last_failure.time if history.last_failure else ""
-        return min((seconds_since_epoch(stamp) or math.inf) - self.epoch, 0)
+        Until there is a step, or if there never is one, the attempt's start counts instead.
+        """
+        participants = attempt.participants
+        if attempt.is_inherited or not history.setback or not participants.have_all_answered:
+            return history
+        seconds = (first_step_at or attempt.started) - self._failure_time(history)
+        return history.recover(round(max(seconds, 0), 2), warm=not participants.cold)
+
+    def _backoff_ends(self, history: History) -> float:
+        return self._failure_time(history) + history.backoff if history.backoff else 0.0
+
+    def _failure_time(self, history: History) -> float:
+        """On this coordinator's clock, where a failure from before its start is negative."""
+        if self._failed_at is not None:
+            return self._failed_at
+        stamp = seconds_since_epoch(history.last_failure.time) if history.last_failure else None
+        return min(stamp - self._epoch, 0) if stamp else 0.0

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from rankwise.console import log
-from rankwise.coordinator import rank_log
 from rankwise.coordinator.queries import QueryHandler
+from rankwise.coordinator.rank_log import RankLog
 from rankwise.coordinator.state import Coordinator
 from rankwise.protocol import channel as wire
 from rankwise.protocol.channel import Channel
@@ -17,7 +17,6 @@ from rankwise.protocol.history import History, Policy
 from rankwise.protocol.messages import (
     Action,
     Dismissal,
-    Hardware,
     Heartbeat,
     Join,
     NodeState,
@@ -36,14 +35,21 @@ from rankwise.protocol.verdict import Verdict
 TICK_SECONDS = 0.25
 # How long a finished coordinator stays for those who have not heard the outcome.
 LINGER_SECONDS = 5.0
-# Each report costs the operator a write of status.
+# A report in which only the progress has changed is sent this often, since each one costs the
+# operator a write of the job's status.
 PROGRESS_SECONDS = 10.0
-# Callers that have yet to prove the token, beyond one for each node. Idle connections would
-# otherwise use up the descriptors that this process needs for its agents and ranks.
-MAX_STRANGERS = 256
+# The limit on connections that have yet to prove that they hold the token, on top of one for each
+# node. Without it, idle ones could use up the descriptors that the agents and ranks need.
+MAX_UNAUTHENTICATED = 256
 
 
 class Server:
+    """Holds the connections to agents and observers, and the coordinator's clock.
+
+    An observer is the operator, or local mode in its place. After each event the server sends the
+    order to the agents and the report to the observers, but only if they have changed.
+    """
+
     def __init__(
         self,
         coordinator: Coordinator,
@@ -52,24 +58,25 @@ class Server:
         read_policy: Callable[[], Policy],
         is_observed: bool = True,
     ) -> None:
+        """`is_observed` is false on plain machines, where nobody will ask for the outcome."""
         self._coordinator = coordinator
         self._token, self._welcome = token, Welcome(incarnation)
         self._read_policy = read_policy
         self._agents: dict[int, Channel] = {}
-        self._heard: dict[Channel, float] = {}
-        self._desk = QueryHandler(coordinator, self._agents)
+        self._last_contact: dict[Channel, float] = {}
+        self._queries = QueryHandler(coordinator, self._agents)
         self._observers: set[Channel] = set()
-        self._strangers: dict[Channel, None] = {}  # the oldest first
-        self._outcome_observed = not is_observed  # on plain machines nobody will ask
-        self._logged: dict[int, tuple[str | None, Hardware]] = {}
+        self._unauthenticated: dict[Channel, None] = {}  # the oldest first
+        self._outcome_observed = not is_observed
+        self._rank_log = RankLog(coordinator.procs)
         self._order = coordinator.order()
         self._report = coordinator.report()
-        self._ticked, self._ticked_at, self._reported = 0.0, time.monotonic(), 0.0
+        self._clock, self._ticked_at, self._reported_at = 0.0, time.monotonic(), 0.0
 
     @property
     def _now(self) -> float:
-        """Time stands still while this process is frozen: that is no sign of others' silence."""
-        return self._ticked + min(time.monotonic() - self._ticked_at, 4 * TICK_SECONDS)
+        """A clock that stops while this process is frozen, or every agent would seem silent."""
+        return self._clock + min(time.monotonic() - self._ticked_at, 4 * TICK_SECONDS)
 
     async def serve(self, listener: socket.socket) -> None:
         server = await asyncio.start_server(
@@ -78,11 +85,11 @@ class Server:
         try:
             while True:
                 await asyncio.sleep(TICK_SECONDS)
-                self._ticked, self._ticked_at = self._now, time.monotonic()
+                self._clock, self._ticked_at = self._now, time.monotonic()
                 self._tick()
         finally:
             server.close()
-            for channel in [*self._heard, *self._observers]:
+            for channel in [*self._last_contact, *self._observers]:
                 channel.close()
 
     async def wind_down(self) -> None:
@@ -95,6 +102,7 @@ class Server:
             await asyncio.sleep(0.02)
 
     def _is_awaited(self) -> bool:
+        """Whether an agent or an observer has yet to hear the outcome."""
         outcome = self._coordinator.outcome
         if not outcome:
             return False
@@ -103,12 +111,12 @@ class Server:
         return bool(self._agents) or (has_more and not self._outcome_observed)
 
     def _tick(self) -> None:
-        for channel, heard in self._heard.items():
-            if self._now - heard >= LEASE_SECONDS:
+        for channel, last_contact in self._last_contact.items():
+            if self._now - last_contact >= LEASE_SECONDS:
                 channel.close()
         self._coordinator.policy = self._read_policy()
         self._coordinator.tick(self._now)
-        self._desk.chronicle.note(self._coordinator.progress, self._now)
+        self._queries.trends.record(self._coordinator.progress, self._now)
         self._publish_order()
         self._publish_report()
 
@@ -124,19 +132,20 @@ class Server:
                 case Observe():
                     await self._serve_observer(channel)
                 case Query() as query:
-                    await self._desk.answer(channel, query)
+                    await self._queries.answer(channel, query)
 
     async def _challenge(self, channel: Channel) -> None:
-        if len(self._strangers) >= self._coordinator.nodes + MAX_STRANGERS:
-            oldest = next(iter(self._strangers))
-            del self._strangers[oldest]
+        """Raises unless the caller proves that it holds the job's token."""
+        if len(self._unauthenticated) >= self._coordinator.nodes + MAX_UNAUTHENTICATED:
+            oldest = next(iter(self._unauthenticated))
+            del self._unauthenticated[oldest]
             oldest.close()
-        self._strangers[channel] = None
+        self._unauthenticated[channel] = None
         try:
             challenge = channel.challenge(self._token, self._welcome)
             await asyncio.wait_for(challenge, wire.HANDSHAKE_SECONDS)
         finally:
-            self._strangers.pop(channel, None)
+            self._unauthenticated.pop(channel, None)
 
     async def _serve_agent(self, channel: Channel, join: Join) -> None:
         coordinator, node = self._coordinator, join.node
@@ -146,12 +155,12 @@ class Server:
         if previous := self._agents.pop(node, None):
             previous.close()
         self._publish_order()
-        self._agents[node], self._heard[channel] = channel, self._now
+        self._agents[node], self._last_contact[channel] = channel, self._now
         if coordinator.applies_to(self._order, node):
             channel.send(self._order)
         try:
             while (message := await channel.receive()) and self._agents.get(node) is channel:
-                self._heard[channel] = self._now
+                self._last_contact[channel] = self._now
                 if isinstance(message, Heartbeat):
                     coordinator.heartbeat(node, self._now)
                     channel.send(message)
@@ -159,16 +168,16 @@ class Server:
                     had_stepped = coordinator.history.has_stepped
                     coordinator.observe(node, message, self._now)
                     if coordinator.history.has_stepped != had_stepped:
-                        self._publish_order()  # and so into every termination message
+                        self._publish_order()  # so that every termination message records it
                 elif isinstance(message, NodeState):
-                    if message.failure:
+                    if message.failure:  # judge it by the latest edit of the policy
                         coordinator.policy = self._read_policy()
                     coordinator.update(node, message, self._now)
                     self._publish_order()
                 elif isinstance(message, Stacks):
-                    self._desk.hear(node, message)
+                    self._queries.receive_stacks(node, message)
         finally:
-            del self._heard[channel]
+            del self._last_contact[channel]
             if self._agents.get(node) is channel:
                 del self._agents[node]
                 coordinator.disconnect(node)
@@ -190,35 +199,27 @@ class Server:
             return
         _log_change(self._order, order, self._coordinator.history)
         if self._coordinator.outcome:
-            self._publish_report()  # before any termination message, which says less
+            self._publish_report()  # before the agents exit; their messages hold less
         if order.action == Action.RUN and order.history.attempt != self._order.history.attempt:
-            self._log_new_nodes()
+            lines = self._rank_log.new_lines(self._coordinator.members)
+            if lines:
+                log("\n".join(lines))
         self._order, line = order, wire.encode(order)
         for node, channel in self._agents.items():
             if self._coordinator.applies_to(order, node):
                 channel.send_encoded(line)
 
-    def _log_new_nodes(self) -> None:
-        nodes, procs = self._coordinator.roster(), self._coordinator.procs
-        new = {node: entry for node, entry in nodes.items() if self._logged.get(node) != entry}
-        self._logged = nodes
-        lines = [
-            line for node, entry in new.items() for line in rank_log.rank_map(node, *entry, procs)
-        ]
-        warning = rank_log.mixed_drivers({node: hardware for node, (_, hardware) in nodes.items()})
-        if lines:
-            log("\n".join(filter(None, [*lines, warning])))
-
     def _publish_report(self) -> None:
         old, report = self._report, self._coordinator.report()
         is_due = (
-            not (old.progress or old.is_stalled) or self._now - self._reported >= PROGRESS_SECONDS
+            not (old.progress or old.is_stalled)
+            or self._now - self._reported_at >= PROGRESS_SECONDS
         )
         if old.is_stalled and report.is_stalled and not is_due:
-            return  # the odd rank's line may change on every look
+            return  # a busy rank's line, and so the message, may change on every tick
         if report != (old if is_due else replace(old, progress=report.progress)):
             _log_stall(old, report, self._coordinator.stall)
-            self._report, self._reported = report, self._now
+            self._report, self._reported_at = report, self._now
             for channel in self._observers:
                 self._send_report(channel)
 

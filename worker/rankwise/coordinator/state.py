@@ -1,34 +1,37 @@
 """The coordinator's decisions. No I/O: events and the time go in, the order and report come out."""
 
 import functools
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
-from rankwise.coordinator.attempt import Attempt
-from rankwise.coordinator.hang_detector import HangDetector
+from rankwise.coordinator.attempt import Attempt, AttemptPlan
 from rankwise.coordinator.membership import Member, Membership
+from rankwise.coordinator.phases import TRANSITIONS, CoordinatorPhase
 from rankwise.coordinator.progress import ProgressTracker
 from rankwise.coordinator.recovery import Recovery
 from rankwise.diagnosis.blame import finalize
 from rankwise.protocol.history import PROGRESS_SECONDS, STEADY_SECONDS, History, Policy
-from rankwise.protocol.messages import (
-    Action,
-    Hardware,
-    Join,
-    NodeState,
-    Order,
-    Phase,
-    Report,
-    Silence,
-)
+from rankwise.protocol.identity import Assignment
+from rankwise.protocol.messages import Action, Join, NodeState, Order, Phase, Report, Silence
 from rankwise.protocol.progress import Progress, ProgressSample
 from rankwise.protocol.queries import NodeView
 from rankwise.protocol.rank_state import RankState
 from rankwise.protocol.timing import LEASE_SECONDS
 from rankwise.protocol.verdict import Cause, Verdict
+from rankwise.text import count, name_nodes
 
 
 class Coordinator:
+    """A job's state machine: it starts attempts, gives each failed one a verdict, and ends the job.
+
+    `Server` calls one method for each event, and then sends whatever has changed in `order()` to
+    the agents and in `report()` to the operator. `phases.py` has the phases and their transitions.
+    There is an attempt in the phases RUNNING, TRIAGE and STOPPING, and an outcome in FINISHED.
+
+    Two things must stay true. An attempt starts only when no rank of an earlier one can be alive,
+    and each failed attempt is counted exactly once.
+    """
+
     def __init__(
         self,
         nodes: int,
@@ -38,108 +41,103 @@ class Coordinator:
         epoch: float = 0.0,
         replaces_pods: bool = False,
     ) -> None:
-        """Its clock starts at 0, and `epoch` is the date then."""
-        self.policy = policy
-        self.history = history
+        """Every `now` counts seconds from `epoch`, the Unix time at which this was made.
+
+        `replaces_pods` says that an operator will replace a pod that leaves its machine.
+        """
+        self.phase = CoordinatorPhase.WAITING
+        self.policy, self.history = policy, history
         self.outcome: Report | None = None
         self.nodes, self.procs = nodes, procs
+        self._replaces_pods = replaces_pods
         self._members = Membership(nodes, procs)
         self._attempt: Attempt | None = None
-        self._unfit: Verdict | None = None
-        self._meter = ProgressTracker()
+        self._setup_failure: Verdict | None = None  # why some node can never be ready
+        self._tracker = ProgressTracker()
         self._recovery = Recovery(epoch)
-        self._replaces_pods = replaces_pods
-        # As of the latest tick.
+        # These two are worked out only on each tick, since they look at every node.
         self.progress: Progress | None = None
         self._silences: tuple[Silence, ...] = ()
 
-    def has_ranks_on(self, nodes: Collection[int]) -> bool:
-        return self._attempt is not None and not self._attempt.live.isdisjoint(nodes)
-
-    @property
-    def stall(self) -> Verdict | None:
-        return self._attempt.stall if self._attempt and not self._attempt.stopping else None
-
-    def roster(self) -> dict[int, tuple[str | None, Hardware]]:
-        """Each node's machine and hardware."""
-        taken = sorted(self._members.items())
-        return {node: (member.join.machine, member.state.hardware) for node, member in taken}
-
-    def view(self, node: int, is_connected: bool) -> NodeView:
-        if not (member := self._members.get(node)):
-            return NodeView(node)
-        attempt, state = self._attempt, member.state
-        ranks = range(node * self.procs, (node + 1) * self.procs)
-        activities = (
-            tuple(map(attempt.hang_detector.activity_of, ranks)) if attempt and state.busy else ()
-        )
-        return NodeView(node, is_connected, state.hardware.gpus, state.preparing, activities)
+    # Events
 
     def join(self, join: Join, now: float) -> str | None:
-        """Membership an agent, or gives the reason why not."""
+        """Admits an agent, or returns the reason why not."""
         if refusal := self._members.refusal(join):
             return refusal
-        were_taken = self._members.are_taken
-        if former := self._members.take(join, now):
-            self._replace(former, join)
-        if self._members.are_taken and not were_taken:
+        was_complete = self._members.is_complete
+        if former := self._members.admit(join, now):
+            self._note_replacement(former, join)
+        if self._members.is_complete and not was_complete:
             self._recovery.take_over(self._members[0].join.predecessor, self.policy, now)
-        if not self._attempt and not self.outcome:
+        if self.phase == CoordinatorPhase.WAITING:
             self.history = self.history.merge(join.history)
-        if self._attempt and not self._attempt.stopping:
-            self._attempt.hang_detector.forget(join.node)
+        if attempt := self._running_attempt:
+            attempt.hangs.forget(join.node)
         if join.progress:
             self.observe(join.node, join.progress, now)
         self.update(join.node, join.state, now)
         return None
 
     def update(self, node: int, state: NodeState, now: float) -> None:
-        self._members.hear(node, state, now)
+        self._members.set_state(node, state, now)
         attempt = self._attempt
-        if attempt and self._is_member(node) and state.attempt == attempt.number:
-            attempt.hear(node, state, now)
+        if attempt and self._is_participant(node) and state.attempt == attempt.plan.number:
+            attempt.update(node, state, now)
         if state.unfit and not state.unfit.is_disruption:
-            self._unfit = self._unfit or state.unfit
+            self._setup_failure = self._setup_failure or state.unfit
         self._advance(now)
 
-    def observe(self, node: int, sign: ProgressSample | RankState, now: float) -> None:
-        if sign.attempt != self.history.attempt or not self.history.is_open:
+    def observe(self, node: int, message: ProgressSample | RankState, now: float) -> None:
+        """Takes news of a node's ranks, which is acted on at the next tick."""
+        if message.attempt != self.history.attempt or not self.history.is_open:
             return
-        if isinstance(sign, ProgressSample):
-            self._meter.hear(node, sign, now)
-            if sign.step is not None and not self.history.has_stepped:
+        if isinstance(message, ProgressSample):
+            self._tracker.update(node, message, now)
+            if message.step is not None and not self.history.has_stepped:
                 self.history = replace(self.history, has_stepped=True)
-        elif self._attempt and not self._attempt.stopping:
-            self._attempt.hang_detector.see(node, sign, now)
+        elif attempt := self._running_attempt:
+            attempt.hangs.update(node, message, now)
 
     def heartbeat(self, node: int, now: float) -> None:
-        self._members[node].heard = now
+        self._members[node].last_contact = now
 
     def disconnect(self, node: int) -> None:
         """A running attempt goes on, since the agent will dial again. A new one waits for it.
 
-        The caller hangs up on an agent that has been silent for a whole lease.
+        The server hangs up on an agent that has been silent for a whole lease.
         """
-        self._members.wait_for(node)
+        self._members.mark_unready(node)
+
+    def request_restart(self, now: float) -> bool:
+        """Stops a healthy attempt and starts the next, with no verdict and no restart spent.
+
+        Returns False, and does nothing, if there is no such attempt or it has begun to finish.
+        """
+        attempt = self._attempt
+        if not attempt or self.phase != CoordinatorPhase.RUNNING or attempt.participants.done:
+            return False
+        self._begin_stopping(attempt)
+        self._advance(now)
+        return True
 
     def tick(self, now: float) -> None:
+        """Acts on whatever depends on time. Call it several times a second."""
         if attempt := self._attempt:
-            for node in attempt.live - attempt.unreachable.keys():
-                member = self._members[node]
-                if now - member.heard >= LEASE_SECONDS:
-                    silent = member.lost(f"silent for {LEASE_SECONDS:.0f} s")
-                    attempt.miss(node, member.state.unfit or silent, member.heard)
-            attempt.expire_leases(now)
-            if not attempt.stopping:
-                self._credit(attempt, now)
-            if not (attempt.stopping or attempt.triage):
-                self._keep_hang_detector(attempt, now)
+            self._check_leases(attempt, now)
+            if self.phase != CoordinatorPhase.STOPPING:
+                self._credit_progress(attempt, now)
+            if self.phase == CoordinatorPhase.RUNNING:
+                self._look_for_hang(attempt, now)
         self._advance(now)
-        is_stepping = bool(self._attempt and not (self._attempt.stall or self._attempt.stopping))
-        self.progress = self._meter.progress(self.history, now, is_stepping)
+        is_stepping = self._running_attempt is not None and not self.stall
+        self.progress = self._tracker.progress(self.history, now, is_stepping)
         self._silences = self._members.silences(now)
 
+    # What it tells others
+
     def order(self) -> Order:
+        """What every agent is to do, subject to `applies_to`."""
         attempt, policy = self._attempt, self.policy
         order = functools.partial(
             Order,
@@ -147,177 +145,273 @@ class Coordinator:
             grace=policy.stop_grace_seconds,
             max_restarts=policy.max_restarts,
             warm_restart=policy.warm_restart,
-            ousted=self._members.ousted,
+            ousted=self._members.asked_to_leave,
         )
         if outcome := self.outcome:
             action = Action.SUCCEED if outcome.phase == Phase.SUCCEEDED else Action.FAIL
             return order(action, message=outcome.message, progress=outcome.progress)
         if not attempt:
             return order(Action.STOP)
-        if attempt.stopping:
-            return order(
-                Action.STOP, grace=attempt.grace, kills_blocked=not attempt.has_use_for_grace
-            )
+        if self.phase == CoordinatorPhase.STOPPING:
+            grace = attempt.fence.grace
+            return order(Action.STOP, grace=grace, kills_blocked=attempt.is_grace_useless)
         return order(
             Action.RUN,
-            store=attempt.store,
-            flaw=attempt.flaw,
-            triage=attempt.triage,
-            resumes=attempt.resumes,
-            is_urgent=attempt.hang_detector.is_urgent,
+            assignment=attempt.plan.assignment,
+            store=attempt.plan.store,
+            flaw=attempt.plan.flaw,
+            resumes=attempt.plan.resumes,
+            triage=attempt.triage.step,
+            is_urgent=attempt.hangs.is_urgent,
         )
 
     def applies_to(self, order: Order, node: int) -> bool:
         """An agent that replaces one whose ranks had finished must not run them again."""
-        return order.action != Action.RUN or self._is_member(node)
+        return order.action != Action.RUN or self._is_participant(node)
 
     def report(self) -> Report:
         if self.outcome:
             return self.outcome
-        attempt, history = self._attempt, self.history
-        if attempt and not attempt.stopping:
-            message, is_stalled = attempt.describe(), bool(attempt.stall)
-            return Report(Phase.RUNNING, message, history, self.progress, is_stalled)
-        if attempt:
-            message = attempt.describe()
-        elif self._members.are_ready:
-            message = self._recovery.reason_to_wait(history)
-        else:
-            message = self._members.reason_to_wait()
-        phase = Phase.PENDING if history.attempt < 0 else Phase.RESTARTING
-        return Report(phase, message, history, self.progress, silences=self._silences)
-
-    def _credit(self, attempt: Attempt, now: float) -> None:
-        if now - attempt.started >= PROGRESS_SECONDS:
-            # Its steps may be of a kind that no probe sees.
-            self.history = replace(self.history, disruptions=0, streak=0, has_stepped=True)
-        elif self.history.streak and self._meter.sample.stepping >= STEADY_SECONDS:
-            self.history = replace(self.history, streak=0)
-        self._note_recovery(attempt)
-
-    def _note_recovery(self, attempt: Attempt) -> None:
-        if not attempt.is_inherited:
-            self.history = self._recovery.note(self.history, attempt, self._meter.first_step)
-
-    def _keep_hang_detector(self, attempt: Attempt, now: float) -> None:
-        hang_detector, timeout = attempt.hang_detector, self.policy.hang_timeout_seconds
-        hang_detector.feel(self._meter.sample, now)
-        # A node that is out of touch may have moved on, so that time does not count.
-        known = min(
-            (self._members[node].heard for node in attempt.live - attempt.done), default=now
+        report = functools.partial(
+            Report,
+            message=self._describe(),
+            history=self.history,
+            progress=self.progress,
+            assignment=self._attempt.plan.assignment if self._attempt else None,
         )
-        stall = hang_detector.stall(known)
-        attempt.stall = stall and self._locate(stall, attempt)
-        if verdict := hang_detector.deadlock(known) or (
-            timeout and hang_detector.stall(known, timeout)
-        ):
-            attempt.accuse(None, verdict, now)
+        if self._running_attempt:
+            return report(Phase.RUNNING, is_stalled=bool(self.stall))
+        phase = Phase.PENDING if self.history.attempt < 0 else Phase.RESTARTING
+        return report(phase, silences=self._silences)
 
-    def _locate(self, verdict: Verdict, attempt: Attempt) -> Verdict:
-        if verdict.rank is None or not verdict.is_standstill:
-            return verdict
-        node = attempt.hang_detector.node_of(verdict.rank)
-        node = verdict.rank // self.procs if node is None else node
-        return replace(verdict, node_index=node, node_name=self._members[node].join.machine)
+    def view(self, node: int, is_connected: bool) -> NodeView:
+        """One node, as `rankwise status` shows it."""
+        if not (member := self._members.get(node)):
+            return NodeView(node)
+        attempt, state = self._attempt, member.state
+        view = NodeView(node, is_connected, state.hardware.gpus, state.preparing)
+        if not (attempt and state.busy):
+            return view
+        ranks = attempt.plan.assignment.position_of(node).ranks
+        return replace(view, activities=tuple(map(attempt.hangs.activity_of, ranks)))
 
-    def _is_member(self, node: int) -> bool:
-        attempt = self._attempt
-        return attempt is not None and attempt.members[node] == self._members[node].join.instance
+    @property
+    def members(self) -> Mapping[int, Member]:
+        return self._members
 
-    def _replace(self, member: Member, successor: Join) -> None:
-        if not self._attempt or self._attempt.members[successor.node] != member.join.instance:
-            return
-        known = successor.predecessor
-        verdict = known.verdict if known else member.lost("another agent took its place")
-        last_contact = None if known and known.gone else member.heard
-        self._attempt.lose(successor.node, member.state.unfit or verdict, last_contact)
-        if successor.node not in self._attempt.done:
-            self._attempt.troubled_at = min(self._attempt.troubled_at, member.heard)
+    @property
+    def stall(self) -> Verdict | None:
+        return attempt.stall if (attempt := self._running_attempt) else None
+
+    def has_ranks_on(self, nodes: Collection[int]) -> bool:
+        return self._attempt is not None and not self._attempt.fence.live.isdisjoint(nodes)
+
+    def _describe(self) -> str:
+        if not (attempt := self._attempt):
+            if self._members.are_ready:
+                return self._recovery.reason_to_wait(self.history)
+            return self._members.reason_to_wait()
+        number, fence = attempt.plan.number, attempt.fence
+        if self.phase == CoordinatorPhase.STOPPING:
+            message = f"stopping attempt {number} on {name_nodes(fence.live)}"
+            silent = fence.live & fence.unreachable
+            return f"{message}; no word from {name_nodes(silent)}" if silent else message
+        if attempt.stall:
+            return f"attempt {number} has stalled: {attempt.stall.with_hint}"
+        return f"attempt {number} is running on {count(attempt.plan.assignment.nodes, 'node')}"
+
+    # Transitions
 
     def _advance(self, now: float) -> None:
-        if self.outcome:
-            return
-        if not self._attempt and self.history.is_open and self._members.are_taken:
-            self._attempt = self._inherit(now)
-        if attempt := self._attempt:
-            if not attempt.stopping and len(attempt.done) == self.nodes:
-                self._note_recovery(attempt)
-                self._finish(Phase.SUCCEEDED, "every rank exited with code 0", now)
-            elif attempt.stopping or attempt.inquire(now, self._meter.has_stepped):
-                attempt.stopping = True
-                attempt.grace = max(attempt.grace, self.policy.stop_grace_seconds)
-                if not attempt.live:
-                    self._settle(attempt, now)
-        if self._attempt or self.outcome or self.history.is_open:
-            return
-        self._reconsider(now)
-        if self.outcome:
-            return
-        if self._unfit:
-            self.history = self.history.record(self._unfit)
-            self._finish(Phase.FAILED, f"the job cannot start: {self._unfit.with_hint}", now)
-        elif self._members.are_ready and now >= self._recovery.restart_at(self.history):
+        """Makes every transition that is due. They are listed in the order in which they chain."""
+        is_waiting = self.phase == CoordinatorPhase.WAITING
+        if is_waiting and self.history.is_open and self._members.is_complete:
+            self._inherit_attempt(now)
+        if attempt := self._running_attempt:
+            self._check_running(attempt, now)
+        if self._attempt and self.phase == CoordinatorPhase.STOPPING:
+            self._attempt.fence.extend_grace(self.policy.stop_grace_seconds)  # it may be edited
+            if not self._attempt.fence.live:
+                self._end_attempt(self._attempt, now)
+        if self.phase == CoordinatorPhase.WAITING and not self.history.is_open:
+            self._revise_last_verdict(now)
+        if self.phase == CoordinatorPhase.WAITING and not self.history.is_open:
+            self._start_attempt_if_due(now)
+
+    def _enter(self, phase: CoordinatorPhase) -> None:
+        assert phase in TRANSITIONS[self.phase], f"{self.phase} cannot lead to {phase}"
+        self.phase = phase
+
+    def _start_attempt_if_due(self, now: float) -> None:
+        if failure := self._setup_failure:
+            self.history = self.history.record(failure)
+            self._finish(Phase.FAILED, f"the job cannot start: {failure.with_hint}", now)
+        elif self._members.are_ready and self._recovery.may_restart(self.history, now):
             self.history = replace(self.history, attempt=self.history.attempt + 1)
             self._attempt = self._new_attempt(now)
-            self._meter.begin(now)
+            self._tracker.begin_attempt(now)
+            self._enter(CoordinatorPhase.RUNNING)
 
-    def _new_attempt(self, now: float) -> Attempt:
-        return Attempt(
-            self.history.attempt,
-            now,
-            {node: member.join.instance for node, member in self._members.items()},
-            HangDetector(self.nodes * self.procs, now),
-            self._members.store(),
-            self._members.flaw(),
-            resumes=self.history.has_stepped,
-        )
-
-    def _inherit(self, now: float) -> Attempt:
-        """The attempt that an earlier coordinator started and did not live to settle."""
-        attempt = self._new_attempt(now)
+    def _inherit_attempt(self, now: float) -> None:
+        """Takes over the attempt that an earlier coordinator started, only to stop it."""
+        attempt = self._attempt = self._new_attempt(now)
         attempt.is_inherited = True
-        attempt.accuse(0, self._members[0].lost("the coordinator was replaced"), now)
+        attempt.add_failure(0, self._members[0].lost("the coordinator was replaced"), now)
         for node, member in self._members.items():
-            if known := member.join.predecessor:
-                attempt.members[node] = ""
-                attempt.lose(node, known.verdict, None if known.gone else now)
-            elif member.state.attempt == attempt.number:
-                attempt.hear(node, member.state, now)
+            if predecessor := member.join.predecessor:
+                attempt.participants.instances[node] = None
+                attempt.lose_node(node, predecessor.verdict, None if predecessor.gone else now)
+            elif member.state.attempt == attempt.plan.number:
+                attempt.update(node, member.state, now)
             elif not member.state.busy:
-                attempt.live.discard(node)
-        return attempt
+                attempt.fence.mark_gone(node)
+        self._begin_stopping(attempt)
 
-    def _settle(self, attempt: Attempt, now: float) -> None:
-        verdict = finalize(self._locate(attempt.verdict(), attempt), self.nodes * self.procs)
-        self._note_recovery(attempt)
-        self._attempt = None
-        self._recovery.failed_at = None if attempt.is_inherited else min(attempt.troubled_at, now)
-        self.history = self._meter.book(self.history, now)
-        self._charge(verdict, attempt.exit_codes, now)
-        if self._replaces_pods and (node := verdict.node_index) is not None and not self.outcome:
-            has_choice = len({member.join.machine for member in self._members.values()}) > 1
-            is_suspect = verdict.cause == Cause.GPU_FAULT or (has_choice and self.history.suspect)
-            if is_suspect and attempt.members.get(node) == self._members[node].join.instance:
-                self._members.oust(node)
+    def _check_running(self, attempt: Attempt, now: float) -> None:
+        if attempt.participants.are_all_done:
+            self._succeed(attempt, now)
+        elif attempt.triage.has_failures:
+            if self.phase == CoordinatorPhase.RUNNING:
+                self._enter(CoordinatorPhase.TRIAGE)
+            if attempt.triage.advance(now, attempt.fence.live, self._tracker.has_stepped):
+                self._begin_stopping(attempt)
 
-    def _charge(self, verdict: Verdict, exit_codes: Iterable[int], now: float) -> None:
+    def _begin_stopping(self, attempt: Attempt) -> None:
+        attempt.fence.extend_grace(self.policy.stop_grace_seconds)
+        self._enter(CoordinatorPhase.STOPPING)
+
+    def _end_attempt(self, attempt: Attempt, now: float) -> None:
+        """Once no rank is left: picks the verdict and counts it, if anything has failed."""
+        verdict = attempt.triage.verdict(attempt.hangs)
+        if attempt.participants.are_all_done and not verdict:  # just as a restart was requested
+            self._succeed(attempt, now)
+            return
+        self._record_recovery(attempt)
+        self.history = self._tracker.end_attempt(self.history, now)
+        if verdict:
+            verdict = finalize(self._locate(verdict, attempt), attempt.plan.assignment.world_size)
+            self._recovery.note_failure(attempt, now)
+            self._count_failure(verdict, attempt.participants.exit_codes, now)
+        else:
+            self.history = self.history.stop_without_failure()
+        if self.phase == CoordinatorPhase.STOPPING:
+            self._attempt = None
+            self._enter(CoordinatorPhase.WAITING)
+            if verdict:
+                self._move_node_if_suspect(verdict, attempt)
+
+    def _count_failure(self, verdict: Verdict, exit_codes: Iterable[int], now: float) -> None:
+        """Spends a restart or a disruption on the verdict, or fails the job if there is none."""
         self.history = self.history.record(verdict)
-        if objection := self.history.objection_to_retry(verdict, self.policy, exit_codes):
-            self._finish(Phase.FAILED, f"{objection}: {verdict.with_hint}", now)
+        if reason := self.history.objection_to_retry(verdict, self.policy, exit_codes):
+            self._finish(Phase.FAILED, f"{reason}: {verdict.with_hint}", now)
         else:
             self.history = self.history.spend(verdict)
 
-    def _reconsider(self, now: float) -> None:
-        """An agent cannot tell why it is told to stop. Its successor knows if the job caused it."""
+    def _revise_last_verdict(self, now: float) -> None:
+        """Counts an eviction as the job's own failure, if the job turns out to have caused it.
+
+        An agent cannot tell why its pod is told to stop. The operator can, and tells the new pod.
+        """
         last = self.history.setback
-        if not last or last.cause != Cause.DISRUPTED or not self._members.are_taken:
+        if not last or last.cause != Cause.DISRUPTED or not self._members.is_complete:
             return
         known = self._members[last.node_index or 0].join.predecessor
         if known and not known.verdict.is_disruption and last.attempt == known.attempt:
             self.history = self.history.retract()
-            self._charge(replace(known.verdict, time=last.time), (), now)
+            self._count_failure(replace(known.verdict, time=last.time), (), now)
+
+    def _succeed(self, attempt: Attempt, now: float) -> None:
+        self._record_recovery(attempt)
+        self._finish(Phase.SUCCEEDED, "every rank exited with code 0", now)
 
     def _finish(self, phase: Phase, message: str, now: float) -> None:
-        self._attempt = None
-        progress = self._meter.progress(self.history, now, is_stepping=True)
-        self.outcome = Report(phase, message, self.history, progress)
+        progress = self._tracker.progress(self.history, now, is_stepping=True)
+        self._attempt, self.outcome = None, Report(phase, message, self.history, progress)
+        self._enter(CoordinatorPhase.FINISHED)
+
+    # The steps of those
+
+    @property
+    def _running_attempt(self) -> Attempt | None:
+        """The attempt, as long as its ranks have not been told to stop."""
+        return self._attempt if self.phase != CoordinatorPhase.STOPPING else None
+
+    def _new_attempt(self, now: float) -> Attempt:
+        plan = AttemptPlan(
+            number=self.history.attempt,
+            assignment=Assignment(self.nodes, self.procs),
+            store=self._members.store(),
+            flaw=self._members.hardware_flaw(),
+            resumes=self.history.has_stepped,
+        )
+        members = self._members.items()
+        return Attempt(plan, {node: member.join.instance for node, member in members}, now)
+
+    def _is_participant(self, node: int) -> bool:
+        return self._attempt is not None and _takes_part(self._members[node], self._attempt)
+
+    def _note_replacement(self, former: Member, successor: Join) -> None:
+        """A new agent has joined for a node. If the former one had ranks, that node is lost."""
+        attempt, known = self._attempt, successor.predecessor
+        if not attempt or not _takes_part(former, attempt):
+            return
+        verdict = known.verdict if known else former.lost("another agent took its place")
+        last_contact = None if known and known.gone else former.last_contact
+        attempt.lose_node(successor.node, former.state.unfit or verdict, last_contact)
+        if successor.node not in attempt.participants.done:
+            attempt.note_interruption(former.last_contact)
+
+    def _check_leases(self, attempt: Attempt, now: float) -> None:
+        for node in attempt.fence.live - attempt.fence.unreachable:
+            member = self._members[node]
+            if now - member.last_contact >= LEASE_SECONDS:
+                verdict = member.state.unfit or member.lost(f"silent for {LEASE_SECONDS:.0f} s")
+                attempt.lose_contact(node, verdict, member.last_contact)
+        attempt.fence.expire(now)
+
+    def _credit_progress(self, attempt: Attempt, now: float) -> None:
+        """Resets the back-off, and later the count of disruptions, once an attempt runs well."""
+        if now - attempt.started >= PROGRESS_SECONDS:
+            # This much time counts as progress by itself, since no probe may see the steps.
+            self.history = replace(self.history, disruptions=0, streak=0, has_stepped=True)
+        elif self.history.streak and self._tracker.combined.stepping >= STEADY_SECONDS:
+            self.history = replace(self.history, streak=0)
+        self._record_recovery(attempt)
+
+    def _record_recovery(self, attempt: Attempt) -> None:
+        self.history = self._recovery.record(self.history, attempt, self._tracker.first_step_at)
+
+    def _look_for_hang(self, attempt: Attempt, now: float) -> None:
+        hangs, timeout = attempt.hangs, self.policy.hang_timeout_seconds
+        hangs.note_progress(self._tracker.combined, now)
+        # A node that is out of touch may have moved on since, so that time does not count.
+        unfinished = attempt.fence.live - attempt.participants.done
+        known_until = min((self._members[node].last_contact for node in unfinished), default=now)
+        stall = hangs.stall(known_until)
+        attempt.stall = stall and self._locate(stall, attempt)
+        if hang := hangs.deadlock(known_until) or (timeout and hangs.stall(known_until, timeout)):
+            attempt.add_failure(None, hang, now)
+
+    def _locate(self, verdict: Verdict, attempt: Attempt) -> Verdict:
+        """Adds the node and the machine to a verdict on a hang. Agents do so for any other."""
+        if verdict.rank is None or not verdict.is_standstill:
+            return verdict
+        node = attempt.hangs.node_of(verdict.rank)
+        node = verdict.rank // self.procs if node is None else node
+        return replace(verdict, node_index=node, node_name=self._members[node].join.machine)
+
+    def _move_node_if_suspect(self, verdict: Verdict, attempt: Attempt) -> None:
+        """Asks a node to leave a machine that has a GPU fault, or on which it keeps failing."""
+        if not self._replaces_pods or (node := verdict.node_index) is None:
+            return
+        has_other_machine = len({member.join.machine for member in self._members.values()}) > 1
+        is_suspect = verdict.cause == Cause.GPU_FAULT or (
+            has_other_machine and self.history.suspect
+        )
+        if is_suspect and node in self._members and _takes_part(self._members[node], attempt):
+            self._members.ask_to_leave(node)
+
+
+def _takes_part(member: Member, attempt: Attempt) -> bool:
+    return attempt.participants.instances[member.join.node] == member.join.instance

@@ -13,7 +13,7 @@ from rankwise.protocol.messages import KINDS, Message, Welcome
 
 MESSAGE_LIMIT = 64 * 1024
 HANDSHAKE_SECONDS = 10.0
-# Of messages in a row whose kind is unknown. A flood of them would keep the reader busy.
+# The most messages of unknown kinds to skip in a row. A flood of them would keep the reader busy.
 MAX_SKIPPED = 100
 # A SYN sent before kube-proxy knows the Service is lost, and a fresh dial beats TCP's backoff.
 CONNECT_SECONDS = 1.0
@@ -26,6 +26,8 @@ _KIND_OF = {message_class: kind for kind, message_class in KINDS.items()}
 
 @dataclass(frozen=True)
 class _Greeting:
+    """A line of the handshake."""
+
     nonce: str = ""
     proof: str = ""
 
@@ -39,6 +41,8 @@ def _line(value: object) -> bytes:
 
 
 class Channel:
+    """One end of a connection. Sending never waits, and does nothing once it is closed."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
 
@@ -54,6 +58,7 @@ class Channel:
             self._writer.write(line)
 
     async def receive(self) -> Message:
+        """Raises one of `BROKEN` if the connection has ended or the line is not a message."""
         for _ in range(MAX_SKIPPED):
             match codec.parse(await self._read_line()):
                 case [str(kind), body] if kind in KINDS:
@@ -83,7 +88,7 @@ class Channel:
         self.send(welcome)
 
     async def answer(self, token: str) -> Welcome:
-        """The caller's half."""
+        """The caller's half of the handshake."""
         nonce = secrets.token_hex(16)
         theirs = codec.loads(_Greeting, await self._read_line())
         self.send_encoded(_line(_Greeting(nonce, _sign(token, "caller", theirs.nonce, nonce))))
@@ -99,6 +104,7 @@ class Channel:
 
 
 async def dial(host: str, port: int, token: str) -> tuple[Channel, Welcome]:
+    """Connects to a coordinator, and goes through the handshake."""
     connecting = asyncio.open_connection(host, port, limit=MESSAGE_LIMIT)
     channel = Channel(*await asyncio.wait_for(connecting, CONNECT_SECONDS))
     try:

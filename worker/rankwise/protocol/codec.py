@@ -42,6 +42,7 @@ def parse(text: str | bytes) -> Any:
 
 
 def build(kind: type[T], data: Any) -> T:
+    """Like `loads`, for JSON that has been parsed already."""
     return typing.cast(T, _build(kind, data))
 
 

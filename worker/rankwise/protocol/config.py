@@ -11,7 +11,7 @@ POLICY_FILE = "policy.json"
 HANDOVER_FILE = "handover.json"
 TOKEN_FILE = "token"
 WORKER_FILE = "worker.zip"
-CODE_PREFIX = "code-"  # of the parts of one gzipped tar, in the order of their names
+CODE_PREFIX = "code-"  # these files, in the order of their names, make up one .tar.gz
 
 LOOPBACK = "127.0.0.1"
 MAX_UNPACKED_BYTES = 256 * 2**20
@@ -21,6 +21,8 @@ WORK_FOLDER = "work"
 
 
 class Variable(Word):
+    """The environment variables with which an agent is started."""
+
     CONFIG = "RANKWISE_CONFIG"  # the folder with the files above
     HOME = "RANKWISE_HOME"  # a writable folder
     TERMINATION_MESSAGE = "RANKWISE_NOTE"  # the path to write it to
@@ -32,7 +34,7 @@ class Variable(Word):
     INCARNATION = "RANKWISE_INCARNATION"
     TOKEN = "RANKWISE_TOKEN"  # in place of the token file
     LISTENER = "RANKWISE_LISTENER"  # local mode: the coordinator's socket, already listening
-    LIFELINE = "RANKWISE_LIFELINE"  # local mode: a pipe that closes when the launcher dies
+    LIFELINE = "RANKWISE_LIFELINE"  # local mode: a pipe that closes when the CLI dies
 
 
 class AutoInit(Word):
@@ -48,6 +50,8 @@ class LaunchMode(Word):
 
 @dataclass(frozen=True)
 class JobConfig:
+    """The parts of a job's spec that the worker needs. They never change while its pods live."""
+
     command: tuple[str, ...]
     run_id: str = "none"
     auto_init: AutoInit = AutoInit.NONE

@@ -11,7 +11,7 @@ from rankwise.protocol.verdict import Cause, Verdict
 KEPT_FAILURES = 10
 # An attempt that lasts this long has made progress, so disruptions before it are forgiven.
 PROGRESS_SECONDS = 300
-# A failure is a quick repeat unless its attempt took steps for this long, or made progress.
+# The back-off is reset once an attempt has taken steps for this long.
 STEADY_SECONDS = 5
 # So many failures in a row on one machine make it suspect, if their cause may be hardware.
 SUSPECT_FAILURES = 3
@@ -20,6 +20,8 @@ _MAY_BE_HARDWARE = (Cause.EXCEPTION, Cause.EXIT_CODE, Cause.SIGNAL, Cause.HANG, 
 
 @dataclass(frozen=True)
 class Policy:
+    """The job's `failurePolicy`, as the worker needs it."""
+
     max_restarts: int = 3
     max_disruptions: int = 10
     stop_grace_seconds: int = 5
@@ -30,15 +32,21 @@ class Policy:
 
 @dataclass(frozen=True)
 class History:
+    """What a job has been through: its attempts, the restarts that it has spent, and its verdicts.
+
+    The coordinator, each agent's termination message and the job's status all hold a copy, so that
+    it survives the loss of any of them. `merge` brings two copies together.
+    """
+
     attempt: int = -1  # the latest that was started
     restarts: int = 0
     disruptions: int = 0
     failures: tuple[Verdict, ...] = ()  # only the latest keeps its traceback
     running_seconds: float = 0.0  # from the first attempt's start to the latest verdict
     stepping_seconds: float = 0.0
-    streak: int = 0  # of failures, each a quick repeat of the one before
+    streak: int = 0  # failures in a row, none after STEADY_SECONDS of steps
     has_stepped: bool = False  # so there may be a checkpoint
-    suspended: int = -1  # the latest attempt as of the job's last suspension
+    suspended: int = -1  # the latest attempt to have been stopped on purpose, as by a suspension
 
     @property
     def last_failure(self) -> Verdict | None:
@@ -52,7 +60,7 @@ class History:
 
     @property
     def setback(self) -> Verdict | None:
-        """The failure that the job is getting over: its last, unless it was suspended since."""
+        """The last failure, unless an attempt has been stopped on purpose since."""
         last = self.last_failure
         return last if last and last.attempt > self.suspended else None
 
@@ -63,33 +71,37 @@ class History:
 
     @property
     def suspect(self) -> str | None:
-        """The machine that the latest failures keep following."""
+        """The machine on which the last few failures all happened, if it may be their cause."""
         if not (last := self.last_failure) or not last.node_name:
             return None
-        machines = [it.cause in _MAY_BE_HARDWARE and it.node_name for it in reversed(self.failures)]
-        run = list(itertools.takewhile(lambda it: it == last.node_name, machines))
+        machines = [
+            failure.cause in _MAY_BE_HARDWARE and failure.node_name
+            for failure in reversed(self.failures)
+        ]
+        run = list(itertools.takewhile(lambda machine: machine == last.node_name, machines))
         # The same failure of the same node on another machine shows that it is the job's own.
         has_moved = any(
-            (it.cause, it.node_index) == (last.cause, last.node_index)
-            and it.node_name != last.node_name
-            for it in self.failures
+            (failure.cause, failure.node_index) == (last.cause, last.node_index)
+            and failure.node_name != last.node_name
+            for failure in self.failures
         )
         return last.node_name if len(run) == SUSPECT_FAILURES and not has_moved else None
 
     def brief(self) -> "History":
+        """With only the last verdict and no traceback, so that it fits a termination message."""
         return self._brief
 
     @functools.cached_property
     def _brief(self) -> "History":
-        """A coordinator asks for it after each message from each node."""
+        """Cached, since a coordinator needs it after each message from each node."""
         return replace(self, failures=_without_tracebacks(self.failures[-1:]))
 
     def merge(self, other: "History") -> "History":
         """The counts of whichever copy is further along, with the verdicts of both."""
-        copies = sorted(other.failures + self.failures, key=lambda it: it.attempt)
-        by_attempt = itertools.groupby(copies, key=lambda it: it.attempt)
+        copies = sorted(other.failures + self.failures, key=lambda failure: failure.attempt)
+        by_attempt = itertools.groupby(copies, key=lambda failure: failure.attempt)
         failures = [_fullest(list(same)) for _, same in by_attempt]
-        del failures[1 : 1 - KEPT_FAILURES]
+        del failures[1 : 1 - KEPT_FAILURES]  # keeps the first and the latest ones
         return replace(
             max(self, other, key=_advancement),
             failures=(*_without_tracebacks(failures[:-1]), *failures[-1:]),
@@ -98,23 +110,31 @@ class History:
         )
 
     def record(self, verdict: Verdict) -> "History":
-        """With a verdict on the open attempt, or else on the one that it kept from starting."""
+        """Adds a verdict on the open attempt, or else on the next, which it kept from starting."""
         verdict = replace(verdict, attempt=self.attempt if self.is_open else self.attempt + 1)
         return self.merge(History(failures=(verdict,)))
 
     def recover(self, seconds: float, warm: bool) -> "History":
+        """Adds to the last verdict how the job recovered from it."""
         last = replace(self.failures[-1], recovery_seconds=seconds, warm=warm)
         return replace(self, failures=(*self.failures[:-1], last))
 
+    def stop_without_failure(self) -> "History":
+        """Closes the open attempt with no verdict, and spends nothing."""
+        return replace(self, suspended=self.attempt)
+
     def retract(self) -> "History":
-        """As it was before its last verdict, a disruption, was recorded and spent."""
+        """Undoes `record` and `spend` for the last verdict, which must be a disruption."""
         disruptions, streak = max(self.disruptions - 1, 0), max(self.streak - 1, 0)
         return replace(self, failures=self.failures[:-1], disruptions=disruptions, streak=streak)
 
     def objection_to_retry(
         self, verdict: Verdict, policy: Policy, exit_codes: Iterable[int] = ()
     ) -> str | None:
-        """`exit_codes` are those of any other ranks that failed by themselves."""
+        """Why the policy allows no further attempt after this verdict, or None if it allows one.
+
+        `exit_codes` are those of any other ranks that failed by themselves.
+        """
         if verdict.cause == Cause.SETUP:
             return "the job cannot start"
         fatal = set(policy.fail_on_exit_codes) & {verdict.exit_code, *exit_codes}
@@ -128,26 +148,44 @@ class History:
         return None
 
     def spend(self, verdict: Verdict) -> "History":
+        """Counts the verdict against `maxDisruptions` or against `maxRestarts`."""
         if verdict.is_disruption:
             return replace(self, disruptions=self.disruptions + 1, streak=self.streak + 1)
         return replace(self, restarts=self.restarts + 1, streak=self.streak + 1)
 
 
-def _advancement(it: History) -> tuple[float, ...]:
-    return it.attempt, not it.is_open, it.restarts, -it.disruptions, it.running_seconds, -it.streak
+def _advancement(history: History) -> tuple[float, ...]:
+    """Sorts copies of one history from the oldest to the newest.
+
+    Within one attempt, the disruptions and the streak only ever go down: progress resets them.
+    """
+    return (
+        history.attempt,
+        not history.is_open,
+        history.restarts,
+        -history.disruptions,
+        history.running_seconds,
+        -history.streak,
+    )
 
 
 def _fullest(copies: list[Verdict]) -> Verdict:
-    """Of one attempt's verdict. A disruption may have turned out to be the job's own doing."""
+    """The best informed of several copies of one attempt's verdict.
+
+    That is one that blames the job, if any does, since a disruption can turn out to be the job's
+    own doing. Next comes the one with the latest recovery time.
+    """
     best = max(
         reversed(copies),
-        key=lambda it: (not it.is_disruption, it.recovery_seconds or 0, it.warm is False),
+        key=lambda copy: (not copy.is_disruption, copy.recovery_seconds or 0, copy.warm is False),
     )
     traceback = next(
-        (it.traceback for it in copies if it.traceback and it.cause == best.cause), None
+        (copy.traceback for copy in copies if copy.traceback and copy.cause == best.cause), None
     )
     return replace(best, traceback=traceback) if traceback != best.traceback else best
 
 
 def _without_tracebacks(failures: Iterable[Verdict]) -> tuple[Verdict, ...]:
-    return tuple(replace(it, traceback=None) if it.traceback else it for it in failures)
+    return tuple(
+        replace(failure, traceback=None) if failure.traceback else failure for failure in failures
+    )

@@ -1,8 +1,8 @@
-"""The environment variables that tell a process its rank and its node."""
+"""Which ranks each pod runs, and the environment variables that tell a process so."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-# Nobody else's value for these can be right, so ours always wins.
+# Rankwise's value for these always wins over the user's, since no other can be right.
 IDENTITY = frozenset(
     {
         *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE"),
@@ -25,12 +25,36 @@ class NodePosition:
     def world_size(self) -> int:
         return self.nodes * self.procs_per_node
 
+    @property
+    def ranks(self) -> range:
+        return range(self.rank(0), self.rank(self.procs_per_node))
+
     def rank(self, local_rank: int) -> int:
         return self.node * self.procs_per_node + local_rank
 
 
+@dataclass(frozen=True)
+class Assignment:
+    """The ranks of each pod in one attempt. The coordinator makes it, and agents follow it.
+
+    A pod runs the node with its own index, unless `moved` says otherwise. So the assignment stays
+    small however many nodes there are.
+    """
+
+    nodes: int
+    procs_per_node: int
+    moved: dict[str, int] = field(default_factory=dict)  # a node's index, by its pod's
+
+    @property
+    def world_size(self) -> int:
+        return self.nodes * self.procs_per_node
+
+    def position_of(self, pod: int) -> NodePosition:
+        return NodePosition(self.moved.get(str(pod), pod), self.nodes, self.procs_per_node)
+
+
 def node_identity(place: NodePosition) -> dict[str, str]:
-    """The part that is the same for a node's whole life, and so can stand in its pod's spec."""
+    """The variables that are the same for all of a node's ranks. Its pod's spec has them too."""
     values = {
         "NNODES": place.nodes,
         "NODE_RANK": place.node,

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from rankwise.protocol.codec import Word
 from rankwise.protocol.history import History
+from rankwise.protocol.identity import Assignment
 from rankwise.protocol.progress import Progress, ProgressSample
 from rankwise.protocol.queries import EndOfAnswer, NodeView, Query, Stack, Stacks, Trend
 from rankwise.protocol.rank_state import RankState
@@ -15,6 +16,8 @@ from rankwise.protocol.verdict import Verdict
 
 
 class Phase(Word):
+    """A job's phase, as its status shows it."""
+
     PENDING = "Pending"
     RUNNING = "Running"
     RESTARTING = "Restarting"
@@ -26,6 +29,8 @@ FINAL_PHASES = (Phase.SUCCEEDED, Phase.FAILED)
 
 
 class Action(Word):
+    """What an order tells every agent to do."""
+
     RUN = "Run"
     STOP = "Stop"  # also means "wait" to a node without ranks
     SUCCEED = "Succeed"
@@ -33,10 +38,10 @@ class Action(Word):
 
 
 class Triage(Word):
-    """What agents are asked between an attempt's first failure and the order to stop."""
+    """What agents are asked for between an attempt's first failure and the order to stop."""
 
-    QUIESCE = "Settle"  # say when no rank is about to fail by itself
-    SURVEY = "Survey"  # and where every rank is, since no failure so far explains the others
+    QUIESCE = "Settle"  # report once each rank has failed or is waiting
+    SURVEY = "Survey"  # also report every rank's state: no failure so far is a cause
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,7 @@ class Predecessor:
 
     verdict: Verdict
     gone: bool  # its processes are known to have ended
-    attempt: int | None = None  # the latest that it knew of
+    attempt: int | None = None  # the latest attempt that it knew of
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,8 @@ class Store:
 
 @dataclass(frozen=True)
 class Hardware:
+    """What a node's preflight has found."""
+
     gpus: tuple[str, ...] | None = None  # those that ranks see, if that is known
     driver: str | None = None
     flaw: str | None = None  # why NCCL must do without peer-to-peer and InfiniBand
@@ -66,28 +73,35 @@ class Hardware:
 
 @dataclass(frozen=True)
 class NodeState:
-    attempt: int = -1  # the latest that the agent has had an order about
+    """An agent's whole state. It sends this to the coordinator after every change."""
+
+    attempt: int = -1  # the latest attempt that the agent has had an order about
     busy: bool = False  # some process of that attempt may be alive
     done: bool = False  # all of its ranks exited 0 before any stop order
     failure: Verdict | None = None
     leaving_in: float | None = None  # the pod was told to stop, and had this long to do so
     store: Store | None = None  # node 0's offer for the next attempt
     preparing: str | None = None  # what the node is doing, until it is ready
-    unfit: Verdict | None = None  # why it never will be
+    unfit: Verdict | None = None  # why it never will be ready, or why it is leaving its machine
     hardware: Hardware = Hardware()
-    settled: Triage | None = None  # the triage to which it has nothing to add
+    settled: Triage | None = None  # the step of the triage that it has completed
     exit_codes: tuple[int, ...] = ()  # of the ranks that failed by themselves
     is_warm: bool = False  # all of its ranks started from standbys
     is_blocked: bool = False  # its ranks were told to stop, and all that are left wait in NCCL
+    workspace_version: str | None = None  # of the user's code and files on this node
 
 
 @dataclass(frozen=True)
 class Welcome:
+    """The coordinator's first message, which says which of node 0's pods it runs in."""
+
     incarnation: int
 
 
 @dataclass(frozen=True)
 class Join:
+    """An agent's first message on each connection."""
+
     node: int
     incarnation: int
     instance: str  # tells two agents apart even if their incarnation is the same
@@ -104,16 +118,22 @@ class Join:
 
 @dataclass(frozen=True)
 class Dismissal:
+    """Tells an agent that it has no place in the job, so that it stops its ranks and exits."""
+
     reason: str
 
 
 @dataclass(frozen=True)
 class Heartbeat:
-    sent: float  # by the agent's clock; the coordinator echoes it
+    """Sent every second and echoed by the coordinator. The echo renews the agent's lease."""
+
+    sent: float  # by the sender's clock
 
 
 @dataclass(frozen=True)
 class Order:
+    """What the coordinator wants of every agent. It sends this after every change."""
+
     action: Action
     history: History
     grace: float  # between SIGTERM and SIGKILL
@@ -122,12 +142,13 @@ class Order:
     message: str = ""
     flaw: str | None = None  # of any node's hardware, which all nodes then allow for
     triage: Triage | None = None
-    progress: Progress | None = None  # with the outcome
+    progress: Progress | None = None  # only with the outcome
     resumes: bool = False  # the command gets `resumeArgs`
     warm_restart: bool = True
     ousted: str | None = None  # the agent, by its instance, that is to leave its machine
     is_urgent: bool = False  # report waiting ranks at once, since one is handling an exception
     kills_blocked: bool = False  # every rank that is left is blocked, so the grace is of no use
+    assignment: Assignment | None = None  # in an order to run
 
     JSON_KEYS = {"triage": "inquest"}
 
@@ -138,27 +159,33 @@ class Silence:
 
     nodes: tuple[int, ...]
     incarnation: int | None = None  # of the pods that it last heard, if any
-    is_long: bool = False  # for two leases
+    is_long: bool = False  # they have been silent for two leases
 
 
 @dataclass(frozen=True)
 class Observe:
-    """Asks for the report now and whenever it changes."""
+    """An observer's first message. It asks for the report now and whenever that changes."""
 
 
 @dataclass(frozen=True)
 class Report:
+    """The coordinator's view of the job, from which the operator makes the job's status."""
+
     phase: Phase
     message: str
     history: History
     progress: Progress | None = None
     is_stalled: bool = False
     silences: tuple[Silence, ...] = ()
+    assignment: Assignment | None = None  # while an attempt may have ranks
 
 
 @dataclass(frozen=True)
 class TerminationMessage:
-    """An agent's termination message. Kubernetes may cut off its end, so order matters."""
+    """What an agent leaves in its pod's status for the operator.
+
+    Kubernetes may cut off its end, so the most important fields come first.
+    """
 
     outcome: Phase | None = None
     ran: bool = False  # this pod has started ranks

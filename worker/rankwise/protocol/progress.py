@@ -15,7 +15,7 @@ class ProgressSample:
     is_reported: bool = False  # by the script, rather than counted
     rate: float | None = None  # steps per second
     stepping: float = 0.0  # seconds from the first step to the latest
-    usual_pause: float = 0.0
+    usual_pause: float = 0.0  # the second longest time between signs of progress
     metrics: dict[str, float] = field(default_factory=dict)
     lines: int = 0  # of output
     age: float = field(default=0.0, compare=False)  # of the attempt
@@ -23,6 +23,8 @@ class ProgressSample:
 
 @dataclass(frozen=True)
 class Progress:
+    """What the job's status shows."""
+
     step: int | None = None
     steps_per_second: float | None = None
     goodput: float | None = None
@@ -30,18 +32,24 @@ class Progress:
 
 
 def combine(samples: list[ProgressSample]) -> ProgressSample:
-    """The furthest step, a reported one first. Of two values for a metric, the earlier wins."""
-    ahead = max(samples, key=lambda it: (it.is_reported, it.step or 0), default=None)
-    metrics = {name: value for it in reversed(samples) for name, value in it.metrics.items()}
+    """One sample for several ranks or nodes.
+
+    It has the furthest step, and prefers one that a script has reported to one that was counted.
+    Where two have the same metric, the one that comes first in the list wins.
+    """
+    ahead = max(samples, key=lambda sample: (sample.is_reported, sample.step or 0), default=None)
+    metrics = {
+        name: value for sample in reversed(samples) for name, value in sample.metrics.items()
+    }
     if not ahead:
         return ProgressSample()
     return ProgressSample(
         step=ahead.step,
         is_reported=ahead.is_reported,
         rate=ahead.rate,
-        stepping=max(it.stepping for it in samples),
-        usual_pause=max(it.usual_pause for it in samples),
+        stepping=max(sample.stepping for sample in samples),
+        usual_pause=max(sample.usual_pause for sample in samples),
         metrics=dict(sorted(metrics.items())[:MAX_METRICS]),
-        lines=sum(it.lines for it in samples),
-        age=max(it.age for it in samples),
+        lines=sum(sample.lines for sample in samples),
+        age=max(sample.age for sample in samples),
     )

@@ -7,19 +7,21 @@ from dataclasses import dataclass, field, replace
 from rankwise.protocol.rank_state import RankActivity
 
 STEP_RATE = "steps/s"
-# An agent waits a little over 2 s for a probe that is silent.
+# How long to wait for agents' stacks. Each waits a little over 2 s for a probe that is silent.
 GATHERING_SECONDS = 4.0
 
 
 @dataclass(frozen=True)
 class Query:
-    """A coordinator passes one for stacks on to its agents."""
+    """Asks for the status of each node, or for stacks, which the coordinator asks agents for."""
 
     wants_stacks: bool = False
 
 
 @dataclass(frozen=True)
 class NodeView:
+    """One node, as `rankwise status` shows it."""
+
     node: int
     is_connected: bool = False
     gpus: tuple[str, ...] | None = None
@@ -39,6 +41,8 @@ class Trend:
 
 @dataclass(frozen=True)
 class Stack:
+    """The stack that these ranks share."""
+
     ranks: tuple[int, ...]
     activity: RankActivity
     location: str | None = None
@@ -49,25 +53,27 @@ class Stack:
 
 @dataclass(frozen=True)
 class Stacks:
-    """All of one node's."""
+    """An agent's answer: the stacks of all its ranks."""
 
     stacks: tuple[Stack, ...] = ()
 
 
 @dataclass(frozen=True)
 class EndOfAnswer:
-    """The coordinator has said all."""
+    """Follows the last message of an answer."""
 
 
 def grouped(stacks: Iterable[Stack]) -> list[Stack]:
-    """One for each set of ranks that are alike. The odd one comes first."""
+    """Merges equal stacks. The smallest group comes first, since it is likeliest to be at fault."""
     groups: dict[Stack, list[int]] = defaultdict(list)
     for stack in stacks:
         groups[replace(stack, ranks=())] += stack.ranks
-    merged = (replace(it, ranks=tuple(sorted(ranks))) for it, ranks in groups.items())
+    merged = (replace(stack, ranks=tuple(sorted(ranks))) for stack, ranks in groups.items())
     waiting = (
         RankActivity.IN_RENDEZVOUS,
         RankActivity.IN_COLLECTIVE,
         RankActivity.IN_UNRECORDED_CALL,
     )
-    return sorted(merged, key=lambda it: (len(it.ranks), it.activity in waiting, it.ranks))
+    return sorted(
+        merged, key=lambda stack: (len(stack.ranks), stack.activity in waiting, stack.ranks)
+    )

@@ -19,6 +19,8 @@ HOST_MEMORY_HINT = (
 
 
 class Cause(Word):
+    """The kinds of failure. docs/failures.md explains each."""
+
     EXCEPTION = "Exception"
     EXIT_CODE = "ExitCode"
     SIGNAL = "Signal"
@@ -33,7 +35,7 @@ class Cause(Word):
 
 
 class SecondaryFailure(Word):
-    """How a failure that is only the result of another's came about."""
+    """The ways in which a rank fails only because another rank has failed or hung."""
 
     LOST_PEER = "LostPeer"
     TIMED_OUT = "TimedOut"
@@ -55,6 +57,12 @@ def seconds_since_epoch(stamp: str) -> int | None:
 
 @dataclass(frozen=True)
 class Verdict:
+    """Why an attempt failed, with the rank, the node and the line where they are known.
+
+    An agent makes one for each failure that it sees, and the coordinator picks the attempt's own
+    from those. `cause` is a plain string, so that a reader accepts a cause that is newer than it.
+    """
+
     cause: str
     message: str = ""
     attempt: int = 0
@@ -69,7 +77,7 @@ class Verdict:
     traceback: str | None = None
     recovery_seconds: float | None = None
     warm: bool | None = None
-    # Only while it is one node's evidence.
+    # These two are cleared when it becomes the attempt's verdict.
     secondary: SecondaryFailure | None = None
     alike: tuple[int, ...] | None = None  # the ranks that failed in this way
 
@@ -82,6 +90,7 @@ class Verdict:
 
     @property
     def took_the_node(self) -> bool:
+        """Whether a whole node failed, and not just one of its ranks."""
         return self.is_disruption or (self.cause == Cause.HOST_OUT_OF_MEMORY and self.rank is None)
 
     @property

@@ -1,6 +1,7 @@
 """Unpacks the job's code and files, and chooses the folder that ranks start in."""
 
 import contextlib
+import hashlib
 import io
 import os
 import shutil
@@ -19,6 +20,7 @@ class Workspace:
     scratch: Path  # for the files that the agent and the ranks pass to each other
     files: str | None = None  # where the job's code and files were unpacked, if it has any
     folder: str | None = None  # the ranks' working folder; None to keep the agent's
+    version: str | None = None  # a digest of the code and files as they were shipped
 
     @property
     def existing_folder(self) -> str | None:
@@ -32,13 +34,15 @@ def unpack(job: JobConfig, home: Path, code: Sequence[Path] = ()) -> Workspace:
         return Workspace(home, folder=job.working_dir)
     folder = (home / WORK_FOLDER).resolve()
     folder.mkdir(exist_ok=True)
+    archive = b"".join(part.read_bytes() for part in code)
     if code:
-        _unpack_code(b"".join(part.read_bytes() for part in code), folder)
+        _unpack_code(archive, folder)
     for name, text in job.files.items():
         with _creating(folder, name) as path:
             path.write_bytes(text.encode())
             path.chmod(0o755 if text.startswith("#!") else 0o644)
-    return Workspace(home, str(folder), str(folder / (job.working_dir or "")))
+    version = hashlib.sha256(archive + repr(job.files).encode()).hexdigest()[:12]
+    return Workspace(home, str(folder), str(folder / (job.working_dir or "")), version)
 
 
 def _unpack_code(packed: bytes, folder: Path) -> None:

@@ -1,0 +1,250 @@
+"""The agent's decisions. No I/O: an event, the status and the time go in, and effects come out."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from rankwise.agent.events import (
+    Effect,
+    Event,
+    ForgetRanks,
+    KillBlockedRanks,
+    LaunchFailed,
+    LeaseChecked,
+    LimitGrace,
+    LocalStatus,
+    Log,
+    RanksStatus,
+    SendState,
+    SetTriage,
+    StartRanks,
+    StatusChanged,
+    StopRanks,
+    TerminationRequested,
+    WriteTerminationMessage,
+)
+from rankwise.agent.process.ranks import STUCK_SECONDS
+from rankwise.agent.settings import Settings
+from rankwise.protocol.history import SUSPECT_FAILURES, Policy
+from rankwise.protocol.messages import (
+    Action,
+    Dismissal,
+    Join,
+    NodeState,
+    Order,
+    Phase,
+    TerminationMessage,
+)
+from rankwise.protocol.verdict import MESSAGE_BYTES, Cause, SecondaryFailure, Verdict
+from rankwise.text import one_line
+
+_OUTCOMES = {Action.SUCCEED: Phase.SUCCEEDED, Action.FAIL: Phase.FAILED}
+_NO_RANKS = RanksStatus()
+
+
+class AgentState:
+    """What one agent knows of its job, and what it does about each event.
+
+    `Agent` feeds it and carries out its effects, and so does the simulation in the tests. It keeps
+    to three rules, on which the coordinator relies:
+
+    - An attempt is started at most once, and only when no process of an earlier one is left.
+    - Ranks are stopped when the lease runs out, within the stop grace.
+    - The termination message is written before ranks start, and after every order.
+    """
+
+    def __init__(self, settings: Settings, policy: Policy, instance: str, now: float) -> None:
+        """`instance` is a random name that tells this agent from any other of the same node."""
+        self._settings, self._instance = settings, instance
+        self._message = TerminationMessage(history=settings.handover.history.brief())
+        # The latest order. Until one comes, this is what it would be.
+        self.order = Order(
+            Action.STOP,
+            self._message.history,
+            policy.stop_grace_seconds,
+            policy.max_restarts,
+            warm_restart=policy.warm_restart,
+        )
+        self.attempt = -1  # the latest that this agent has started, or has skipped
+        self.has_run_out_of_memory = any(
+            failure.cause == Cause.HOST_OUT_OF_MEMORY
+            for failure in settings.handover.history.failures
+        )
+        self._own_failure: Verdict | None = None  # why the agent itself ended this attempt
+        self._is_terminating = False  # the pod was told to stop
+        self._is_dismissed = False  # it has no place in the job any more
+        self._last_contact = now
+
+    @property
+    def has_succeeded(self) -> bool:
+        return self._message.outcome == Phase.SUCCEEDED
+
+    @property
+    def is_leaving(self) -> bool:
+        """Whether the agent will start no more ranks, and exit once it has none."""
+        return bool(self._message.outcome or self._is_terminating or self._is_dismissed)
+
+    def can_exit(self, status: LocalStatus) -> bool:
+        ranks = status.ranks or _NO_RANKS
+        return self.is_leaving and (not ranks.is_busy or ranks.is_stuck)
+
+    def handle(self, event: Event, status: LocalStatus, now: float) -> list[Effect]:
+        """Updates the state, and returns the effects in the order in which to carry them out."""
+        match event:
+            case Order():
+                return [*self._follow(event, status.ranks or _NO_RANKS), SendState()]
+            case Dismissal():
+                return [*self._accept_dismissal(event.reason), SendState()]
+            case StatusChanged():
+                return [*self._leave_if_unfit(status), SendState()]
+            case TerminationRequested():
+                return [*self._terminate(status.ranks), SendState()]
+            case LaunchFailed():
+                self._own_failure = Verdict(Cause.SETUP, one_line(event.problem, MESSAGE_BYTES))
+                return [SendState()]
+            case LeaseChecked(is_held=True):
+                self._last_contact = now
+                return []
+            case _:
+                return list(self._without_lease(status.ranks, now))
+
+    def node_state(self, status: LocalStatus) -> NodeState:
+        """All that the coordinator needs to know about this node."""
+        ranks = status.ranks or _NO_RANKS
+        failure = self._own_failure or ranks.failure
+        grace = self._settings.job.pod_grace_seconds if self._is_terminating else 0
+        return NodeState(
+            attempt=self.attempt,
+            busy=ranks.is_busy,
+            done=ranks.is_done,
+            failure=failure and self._settings.locate(failure),
+            leaving_in=grace if self.is_leaving else None,
+            store=status.store,
+            # Such a node stays until the attempt has its verdict, but must not begin another.
+            preparing="it has lost a GPU" if ranks.lost_gpu else status.preparing,
+            unfit=self._message.unfit or status.unfit,
+            hardware=status.hardware,
+            settled=ranks.finished_triage,
+            exit_codes=ranks.exit_codes,
+            is_warm=status.is_warm,
+            is_blocked=ranks.is_blocked,
+            workspace_version=status.workspace_version,
+        )
+
+    def join(self, status: LocalStatus) -> Join:
+        """The first message on every new connection."""
+        settings = self._settings
+        return Join(
+            node=settings.place.node,
+            incarnation=settings.incarnation,
+            instance=self._instance,
+            state=self.node_state(status),
+            history=self._message.history,
+            machine=settings.machine,
+            shape=(settings.place.nodes, settings.place.procs_per_node),
+            predecessor=None if self._message.ran else settings.handover.predecessor,
+        )
+
+    def _follow(self, order: Order, ranks: RanksStatus) -> Iterator[Effect]:
+        self.order = order
+        self._message = replace(
+            self._message,
+            outcome=self._message.outcome or _OUTCOMES.get(order.action),
+            history=self._message.history.merge(order.history).brief(),
+            message=order.message,
+            progress=order.progress,
+        )
+        if failure := order.history.last_failure:
+            self.has_run_out_of_memory |= failure.cause == Cause.HOST_OUT_OF_MEMORY
+            if order.ousted == self._instance:
+                yield from self._leave_machine(_reason_to_move(failure))
+            elif ranks.lost_gpu and not order.history.is_open and not self.is_leaving:
+                yield from self._leave_machine(ranks.lost_gpu)
+        if order.history.attempt > self.attempt and not ranks.is_busy:
+            yield from self._begin_attempt(order)
+        yield WriteTerminationMessage(self._message)
+        if order.action == Action.RUN:
+            yield SetTriage(order.triage, order.is_urgent)
+        else:
+            yield from self._stop_as_ordered()
+
+    def _begin_attempt(self, order: Order) -> Iterator[Effect]:
+        self.attempt, self._own_failure = order.history.attempt, None
+        yield ForgetRanks()
+        if order.action != Action.RUN:
+            return
+        if self.is_leaving:
+            self._own_failure = Verdict(Cause.DISRUPTED, "was told to stop")
+            return
+        self._message = replace(self._message, ran=True)
+        # Written first, in case the ranks get the whole container killed.
+        yield WriteTerminationMessage(self._message)
+        yield StartRanks(order)
+
+    def _stop_as_ordered(self) -> Iterator[Effect]:
+        yield StopRanks(self.order.grace)
+        if self.order.kills_blocked:
+            yield KillBlockedRanks()
+
+    def _accept_dismissal(self, reason: str) -> Iterator[Effect]:
+        self._is_dismissed = True
+        yield Log(f"leaving the job: {reason}")
+        yield from self._stop_as_ordered()
+
+    def _terminate(self, ranks: RanksStatus | None) -> Iterator[Effect]:
+        if not self._is_terminating:
+            self._is_terminating = True
+            verdict = Verdict(Cause.DISRUPTED, "was told to stop")
+            yield from self._stop_without_order(
+                ranks, verdict, self._settings.job.pod_grace_seconds
+            )
+
+    def _without_lease(self, ranks: RanksStatus | None, now: float) -> Iterator[Effect]:
+        timeout = self._settings.coordinator_timeout
+        if timeout is not None and now - self._last_contact > timeout and not self._is_dismissed:
+            yield from self._accept_dismissal(f"no coordinator for {timeout:g} s")
+            yield SendState()
+        elif self._settings.place.node != 0:  # node 0 shares its process with the coordinator
+            verdict = Verdict(
+                Cause.NODE_LOST,
+                "lost contact with the coordinator",
+                secondary=SecondaryFailure.LOST_PEER,
+            )
+            if stop := list(self._stop_without_order(ranks, verdict, self.order.grace)):
+                yield from [*stop, SendState()]
+            # The coordinator waits no longer than this, even if the pod has a longer grace.
+            yield LimitGrace(self.order.grace)
+
+    def _stop_without_order(
+        self, ranks: RanksStatus | None, verdict: Verdict, grace: float
+    ) -> Iterator[Effect]:
+        """Stops the ranks, and makes `verdict` the node's failure unless they had finished."""
+        if not ranks or ranks.is_stopping:
+            return
+        if not ranks.is_done:
+            self._own_failure = verdict
+            yield Log(f"node {self._settings.place.node} {verdict.message}; stopping its ranks")
+            yield StopRanks(grace)
+        elif self._is_terminating:  # finished ranks may have left processes behind
+            yield StopRanks(grace)
+
+    def _leave_if_unfit(self, status: LocalStatus) -> Iterator[Effect]:
+        if status.unfit and status.unfit.is_disruption:
+            yield from self._leave_machine(status.unfit)
+        elif status.ranks and status.ranks.is_stuck:
+            message = f"has a process that outlived SIGKILL by {STUCK_SECONDS:.0f} s"
+            yield from self._leave_machine(Verdict(Cause.NODE_LOST, message))
+
+    def _leave_machine(self, reason: Verdict) -> Iterator[Effect]:
+        """Ends this pod, so that the operator puts its replacement on another machine."""
+        self._is_dismissed = True
+        if not self._message.unfit:
+            self._message = replace(self._message, unfit=self._settings.locate(reason))
+            yield Log(f"node {self._settings.place.node} leaves its machine: {reason.message}")
+            yield WriteTerminationMessage(self._message)
+
+
+def _reason_to_move(failure: Verdict) -> Verdict:
+    """Why the coordinator has asked this agent to leave its machine."""
+    if failure.cause == Cause.GPU_FAULT:
+        return Verdict(Cause.GPU_FAULT, "had a GPU fault")
+    return Verdict(Cause.NODE_LOST, f"was to blame for {SUSPECT_FAILURES} failures in a row")

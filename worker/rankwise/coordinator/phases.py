@@ -1,0 +1,36 @@
+"""The phases that a coordinator goes through, and which can follow which."""
+
+import enum
+
+
+class CoordinatorPhase(enum.Enum):
+    """Finer than the `Phase` that a job's status shows."""
+
+    WAITING = enum.auto()  # no attempt is running: for every node to be ready, or for the back-off
+    RUNNING = enum.auto()
+    TRIAGE = enum.auto()  # something has failed; the other ranks run on while evidence is gathered
+    STOPPING = enum.auto()  # until no node can have a rank left
+    FINISHED = enum.auto()
+
+
+TRANSITIONS: dict[CoordinatorPhase, dict[CoordinatorPhase, str]] = {
+    CoordinatorPhase.WAITING: {
+        CoordinatorPhase.RUNNING: "every node is ready, and the back-off is over",
+        CoordinatorPhase.STOPPING: "an earlier coordinator left an attempt running",
+        CoordinatorPhase.FINISHED: "a node cannot start, or a revised verdict allows no retry",
+    },
+    CoordinatorPhase.RUNNING: {
+        CoordinatorPhase.TRIAGE: "a rank or a node fails, or a hang is found",
+        CoordinatorPhase.STOPPING: "a restart is requested",
+        CoordinatorPhase.FINISHED: "every rank has exited 0",
+    },
+    CoordinatorPhase.TRIAGE: {
+        CoordinatorPhase.STOPPING: "the evidence is complete, or its time is up",
+        CoordinatorPhase.FINISHED: "every rank has exited 0 after all",
+    },
+    CoordinatorPhase.STOPPING: {
+        CoordinatorPhase.WAITING: "no rank is left, and the policy allows another attempt",
+        CoordinatorPhase.FINISHED: "no rank is left, and the job has failed or had just succeeded",
+    },
+    CoordinatorPhase.FINISHED: {},
+}
