@@ -210,6 +210,17 @@ def test_a_rank_without_a_probe_is_named_when_it_misses_the_rendezvous():
     assert find_stall(by_rank(WAITS[0], unseen, rank_state(2)), 3, is_idle=True) is None
 
 
+def test_a_rank_that_is_past_the_rendezvous_is_not_blamed_for_one_that_is_late():
+    waiting, past = rank_state(0, activity=RankActivity.IN_RENDEZVOUS, keys=()), rank_state(2)
+    assert find_stall(by_rank(waiting, past), 3, is_idle=False) is None
+    assert find_stall(by_rank(waiting, rank_state(1, keys=()), past), 3, is_idle=False).rank == 1
+
+
+def test_a_rank_that_stays_in_an_earlier_world_is_named_once_all_others_wait():
+    waiting = [rank_state(rank, activity=RankActivity.IN_RENDEZVOUS, keys=()) for rank in (0, 1)]
+    assert find_stall(by_rank(*waiting, rank_state(2)), 3, is_idle=False).rank == 2
+
+
 def test_with_nobody_waiting_only_a_job_that_used_to_step_is_stalled():
     quiet = by_rank(*map(rank_state, range(3)))
     assert find_stall(quiet, 3, is_idle=False) is None

@@ -60,10 +60,13 @@ def find_stall(stalled: _States, world_size: int, is_idle: bool) -> Verdict | No
                 return None
             roots = running or not_waiting
         return _verdict(stalled, roots, blocked)
-    if (in_rendezvous := _ranks_with(stalled, RankActivity.IN_RENDEZVOUS)) and (
-        not_waiting or len(stalled) == world_size
-    ):
-        return _verdict(stalled, not_waiting, in_rendezvous)
+    if in_rendezvous := _ranks_with(stalled, RankActivity.IN_RENDEZVOUS):
+        # On NCCL only rank 0 waits there for the others, so a rank that has a group may be past
+        # it. It may also still be in an earlier world, which shows once no rank is moving.
+        if late := {rank for rank in not_waiting if not stalled[rank].memberships}:
+            return _verdict(stalled, late, in_rendezvous)
+        if len(stalled) == world_size:
+            return _verdict(stalled, not_waiting, in_rendezvous)
     if len(stalled) < world_size or not (waiters or running):
         return None
     if (calling := _ranks_with(stalled, *_IN_A_CALL)) and (not_waiting or calling == waiters):
