@@ -119,7 +119,7 @@ class Monitor:
         return tuple(sorted(code for code in {*codes, *own.values()} if code and code > 0))
 
     def import_records(self) -> dict[int | None, ImportRecord]:
-        """The ranks' import records so far. They are requested once all ranks step steadily."""
+        """The import records so far, by local rank. They are requested once all step steadily."""
         direct = [
             probed
             for probed in self._probed_ranks
@@ -129,7 +129,9 @@ class Monitor:
         if are_steady and not all(probed.import_record for probed in direct):
             self._probes.ask(samples.IMPORT_RECORD)
         return {
-            probed.hello.rank: probed.import_record for probed in direct if probed.import_record
+            probed.hello.rank - self._position.rank(0): probed.import_record
+            for probed in direct
+            if probed.import_record
         }
 
     async def stacks(self) -> Stacks:

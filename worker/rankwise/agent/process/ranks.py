@@ -34,6 +34,7 @@ class Launch:
     rank: int | None = None  # None for a launcher, or for `prepare`
     is_shown: bool = True
     refusal_file: str | None = None  # a nested launcher writes here why it refused to start
+    local_rank: int | None = None
 
 
 class Ranks:
@@ -52,7 +53,7 @@ class Ranks:
         on_change: Callable[[], None],
         started: Mapping[int | None, Child] | None = None,
     ) -> None:
-        """`started` has the released standbys by rank, which are used in place of new processes."""
+        """`started` has the released standbys by local rank, to use in place of new processes."""
         self.setup_errors: list[Verdict] = []
         self.exit_codes: dict[int | None, int] = {}  # the nonzero ones, by rank
         self._launches = launches
@@ -68,7 +69,7 @@ class Ranks:
         self.gone = self.is_stuck = False
         for launch in launches:
             try:
-                child = (started or {}).get(launch.rank) or reaper.spawn(
+                child = (started or {}).get(launch.local_rank) or reaper.spawn(
                     launch.command, launch.env, launch.folder, Output(launch.label, launch.is_shown)
                 )
             except (OSError, ValueError) as error:

@@ -82,7 +82,14 @@ def _plan(
         rank, command = position.rank(local_rank), tuple(expand(word, env) for word in words)
         is_shown = not shown or local_rank in shown
         yield Launch(
-            f"rank {rank}", command, env, workspace.folder, rank, is_shown, env.get(REFUSAL_FILE)
+            f"rank {rank}",
+            command,
+            env,
+            workspace.folder,
+            rank,
+            is_shown,
+            env.get(REFUSAL_FILE),
+            local_rank,
         )
 
 

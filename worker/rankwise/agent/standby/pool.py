@@ -33,7 +33,7 @@ class StandbyPool:
     """Starts, replaces and ends one node's standbys, and hands them over when an attempt starts.
 
     The agent runs `run` for its whole life, and calls `release` at the start of each attempt. There
-    is at most one waiting standby for each rank. The pool remembers across attempts what each rank
+    is at most one waiting standby for each local rank. The pool remembers across attempts what each
     imported, and which modules proved unsafe to import early. Standbys are ended if they could make
     the running ranks run out of memory.
     """
@@ -75,14 +75,14 @@ class StandbyPool:
     def release(self, launches: Sequence[Launch], is_restart: bool) -> dict[int | None, Child]:
         """Turns the standbys that match `launches` into ranks, even those that are still loading.
 
-        Returns their processes by rank. The caller starts the other ranks cold.
+        Returns their processes by local rank. The caller starts the other ranks cold.
         """
         self._drop_unusable(launches)
         released = self._released = self._waiting
         self._waiting, self._standby_has_died = {}, False
         for launch in launches:
-            if launch.rank in released:
-                released[launch.rank].release(launch.env)
+            if launch.local_rank in released:
+                released[launch.local_rank].release(launch.env)
         ready = [
             standby
             for standby in released.values()
@@ -92,7 +92,7 @@ class StandbyPool:
         if is_restart and not self.started_warm:
             log(f"node {self._node} starts cold: {self._cold_reason}")
         self._cold_reason = "its ranks had not been stepping steadily"
-        return {rank: standby.child for rank, standby in released.items()}
+        return {local_rank: standby.child for local_rank, standby in released.items()}
 
     def _reconcile(self, next_attempt: NextAttempt) -> None:
         """Starts the missing standbys. While no ranks run, all load at once and at full speed."""
@@ -112,13 +112,16 @@ class StandbyPool:
 
     def _reconcile_beside_ranks(self, monitor: Monitor, launches: Sequence[Launch]) -> None:
         """Starts at most one more standby, if memory allows and the others have loaded."""
-        sizes = {rank: private_memory(standby.child.pid) for rank, standby in self._waiting.items()}
+        sizes = {
+            local_rank: private_memory(standby.child.pid)
+            for local_rank, standby in self._waiting.items()
+        }
         self._least_free = min(self._least_free, self._memory.free() + sum(sizes.values()))
         records = monitor.import_records()
         self._import_records.update(records.items())
-        expected = {rank: record.memory_bytes for rank, record in self._import_records.items()}
         size = sum(
-            max(sizes.get(rank, 0), expected_size) for rank, expected_size in expected.items()
+            max(sizes.get(local_rank, 0), record.memory_bytes)
+            for local_rank, record in self._import_records.items()
         )
         if self._least_free < HEADROOM * size:
             self._end_all()
@@ -130,18 +133,18 @@ class StandbyPool:
         elif len(records) == len(launches) and all(
             standby.is_loaded for standby in self._waiting.values()
         ):
-            missing = [launch for launch in launches if launch.rank not in self._waiting]
+            missing = [launch for launch in launches if launch.local_rank not in self._waiting]
             if missing and not monitor.ranks.stopping:
                 self._start(missing[0], is_throttled=True)
 
     def _start(self, launch: Launch, is_throttled: bool) -> None:
-        if launch.rank in self._waiting or self._standby_has_died:
+        if launch.local_rank in self._waiting or self._standby_has_died:
             return
         order = StandbyOrder(
-            self._import_records.get(launch.rank), tuple(self._unsafe_modules), is_throttled
+            self._import_records.get(launch.local_rank), tuple(self._unsafe_modules), is_throttled
         )
         try:
-            self._waiting[launch.rank] = StandbyProcess(
+            self._waiting[launch.local_rank] = StandbyProcess(
                 launch, order, self._reaper, self._handle_report
             )
         except OSError as error:
@@ -173,20 +176,20 @@ class StandbyPool:
             self._on_change()
         else:
             self._log_once(f"has standbys that stop early: {report.cold_reason}")
-            self._waiting.pop(standby.launch.rank).end()
+            self._waiting.pop(standby.launch.local_rank).end()
             self._standby_has_died |= not report.unsafe_module
 
     def _drop_unusable(self, launches: Sequence[Launch]) -> None:
         """Ends the standbys that have died or that cannot become one of `launches`."""
-        wanted = {launch.rank: launch for launch in launches}
-        for rank, standby in list(self._waiting.items()):
+        wanted = {launch.local_rank: launch for launch in launches}
+        for local_rank, standby in list(self._waiting.items()):
             if standby.child.exit.done():
                 self._standby_has_died, self._cold_reason = True, "a standby had died"
-            elif rank not in wanted or not standby.can_become(wanted[rank]):
+            elif local_rank not in wanted or not standby.can_become(wanted[local_rank]):
                 self._cold_reason = "its standbys were started for another command"
             else:
                 continue
-            self._waiting.pop(rank).end()
+            self._waiting.pop(local_rank).end()
 
     def _end_all(self) -> None:
         while self._waiting:

@@ -45,8 +45,12 @@ class StandbyProcess:
         self._original_oom_score = self._set_oom_score(1000)
 
     def can_become(self, launch: Launch) -> bool:
-        """Whether it can run as `launch`. A release can set variables, but cannot remove any."""
-        return self.launch.command == launch.command and self.launch.env.keys() <= launch.env.keys()
+        """Whether it can run as `launch`. A release can set variables, but cannot remove any.
+
+        The rank must be the same too, since libraries read RANK when they are imported.
+        """
+        is_same = (self.launch.command, self.launch.rank) == (launch.command, launch.rank)
+        return is_same and self.launch.env.keys() <= launch.env.keys()
 
     def stop_throttling(self) -> None:
         """Lets it import at full speed, once no ranks compete for the CPU."""
