@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from rankwise_cli import dialect
+from rankwise_cli.manifests import kube_yaml
 from rankwise_operator.api.crd import job_schema
 from rankwise_operator.api.spec import MUTABLE
 from tests.support import jobs, specs
@@ -90,7 +90,7 @@ def test_local_mode_reads_scalars_as_kubectl_does(default):
     text += "".join(f"  - {scalar}\n" for scalar in scalars)
     flags = ["--dry-run=client", "--validate=false", "-o", "json"]
     theirs = json.loads(default.kubectl("create", "-f", "-", *flags, stdin=text).stdout)
-    [ours] = dialect.load_all(text.encode())
+    [ours] = kube_yaml.load_all(text.encode())
     assert list(map(repr, ours["spec"]["values"])) == list(map(repr, theirs["spec"]["values"]))
 
 

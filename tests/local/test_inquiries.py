@@ -9,7 +9,7 @@ from rankwise.coordinator.queries import MAX_POINTS, TrendRecorder
 from rankwise.protocol import channel
 from rankwise.protocol.progress import MAX_METRICS, Progress
 from rankwise.protocol.queries import NodeView, Query
-from rankwise_cli.client.live import converse
+from rankwise_cli.client.coordinator import send_query
 from tests.support import jobs
 from tests.support.waiting import until
 
@@ -19,7 +19,7 @@ def ask(local, run, query):
     port = int(re.findall(r"RANKWISE_PORT=(\d+)", "".join(environments))[0])
     [token] = local.folder.glob("*/config/token")
     connection = socket.create_connection(("127.0.0.1", port))
-    return asyncio.run(converse(connection, token.read_text(), query))
+    return asyncio.run(send_query(connection, token.read_text(), query))
 
 
 def test_stacks_cover_ranks_that_cannot_answer_and_harm_none(local):

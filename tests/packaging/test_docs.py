@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from rankwise_cli.manifests import read_job
+from rankwise_cli.manifests.files import read_job
 from tests.support.jobs import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")])

@@ -2,8 +2,8 @@
 
 from rankwise_cli.client.code import Archive, pack
 from rankwise_cli.client.jobs import Client
-from rankwise_cli.client.lines import Line
-from rankwise_cli.messages import ClusterError, InputError
+from rankwise_cli.client.log_lines import Line
+from rankwise_cli.errors import ClusterError, InputError
 from rankwise_operator.api.job import TrainingJob
 
 __all__ = ["Archive", "Client", "ClusterError", "InputError", "Line", "TrainingJob", "pack"]

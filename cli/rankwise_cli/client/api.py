@@ -13,7 +13,7 @@ from kubernetes.client import ApiClient, ApiException, Configuration
 from kubernetes.stream.ws_client import portforward_call
 
 from rankwise.text import one_line
-from rankwise_cli.messages import ClusterError
+from rankwise_cli.errors import ClusterError
 from rankwise_operator.api.base import API_VERSION, Manifest
 
 CONNECT_SECONDS, READ_SECONDS = 5, 60

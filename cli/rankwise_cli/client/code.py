@@ -11,7 +11,7 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from rankwise.protocol.config import MAX_UNPACKED_BYTES
-from rankwise_cli.messages import InputError
+from rankwise_cli.errors import InputError
 from rankwise_operator.api.spec import CODE_PART_BYTES, MAX_CODE_PARTS
 
 MAX_PACKED_BYTES = MAX_CODE_PARTS * CODE_PART_BYTES

@@ -12,13 +12,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from rankwise_cli import manifests
 from rankwise_cli.client.api import READ_SECONDS, Api, NotInstalled
 from rankwise_cli.client.code import Archive
-from rankwise_cli.client.lines import Filter, Line
-from rankwise_cli.client.login import log_in
+from rankwise_cli.client.kubeconfig import log_in
+from rankwise_cli.client.log_lines import Filter, Line
 from rankwise_cli.client.logs import Logs
-from rankwise_cli.messages import ClusterError, InputError
+from rankwise_cli.errors import ClusterError, InputError
+from rankwise_cli.manifests.validation import as_written, validate
 from rankwise_operator.api import problems
 from rankwise_operator.api.base import DNS_NAME, KIND, Manifest
 from rankwise_operator.api.job import TrainingJob
@@ -49,14 +49,14 @@ class Client:
         self, job: TrainingJob | Mapping[str, Any], code: Archive | None = None
     ) -> TrainingJob:
         """Creates the job, with `code` in Secrets that are deleted along with it."""
-        job = job if isinstance(job, TrainingJob) else manifests.validate(dict(job), "the job")
+        job = job if isinstance(job, TrainingJob) else validate(dict(job), "the job")
         name, namespace = job.metadata.name, job.metadata.namespace or self.namespace
         if namespace != self.namespace:
             raise InputError(
                 f"{name} is for the namespace {namespace}, not {self.namespace}; "
                 "change or remove its metadata.namespace"
             )
-        manifest, stem = manifests.as_written(job), f"{name}-code-{secrets.token_hex(3)}"
+        manifest, stem = as_written(job), f"{name}-code-{secrets.token_hex(3)}"
         parts = {f"{stem}-{number}": it for number, it in enumerate(code.parts() if code else [])}
         if parts:
             manifest["spec"]["code"] = {"secrets": list(parts)}

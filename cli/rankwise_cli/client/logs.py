@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 from rankwise_cli.client.api import Api
-from rankwise_cli.client.lines import Filter, Line, Reader
-from rankwise_cli.messages import ClusterError
+from rankwise_cli.client.log_lines import Filter, Line, Reader
+from rankwise_cli.errors import ClusterError
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.paths import path
 from rankwise_operator.api.pod import TRAINER

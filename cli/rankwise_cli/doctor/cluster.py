@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from rankwise.text import count, plain
 from rankwise_cli.client import Client
-from rankwise_cli.messages import ClusterError
+from rankwise_cli.errors import ClusterError
 from rankwise_operator.api.base import API_VERSION, GROUP, KIND, PLURAL
 from rankwise_operator.api.paths import path
 

@@ -4,11 +4,11 @@ import dataclasses
 import secrets
 from importlib import resources
 
-from rankwise_cli import manifests
 from rankwise_cli.doctor import benchmark
 from rankwise_cli.doctor.benchmark.records import CRASH_EXIT_CODE, MACHINE_VARIABLE
-from rankwise_cli.flags import Flags
-from rankwise_cli.messages import InputError
+from rankwise_cli.errors import InputError
+from rankwise_cli.manifests.flags import Flags
+from rankwise_cli.manifests.validation import as_written, validate
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.status import Failure
 
@@ -29,7 +29,7 @@ def build(flags: Flags, buffer_mib: int | None, timeout: int, restarts: bool = T
     command += [f"--buffer-mib={buffer_mib}"] if buffer_mib else []
     command += [f"--standby-seconds={timeout // 4}"] if restarts else []
     name = f"rankwise-doctor-{secrets.token_hex(3)}"
-    manifest = manifests.as_written(dataclasses.replace(flags, command=command).job(None, name))
+    manifest = as_written(dataclasses.replace(flags, command=command).job(None, name))
     machine = {"name": MACHINE_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}
     manifest["spec"] |= {
         "files": _files(),
@@ -45,7 +45,7 @@ def build(flags: Flags, buffer_mib: int | None, timeout: int, restarts: bool = T
         "activeDeadlineSeconds": timeout + DEADLINE_MARGIN_SECONDS,
         "ttlSecondsAfterFinished": TTL_SECONDS,
     }
-    return manifests.validate(manifest, "the flags")
+    return validate(manifest, "the flags")
 
 
 def staged_crash(job: TrainingJob) -> Failure | None:

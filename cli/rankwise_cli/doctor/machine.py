@@ -7,7 +7,7 @@ from rankwise.machine import nccl
 from rankwise.text import plain
 
 
-def examine(ranks: int | None, granted: int) -> bool:
+def check_machine(ranks: int | None, granted: int) -> bool:
     """Prints the findings, and returns whether a job could start."""
     inspection = preflight.inspect(os.environ)
     hardware = inspection.hardware()

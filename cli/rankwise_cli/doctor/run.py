@@ -11,13 +11,13 @@ from rankwise.text import count
 from rankwise_cli.client import Client
 from rankwise_cli.client.logs import MAX_FOLLOWED, latest_pods
 from rankwise_cli.doctor import report
+from rankwise_cli.doctor.diagnosis import diagnose
 from rankwise_cli.doctor.job import TTL_SECONDS
-from rankwise_cli.doctor.judge import judge
-from rankwise_cli.doctor.progress import GiveUp, Progress
-from rankwise_cli.local.run import supervise
+from rankwise_cli.doctor.tracker import GiveUp, Tracker
+from rankwise_cli.errors import ClusterError
+from rankwise_cli.local.run import run_locally
 from rankwise_cli.local.supervisor import Hooks
-from rankwise_cli.messages import ClusterError, say
-from rankwise_cli.options import Format
+from rankwise_cli.output import Format, say
 from rankwise_cli.views import terminal
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.paths import path
@@ -27,8 +27,8 @@ def run_test_job(
     job: TrainingJob, client: Client | None, timeout: int, output: Format | None
 ) -> int:
     """Prints the report and returns the exit code. Without a client, the job runs here."""
-    progress = _on_cluster(job, client, timeout) if client else _on_this_machine(job, timeout)
-    result = report.Report(progress.job, progress.seen, judge(progress.job, progress.seen))
+    tracker = _on_cluster(job, client, timeout) if client else _on_this_machine(job, timeout)
+    result = report.Report(tracker.job, tracker.seen, diagnose(tracker.job, tracker.seen))
     if output:
         terminal.dump(result.data(), output)
     else:
@@ -36,36 +36,36 @@ def run_test_job(
     return 1 if result.faults else 0
 
 
-def _on_this_machine(job: TrainingJob, timeout: int) -> Progress:
-    progress = Progress(job, timeout, lambda _, port: socket.create_connection((LOOPBACK, port)))
-    hooks = Hooks(lambda _, line: progress.seen.read(line), progress.on_status)
+def _on_this_machine(job: TrainingJob, timeout: int) -> Tracker:
+    tracker = Tracker(job, timeout, lambda _, port: socket.create_connection((LOOPBACK, port)))
+    hooks = Hooks(lambda _, line: tracker.seen.read(line), tracker.on_status)
     with contextlib.suppress(GiveUp):
-        supervisor = supervise(job, "the flags", hooks)
+        supervisor = run_locally(job, "the flags", hooks)
         if supervisor.signals:
             _exit_for(supervisor.signals[0])
-        progress.on_status(supervisor.job)
-    return progress
+        tracker.on_status(supervisor.job)
+    return tracker
 
 
-def _on_cluster(job: TrainingJob, client: Client, timeout: int) -> Progress:
+def _on_cluster(job: TrainingJob, client: Client, timeout: int) -> Tracker:
     def connect(latest: TrainingJob, port: int) -> socket.socket:
         if not (pod := latest_pods(latest, client.pods(latest)).get(0)):
             raise ClusterError("node 0 has no pod")
         return client.api.forward(path("Pod", client.namespace, pod.name), port)
 
-    progress = Progress(job, timeout, connect)
+    tracker = Tracker(job, timeout, connect)
     with _submitted(client, job) as submitted:
         try:
-            for line in client.logs(submitted, follow=True, on_status=progress.on_status):
-                progress.seen.read(line.text)
+            for line in client.logs(submitted, follow=True, on_status=tracker.on_status):
+                tracker.seen.read(line.text)
             has_read_all = job.spec.nodes <= MAX_FOLLOWED
         except GiveUp:
             has_read_all = False
         if not has_read_all:
-            progress.seen.tail.clear()
-            for line in client.logs(progress.job):
-                progress.seen.read(line.text)
-    return progress
+            tracker.seen.tail.clear()
+            for line in client.logs(tracker.job):
+                tracker.seen.read(line.text)
+    return tracker
 
 
 @contextlib.contextmanager

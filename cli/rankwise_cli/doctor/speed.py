@@ -18,7 +18,7 @@ SLOW_ON_CPUS = 0.25
 MAX_PAIRS_NAMED = 5
 
 
-def judge(seen: Observations) -> list[Finding]:
+def compare(seen: Observations) -> list[Finding]:
     comparison = _Comparison(seen)
     gpu_links = list(comparison.gpu_links())
     insides = list(comparison.node_interiors(_nodes_of(gpu_links)))

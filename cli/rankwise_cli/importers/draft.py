@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from rankwise_cli.importers.source import Object, leftovers
-from rankwise_cli.messages import InputError
+from rankwise_cli.errors import InputError
+from rankwise_cli.importers.models import Object, leftovers
 from rankwise_operator.api.base import API_VERSION, KIND, Manifest
 from rankwise_operator.api.pod import TRAINER
 from rankwise_operator.plan.gangs.kueue import QUEUE_LABEL

@@ -8,10 +8,10 @@ from typing import Annotated
 from pydantic import Field
 
 from rankwise.text import clip
-from rankwise_cli.importers.commands import Habits, set_command
+from rankwise_cli.errors import InputError
 from rankwise_cli.importers.draft import Draft, Sources
-from rankwise_cli.importers.source import Object, Template, Theirs, read
-from rankwise_cli.messages import InputError
+from rankwise_cli.importers.launch import Habits, set_command
+from rankwise_cli.importers.models import Object, Template, Theirs, read
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.plan.merge import merge
 

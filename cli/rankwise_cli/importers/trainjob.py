@@ -9,10 +9,10 @@ from typing import Any, Literal
 from kubernetes.utils import parse_quantity
 from pydantic import Field
 
-from rankwise_cli.importers.commands import Habits, set_command
+from rankwise_cli.errors import InputError
 from rankwise_cli.importers.draft import Draft, Sources
-from rankwise_cli.importers.source import Object, Pod, Template, Theirs, leftovers, read
-from rankwise_cli.messages import InputError
+from rankwise_cli.importers.launch import Habits, set_command
+from rankwise_cli.importers.models import Object, Pod, Template, Theirs, leftovers, read
 from rankwise_operator.api.base import DNS_NAME, Manifest
 from rankwise_operator.api.pod import EnvVar, Resources
 from rankwise_operator.plan.merge import merge

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 from rankwise.machine.gpus import take_inventory, visible
 from rankwise.text import count
-from rankwise_cli.messages import InputError, say
+from rankwise_cli.errors import InputError
+from rankwise_cli.output import say
 from rankwise_operator.api.spec import Spec
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rankwise.protocol import codec, config
 from rankwise.protocol.config import LOOPBACK, JobConfig
-from rankwise_cli.messages import InputError
+from rankwise_cli.errors import InputError
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.pod import trainer
 from rankwise_operator.plan import names

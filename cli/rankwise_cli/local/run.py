@@ -13,11 +13,11 @@ from pathlib import Path
 
 from rankwise.protocol.config import LOOPBACK, WORK_FOLDER, Variable
 from rankwise.text import count
-from rankwise_cli import results
+from rankwise_cli.errors import InputError
 from rankwise_cli.local import kubelet
 from rankwise_cli.local.gpus import share_gpus
 from rankwise_cli.local.supervisor import Hooks, Supervisor
-from rankwise_cli.messages import InputError, say
+from rankwise_cli.output import say
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.spec import Scheduling, Spec
 from rankwise_operator.decide import times
@@ -28,15 +28,7 @@ from rankwise_operator.plan.template import pod_template
 MAX_RANKS = 256
 
 
-def run_locally(job: TrainingJob, file: str, result: Path | None) -> int:
-    """Returns the exit code."""
-    supervisor = supervise(job, file, Hooks())
-    if results.conclude(supervisor.job, result):
-        return 0
-    return 128 + supervisor.signals[0] if supervisor.signals else 1
-
-
-def supervise(job: TrainingJob, file: str, hooks: Hooks) -> Supervisor:
+def run_locally(job: TrainingJob, file: str, hooks: Hooks) -> Supervisor:
     """Runs the job to its end. The result holds the final job, and any signals that stopped it."""
     _check(job, file)
     # A closed standard stream would lend its number to a socket that the agents inherit.

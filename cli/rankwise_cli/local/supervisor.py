@@ -16,8 +16,8 @@ from rankwise.protocol.config import LOOPBACK, Variable
 from rankwise.protocol.history import History
 from rankwise.protocol.messages import FINAL_PHASES, Phase, Report, TerminationMessage
 from rankwise.protocol.verdict import Cause, Verdict
-from rankwise_cli.local.nodes import Nodes
-from rankwise_cli.messages import say
+from rankwise_cli.local.agents import Agents
+from rankwise_cli.output import say
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.decide import outcome
 from rankwise_operator.decide import status as statuses
@@ -53,25 +53,27 @@ class Supervisor:
 
     async def run(self, listener: socket.socket, token: str) -> None:
         """Leaves the final status in `job`, and no process behind."""
-        nodes = Nodes(self._changed.set, self._hooks.on_line)
-        signals.handle(stop=self._interrupt, forward=nodes.send)
+        agents = Agents(self._changed.set, self._hooks.on_line)
+        signals.handle(stop=self._interrupt, forward=agents.send)
         observer = Observer(LOOPBACK, listener.getsockname()[1], token, self._changed.set)
         with contextlib.ExitStack() as undo:
-            undo.callback(lambda: nodes.close(patience=0.5 if self.signals else None))
+            undo.callback(lambda: agents.close(patience=0.5 if self.signals else None))
             undo.callback(observer.close)
             with listener:
                 for node, env in enumerate(self._envs):
-                    nodes.start(self._entrypoint, env, listener if node == 0 else None)
-            while not (ending := self._look(nodes, observer.report)):
+                    agents.start(self._entrypoint, env, listener if node == 0 else None)
+            while not (ending := self._look(agents, observer.report)):
                 self._hooks.on_status(self.job)
                 await self._wait()
             status = statuses.ended(self.job, ending, self._history, time.time())
             self.job = self.job.model_copy(update={"status": status})
             if ending.phase != Phase.SUCCEEDED:
-                nodes.stop()
+                agents.stop()
             grace = self.job.spec.failure_policy.stop_grace_seconds
             give_up = time.monotonic() + grace + EXIT_MARGIN_SECONDS
-            while None in nodes.exit_codes and len(self.signals) < 2 and time.monotonic() < give_up:
+            while (
+                None in agents.exit_codes and len(self.signals) < 2 and time.monotonic() < give_up
+            ):
                 await self._wait()
 
     def _interrupt(self, number: int) -> None:
@@ -86,8 +88,8 @@ class Supervisor:
                 await self._changed.wait()
         self._changed.clear()
 
-    def _look(self, nodes: Nodes, report: Report | None) -> Outcome | None:
-        exits = {node: code for node, code in enumerate(nodes.exit_codes) if code is not None}
+    def _look(self, agents: Agents, report: Report | None) -> Outcome | None:
+        exits = {node: code for node, code in enumerate(agents.exit_codes) if code is not None}
         notes = {node: note for node in exits if (note := self._note(node))}
         self._history = statuses.gather_history(self.job.status, notes.values(), report)
         if report and report.phase not in FINAL_PHASES:

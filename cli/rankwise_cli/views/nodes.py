@@ -8,8 +8,8 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from rankwise.text import clip, count
-from rankwise_cli.views import snapshot
-from rankwise_cli.views.snapshot import STATES, Node
+from rankwise_cli.client import snapshot
+from rankwise_cli.client.snapshot import STATES, Node
 from rankwise_cli.views.terminal import indented, ranges, rows, words
 
 MAX_ROWS, MAX_ODD_ROWS = 16, 6

@@ -11,8 +11,8 @@ from rankwise.protocol.messages import Phase
 from rankwise.protocol.queries import STEP_RATE
 from rankwise.protocol.verdict import seconds_since_epoch
 from rankwise.text import clip, count
+from rankwise_cli.client.snapshot import Snapshot
 from rankwise_cli.views import nodes, terminal
-from rankwise_cli.views.snapshot import Snapshot
 from rankwise_cli.views.terminal import duration, rows, words
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.status import Failure, Status

@@ -12,9 +12,9 @@ from rich.table import Table
 from rich.text import Text
 
 from rankwise.text import plain
-from rankwise_cli import dialect
 from rankwise_cli.client import Client
-from rankwise_cli.options import Format
+from rankwise_cli.manifests import kube_yaml
+from rankwise_cli.output import Format
 
 PHASES = {
     "Running": "green",
@@ -52,7 +52,7 @@ def animate(views: Iterable[RenderableType]) -> None:
 def dump(data: object, form: Format, is_first: bool = True) -> None:
     text = json.dumps(data, indent=2)
     if form == Format.YAML:
-        text = "---\n" * (not is_first) + dialect.dump_all([json.loads(text)]).removesuffix("\n")
+        text = "---\n" * (not is_first) + kube_yaml.dump_all([json.loads(text)]).removesuffix("\n")
     print(text, flush=True)
 
 

@@ -21,7 +21,7 @@ from rankwise_cli.local.kubelet import expand
 from rankwise_operator.plan.template import AGENT_FLAGS
 
 
-class Nodes:
+class Agents:
     """Agents get sessions of their own, so that Ctrl-C reaches the ranks once and in order."""
 
     def __init__(self, on_exit: Callable[[], None], on_line: Callable[[int, str], None]) -> None:

@@ -8,7 +8,7 @@ from kubernetes.client import Configuration
 from kubernetes.config import ConfigException, load_incluster_config, load_kube_config
 
 from rankwise.text import one_line
-from rankwise_cli.messages import InputError, NoCluster
+from rankwise_cli.errors import InputError, NoCluster
 
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 

@@ -9,8 +9,9 @@ from rankwise.protocol.messages import Phase
 from rankwise_cli.client.logs import MAX_FOLLOWED
 from rankwise_cli.doctor.job import real_failure
 from rankwise_cli.doctor.observations import Observations
-from rankwise_cli.messages import ClusterError, say
-from rankwise_cli.views.reasons import advice_for
+from rankwise_cli.errors import ClusterError
+from rankwise_cli.output import say
+from rankwise_cli.views.why import advice_for
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.decide.status import STALLED, is_true
 
@@ -23,7 +24,7 @@ class GiveUp(Exception):
     """The job is not over, but there is nothing more to learn from it."""
 
 
-class Progress:
+class Tracker:
     """Holds the job's latest status and what its log has said.
 
     The runner gives each line to `seen.read`, and calls `on_status` about once a second or more.

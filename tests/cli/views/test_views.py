@@ -5,8 +5,8 @@ from rich.console import Console
 
 from rankwise.protocol.queries import NodeView, Stack, Trend, grouped
 from rankwise.protocol.rank_state import RankActivity
-from rankwise_cli.views import reasons, stacks, status
-from rankwise_cli.views.snapshot import Snapshot
+from rankwise_cli.client.snapshot import Snapshot
+from rankwise_cli.views import stacks, status, why
 from tests.support.jobs import stored
 
 HOSTILE = "[red]\x1b[2J\x9b:smile: " + "long" * 60
@@ -69,8 +69,8 @@ def test_a_chart_averages_what_does_not_fit():
     ],
 )
 def test_why_has_an_answer_for_each_state(written, words):
-    answer = reasons.explain(stored(status=written), [], lambda *words: " ".join(words))
-    text = shown(reasons.view(answer))
+    answer = why.explain(stored(status=written), [], lambda *words: " ".join(words))
+    text = shown(why.view(answer))
     assert (words in text, "\x1b" in text) == (True, False)
 
 

@@ -6,8 +6,10 @@ import secrets
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 
-from rankwise_cli import manifests
-from rankwise_cli.messages import InputError, say
+from rankwise_cli.errors import InputError
+from rankwise_cli.manifests.files import read_job
+from rankwise_cli.manifests.validation import as_written, validate
+from rankwise_cli.output import say
 from rankwise_operator.api.base import API_VERSION, DNS_NAME, KIND, Manifest
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.pod import TRAINER
@@ -36,7 +38,7 @@ class Flags:
 
     def job(self, file: str | None, name: str | None) -> TrainingJob:
         if file is None:
-            job = manifests.validate(self._manifest(name), "the flags")
+            job = validate(self._manifest(name), "the flags")
             for warning in overruled(job):
                 say(warning)
             return job
@@ -46,11 +48,11 @@ class Flags:
                 raise InputError(
                     f"{what.replace('_', '-')} does not go with a manifest; put it in {file}"
                 )
-        job = manifests.read_job(file)
+        job = read_job(file)
         if name is None:
             return job
-        renamed = merge(manifests.as_written(job), {"metadata": {"name": name}})
-        return manifests.validate(renamed, "--name")
+        renamed = merge(as_written(job), {"metadata": {"name": name}})
+        return validate(renamed, "--name")
 
     def _manifest(self, name: str | None) -> Manifest:
         if not self.command:

@@ -10,10 +10,10 @@ from rankwise_cli.doctor import job as test_job
 from rankwise_cli.doctor import report
 from rankwise_cli.doctor.benchmark import pairs, records
 from rankwise_cli.doctor.benchmark.records import AllReduce, Matmul, Network, Placement, SumCheck
-from rankwise_cli.doctor.judge import judge
+from rankwise_cli.doctor.diagnosis import diagnose
 from rankwise_cli.doctor.observations import Observations
-from rankwise_cli.doctor.progress import GiveUp, Progress
-from rankwise_cli.flags import Flags
+from rankwise_cli.doctor.tracker import GiveUp, Tracker
+from rankwise_cli.manifests.flags import Flags
 from rankwise_cli.views import terminal
 from rankwise_operator.api.status import Condition, Failure, Status
 
@@ -158,7 +158,7 @@ SPEEDS = {
 
 @pytest.mark.parametrize(("nodes", "gpus", "speeds", "faults"), SPEEDS.values(), ids=SPEEDS)
 def test_only_what_is_slow_beside_its_like_is_a_fault(nodes, gpus, speeds, faults):
-    findings = judge(job(nodes, gpus), measured(nodes, gpus, **speeds))
+    findings = diagnose(job(nodes, gpus), measured(nodes, gpus, **speeds))
     assert (named(findings, "fault"), named(findings, "warning")) == (faults, [])
     assert all(
         finding.remedy and finding.machines for finding in findings if finding.severity == "fault"
@@ -175,7 +175,7 @@ def test_only_what_is_slow_beside_its_like_is_a_fault(nodes, gpus, speeds, fault
     ],
 )
 def test_what_may_have_an_innocent_cause_is_a_warning(nodes, gpus, speeds, warnings):
-    findings = judge(job(nodes, gpus), measured(nodes, gpus, **speeds))
+    findings = diagnose(job(nodes, gpus), measured(nodes, gpus, **speeds))
     assert (named(findings, "fault"), named(findings, "warning")) == ([], warnings)
 
 
@@ -190,7 +190,7 @@ def test_what_may_have_an_innocent_cause_is_a_warning(nodes, gpus, speeds, warni
     ],
 )
 def test_it_says_what_the_job_could_not_show(nodes, gpus, layout, notes):
-    findings = judge(job(nodes, gpus), measured(nodes, gpus, **layout))
+    findings = diagnose(job(nodes, gpus), measured(nodes, gpus, **layout))
     assert [finding.reason for finding in findings] == notes
 
 
@@ -206,16 +206,16 @@ def test_it_says_what_the_job_could_not_show(nodes, gpus, layout, notes):
     ],
 )
 def test_sockets_beside_rdma_devices_get_a_warning(network, remedy):
-    findings = judge(job(3), measured(3, 1, more=[network]))
+    findings = diagnose(job(3), measured(3, 1, more=[network]))
     assert named(findings, "warning") == ([("SocketFallback", 1)] if remedy else [])
     assert all(remedy in finding.remedy for finding in findings)
 
 
 def test_wrong_sums_missing_results_and_missing_gpus_are_faults():
     wrong = measured(2, 1, more=[SumCheck(1, 7, 100)])
-    assert named(judge(job(), wrong), "fault") == [("WrongSum", 1)]
-    assert named(judge(job(3), measured(2, 1)), "fault") == [("MissingResults", 2)]
-    assert named(judge(job(), measured(2, 0)), "fault") == [("NoGpu", 0, 1)]
+    assert named(diagnose(job(), wrong), "fault") == [("WrongSum", 1)]
+    assert named(diagnose(job(3), measured(2, 1)), "fault") == [("MissingResults", 2)]
+    assert named(diagnose(job(), measured(2, 0)), "fault") == [("NoGpu", 0, 1)]
 
 
 def test_a_cold_restart_and_the_preflights_warnings_are_passed_on():
@@ -224,7 +224,7 @@ def test_a_cold_restart_and_the_preflights_warnings_are_passed_on():
         "[rankwise] warning: node 0: /dev/shm holds 64 MiB",
         into=measured(3, 1),
     )
-    findings = judge(job(3, failures=[CRASH.model_copy(update={"warm": False})]), seen)
+    findings = diagnose(job(3, failures=[CRASH.model_copy(update={"warm": False})]), seen)
     assert [(finding.severity, finding.message) for finding in findings] == [
         ("warning", "node 0: /dev/shm holds 64 MiB"),
         ("warning", "the restart was cold: a standby had died"),
@@ -249,7 +249,7 @@ def test_a_failed_job_gets_its_verdict_and_a_remedy(cause, message, hint, remedy
         attempt=1, cause=cause, message=message, hint=hint, node_index=1, node_name="b"
     )
     seen = log("[rank 1] NCCL WARN no route", "[rank 0] NCCL WARN no route")
-    [finding] = judge(job(phase="Failed", failures=[CRASH, failure]), seen)
+    [finding] = diagnose(job(phase="Failed", failures=[CRASH, failure]), seen)
     assert (finding.severity, finding.reason, finding.machines) == ("fault", cause, ("b",))
     assert f"node 1 (b): {message}" in finding.message
     assert remedy in finding.remedy
@@ -267,7 +267,9 @@ def test_a_failed_job_gets_its_verdict_and_a_remedy(cause, message, hint, remedy
 )
 def test_a_job_that_did_not_finish_is_a_fault(phase, message, is_stalled, reason, remedy):
     stalled = Condition(type="Stalled", status=str(is_stalled))
-    [finding] = judge(job(phase=phase, failures=[], message=message, conditions=[stalled]), log())
+    [finding] = diagnose(
+        job(phase=phase, failures=[], message=message, conditions=[stalled]), log()
+    )
     assert (finding.severity, finding.reason) == ("fault", reason)
     assert message in finding.message
     assert remedy in finding.remedy
@@ -281,7 +283,7 @@ def test_damaged_records_are_skipped():
 def test_the_report_shows_the_figures_and_keeps_the_jobs_text_as_text(capsys):
     hostile = "[bold]\x1b]0;title\x07\x1b[2Jgpu"
     seen = measured(3, 4, between=slow(2), machine=lambda node: f"{hostile}-{node}")
-    result = report.Report(job(3, 4), seen, judge(job(3, 4), seen))
+    result = report.Report(job(3, 4), seen, diagnose(job(3, 4), seen))
     terminal.show(report.view(result))
     text = capsys.readouterr().out
     assert "\x1b" not in text
@@ -301,21 +303,21 @@ def test_measuring_starts_once_every_node_has_its_standbys_or_will_get_none(caps
         raise ConnectionRefusedError
 
     running = job(phase="Running", failures=[])
-    progress = Progress(running, 600, connect)
+    tracker = Tracker(running, 600, connect)
     for line, expected in (
         (f"[rank 0] {records.as_line(records.Waiting(1234))}", []),
         ("[rankwise] node 0 is ready for a warm restart", []),
         ("[rankwise] node 1 has no standbys: memory is short", [1234]),
         ("[rank 0] anything more", [1234]),
     ):
-        progress.seen.read(line)
-        progress.on_status(running)
+        tracker.seen.read(line)
+        tracker.on_status(running)
         assert dialled == expected
     assert "cannot reach rank 0" in capsys.readouterr().err
 
 
 def test_it_gives_up_at_the_first_failure_that_was_not_staged():
-    progress = Progress(job(), 600, connect=None)
-    progress.on_status(job(phase="Restarting"))
+    tracker = Tracker(job(), 600, connect=None)
+    tracker.on_status(job(phase="Restarting"))
     with pytest.raises(GiveUp):
-        progress.on_status(job(phase="Restarting", failures=[Failure(attempt=0, cause="Hang")]))
+        tracker.on_status(job(phase="Restarting", failures=[Failure(attempt=0, cause="Hang")]))

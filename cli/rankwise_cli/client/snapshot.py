@@ -1,17 +1,26 @@
 """All that `status` knows of a job at one moment."""
 
 import dataclasses
-from collections.abc import Mapping
+import math
+import time
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from rankwise.protocol.messages import Phase
-from rankwise.protocol.queries import NodeView, Trend
+from rankwise.protocol.queries import NodeView, Query, Trend
 from rankwise.protocol.rank_state import RankActivity
+from rankwise_cli.client import coordinator
+from rankwise_cli.client.jobs import OUTAGE_SECONDS, Client
+from rankwise_cli.client.logs import latest_pods
+from rankwise_cli.errors import ClusterError
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.status import SUSPENDED
 from rankwise_operator.decide.pods import Pod
 
+POLL_SECONDS = 2.0
+
+# The states in which a rank is shown.
 RUNNING, WAITING, STILL, FAILED, LOST = "running", "waiting", "still", "failed", "lost"
 STARTING, DONE, STOPPED = "starting", "done", "stopped"
 # A node is shown as the first of these that any of its ranks is.
@@ -82,3 +91,39 @@ class Snapshot:
             return RUNNING if (view.is_connected if view else pod and pod.is_ready) else LOST
         is_ready = view.is_connected and not view.preparing if view else pod and pod.is_ready
         return WAITING if is_ready else STARTING
+
+
+def poll_snapshots(client: Client, name: str) -> Iterator[Snapshot]:
+    """Yields a snapshot every few seconds, until the job has ended.
+
+    Once the first has been taken, it waits out an outage of the API server of up to OUTAGE_SECONDS.
+    """
+    last_answer = -math.inf
+    while True:
+        began = time.monotonic()
+        try:
+            snapshot = _take_snapshot(client, client.status(name))
+        except ClusterError as error:
+            if not error.may_pass or began - last_answer > OUTAGE_SECONDS:
+                raise
+        else:
+            last_answer = time.monotonic()
+            yield snapshot
+            if snapshot.job.status.is_final:
+                return
+        # A large job's snapshot is slow. Pausing twice as long limits the load on its coordinator
+        # and on the API server.
+        time.sleep(max(POLL_SECONDS, 2 * (time.monotonic() - began)))
+
+
+def _take_snapshot(client: Client, job: TrainingJob) -> Snapshot:
+    pods = latest_pods(job, client.pods(job))
+    if job.status.is_final or not (0 in pods and pods[0].is_running):
+        return Snapshot(job, pods)
+    try:
+        answers = coordinator.ask(client, job, pods[0], Query())
+    except coordinator.Unreachable as error:
+        return Snapshot(job, pods, unreachable=str(error))
+    views = {answer.node: answer for answer in answers if isinstance(answer, NodeView)}
+    trend = next((answer for answer in answers if isinstance(answer, Trend)), Trend())
+    return Snapshot(job, pods, views, trend)

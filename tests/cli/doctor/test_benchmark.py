@@ -9,7 +9,7 @@ import pytest
 from rankwise_cli.doctor import job as test_job
 from rankwise_cli.doctor.benchmark import network, pairs
 from rankwise_cli.doctor.benchmark.records import WORLD, AllReduce
-from rankwise_cli.flags import Flags
+from rankwise_cli.manifests.flags import Flags
 
 
 @pytest.mark.parametrize("members", range(1, 17))

@@ -8,10 +8,11 @@ import socket
 from rankwise.protocol import channel as wire
 from rankwise.protocol.config import TOKEN_FILE
 from rankwise.protocol.messages import Message
-from rankwise.protocol.queries import GATHERING_SECONDS, EndOfAnswer, Query
+from rankwise.protocol.queries import GATHERING_SECONDS, EndOfAnswer, Query, Stack, grouped
 from rankwise_cli.client.api import CONNECT_SECONDS
 from rankwise_cli.client.jobs import Client
-from rankwise_cli.messages import ClusterError
+from rankwise_cli.client.logs import latest_pods
+from rankwise_cli.errors import ClusterError
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.paths import path
 from rankwise_operator.decide.pods import Pod
@@ -23,6 +24,13 @@ class Unreachable(Exception):
     pass
 
 
+def fetch_stacks(client: Client, job: TrainingJob) -> list[Stack]:
+    """Returns every rank's stack, with equal ones grouped and the smallest group first."""
+    node_zero = latest_pods(job, client.pods(job)).get(0)
+    answers = ask(client, job, node_zero, Query(wants_stacks=True))
+    return grouped(answer for answer in answers if isinstance(answer, Stack))
+
+
 def ask(client: Client, job: TrainingJob, first: Pod | None, query: Query) -> list[Message]:
     """`first` is node 0's pod."""
     if not first or not first.is_running:
@@ -31,7 +39,7 @@ def ask(client: Client, job: TrainingJob, first: Pod | None, query: Query) -> li
         secret = client.api.call("GET", path("Secret", client.namespace, names.lasting_name(job)))
         token = base64.b64decode(secret["data"][TOKEN_FILE]).decode()
         where, port = path("Pod", client.namespace, first.name), coordinator_port(first.manifest)
-        return asyncio.run(converse(client.api.forward(where, port), token, query))
+        return asyncio.run(send_query(client.api.forward(where, port), token, query))
     except ClusterError as error:
         is_forbidden = error.status == 403
         raise Unreachable("that takes the edit role" if is_forbidden else str(error)) from None
@@ -39,7 +47,7 @@ def ask(client: Client, job: TrainingJob, first: Pod | None, query: Query) -> li
         raise Unreachable("the coordinator on node 0 does not answer") from None
 
 
-async def converse(connection: socket.socket, token: str, query: Query) -> list[Message]:
+async def send_query(connection: socket.socket, token: str, query: Query) -> list[Message]:
     channel = wire.Channel(
         *await asyncio.open_connection(sock=connection, limit=wire.MESSAGE_LIMIT)
     )

@@ -1,4 +1,4 @@
-from rankwise_cli.client.lines import Filter, Reader
+from rankwise_cli.client.log_lines import Filter, Reader
 from rankwise_operator.api.status import Failure
 from tests.support.pods import pod
 

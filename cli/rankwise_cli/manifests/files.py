@@ -5,22 +5,20 @@ from collections.abc import Iterator
 from typing import Any
 
 import yaml
-from pydantic import ValidationError
 from yaml.reader import ReaderError
 
-from rankwise_cli import dialect
-from rankwise_cli.messages import InputError, say
-from rankwise_operator.api import problems
+from rankwise_cli.errors import InputError
+from rankwise_cli.manifests import kube_yaml
+from rankwise_cli.manifests.validation import validate
+from rankwise_cli.output import say
 from rankwise_operator.api.base import API_VERSION, KIND, Manifest
 from rankwise_operator.api.job import TrainingJob
-from rankwise_operator.plan import command
 from rankwise_operator.plan.cluster_config import ClusterConfig
 from rankwise_operator.plan.profiles import ProfileError
 from rankwise_operator.plan.template import overruled
 
 MAX_BYTES = 3 * 1024 * 1024  # the API server's limit on a request
 MAX_VALUES = 200_000  # with every alias expanded
-MAX_PROBLEMS = 20
 
 
 def read_objects(file: str) -> list[Manifest]:
@@ -55,19 +53,14 @@ def read_job(file: str) -> TrainingJob:
     return first
 
 
-def read_site(file: str) -> ClusterConfig:
-    """From a file of the chart's values."""
+def read_chart_values(file: str | None) -> ClusterConfig:
+    """Reads the operator's settings from the Helm chart's values. No file gives the defaults."""
+    if not file:
+        return ClusterConfig()
     try:
         return ClusterConfig.from_values(next(filter(None, _parse(file, _read(file))), {}))
     except ProfileError as error:
         raise InputError(f"{file}: {error}") from None
-
-
-def as_written(job: TrainingJob) -> Manifest:
-    """Without defaults, and without what a cluster has added to a job that was saved from it."""
-    kept = {"name", "namespace", "labels", "annotations"}
-    parts: Any = {"api_version": True, "kind": True, "metadata": kept, "spec": True}
-    return job.model_dump(mode="json", by_alias=True, exclude_unset=True, include=parts)
 
 
 def _read(file: str) -> bytes:
@@ -86,7 +79,7 @@ def _parse(file: str, data: bytes) -> list[Any]:
         try:
             documents = [json.loads(data)]
         except ValueError:
-            documents = dialect.load_all(data)
+            documents = kube_yaml.load_all(data)
         _check_values(documents)
     except yaml.MarkedYAMLError as error:
         raise InputError(f"{file}: {_syntax_problem(error, data)}") from None
@@ -150,15 +143,3 @@ def _objects(documents: list[Any], file: str) -> Iterator[dict[str, Any]]:
 def _is_meant_as_job(document: dict[str, Any]) -> bool:
     """A job with its kind missing or misspelt gets an error, rather than being skipped."""
     return document.get("kind") in (KIND, None) or document.get("apiVersion") == API_VERSION
-
-
-def validate(document: dict[str, Any], file: str) -> TrainingJob:
-    try:
-        # A manifest saved from a cluster has a status, which says nothing about this run.
-        job = TrainingJob.model_validate(document | {"status": None})
-    except ValidationError as error:
-        found = problems.describe(error)[:MAX_PROBLEMS]
-        raise InputError(*(f"{file}: {problem}" for problem in found)) from None
-    if mistake := command.mistake(job.spec):
-        raise InputError(f"{file}: {mistake}")
-    return job

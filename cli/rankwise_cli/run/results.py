@@ -5,11 +5,12 @@ import os
 from pathlib import Path
 
 from rankwise.protocol.messages import Phase
-from rankwise_cli.messages import InputError, say
+from rankwise_cli.errors import InputError
+from rankwise_cli.output import say
 from rankwise_operator.api.job import TrainingJob
 
 
-def check(result: Path | None, file: str | None) -> None:
+def check_result_path(result: Path | None, file: str | None) -> None:
     if not result:
         return
     target = result if result.exists() else result.parent
@@ -19,7 +20,7 @@ def check(result: Path | None, file: str | None) -> None:
         raise InputError(f"--result: {result} is the manifest itself; name another file")
 
 
-def conclude(job: TrainingJob, result: Path | None) -> bool:
+def report_outcome(job: TrainingJob, result: Path | None) -> bool:
     """Returns whether the job has succeeded."""
     has_succeeded = job.status.phase == Phase.SUCCEEDED
     for failure in job.status.failures if has_succeeded else ():

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from rankwise_cli.manifests import MAX_PROBLEMS
-from rankwise_cli.messages import InputError
+from rankwise_cli.errors import InputError
+from rankwise_cli.manifests.validation import MAX_PROBLEMS
 from rankwise_operator.api import problems
 from rankwise_operator.api.base import Manifest, OpenModel
 from rankwise_operator.api.pod import Container, PodSpec

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
+from rankwise_cli.errors import InputError
 from rankwise_cli.local.gpus import share_gpus
-from rankwise_cli.messages import InputError
 from tests.support.jobs import stored
 
 

@@ -12,7 +12,7 @@ from rankwise_cli.doctor.benchmark.records import Network
 from rankwise_cli.doctor.findings import Finding, Severity
 from rankwise_cli.doctor.job import real_failure, staged_crash
 from rankwise_cli.doctor.observations import Observations
-from rankwise_cli.views.reasons import advice_for
+from rankwise_cli.views.why import advice_for
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.status import Failure
 from rankwise_operator.decide.status import STALLED, is_true
@@ -49,7 +49,7 @@ _REMEDY_BY_CAUSE: dict[str, str] = {
 }
 
 
-def judge(job: TrainingJob, seen: Observations) -> list[Finding]:
+def diagnose(job: TrainingJob, seen: Observations) -> list[Finding]:
     """The least serious come first. A job that is not over is one that the CLI gave up on."""
     findings = [
         *(Finding(Severity.WARNING, "Preflight", warning) for warning in sorted(seen.warnings)),
@@ -67,7 +67,7 @@ def judge(job: TrainingJob, seen: Observations) -> list[Finding]:
         remedy = "check that the pods' logs can be read with `kubectl logs`, and run again"
         findings.append(Finding(Severity.FAULT, "MissingResults", message, remedy, silent))
     else:
-        findings += speed.judge(seen)
+        findings += speed.compare(seen)
     return sorted(findings, key=lambda finding: list(Severity).index(finding.severity))
 
 

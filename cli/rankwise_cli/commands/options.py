@@ -1,0 +1,87 @@
+"""The options and arguments that several commands share."""
+
+import contextlib
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from rankwise_cli.errors import ClusterError, InputError
+from rankwise_cli.output import Format
+
+if TYPE_CHECKING:
+    from rankwise_cli.client import Client
+
+
+def text_option(metavar: str, help: str, *names: str) -> object:
+    return typer.Option(*names, metavar=metavar, help=help)
+
+
+def number_option(minimum: int, help: str) -> object:
+    return typer.Option(min=minimum, metavar="N", help=help)
+
+
+def connect(namespace: str | None, context: str | None, kubeconfig: str | None) -> "Client":
+    """Returns a client for the cluster and namespace that these three options choose."""
+    from rankwise_cli.client import Client
+
+    return Client(namespace, context, kubeconfig)
+
+
+def _complete_job_name(ctx: typer.Context, incomplete: str) -> list[str]:
+    """Lists the jobs whose names start with what was typed, or none if the cluster is unusable."""
+    values = (
+        ctx.params.get(option) or ctx.find_root().params.get(option)
+        for option in ("namespace", "context", "kubeconfig")
+    )
+    with contextlib.suppress(ClusterError, InputError):
+        names = [job.metadata.name for job in connect(*values).jobs()]
+        return [name for name in names if name.startswith(incomplete)]
+    return []
+
+
+Namespace = Annotated[
+    str | None, text_option("NAME", "Default: the context's namespace.", "--namespace", "-n")
+]
+Context = Annotated[str | None, text_option("NAME", "Default: the kubeconfig's current context.")]
+Kubeconfig = Annotated[str | None, text_option("FILE", "Default: KUBECONFIG, or ~/.kube/config.")]
+Output = Annotated[
+    Format | None, typer.Option("--output", "-o", help="Print JSON or YAML instead of text.")
+]
+File = Annotated[str, text_option("FILE", "A manifest, or - for stdin.", "--filename", "-f")]
+Job = Annotated[str, typer.Argument(metavar="JOB", autocompletion=_complete_job_name)]
+Jobs = Annotated[list[str], typer.Argument(metavar="JOB...", autocompletion=_complete_job_name)]
+
+# These describe a job's pods, for `run` and for the test job of `doctor`.
+Procs = Annotated[int | None, number_option(1, "Ranks on each node. Default: one per GPU.")]
+Cpu = Annotated[str | None, text_option("CORES", "CPU cores for each node, such as 16.")]
+Memory = Annotated[str | None, text_option("SIZE", "Memory for each node, such as 64Gi.")]
+Env = Annotated[
+    list[str] | None,
+    text_option(
+        "NAME[=VALUE]",
+        "Set an environment variable. Without a value, copy it from your environment.",
+        "--env",
+        "-e",
+    ),
+]
+Secret = Annotated[
+    list[str] | None,
+    text_option(
+        "SECRET", "Set a variable for each key of a Secret, or for one with NAME=SECRET/KEY."
+    ),
+]
+Volume = Annotated[
+    list[str] | None, text_option("CLAIM:PATH[:ro]", "Mount a PersistentVolumeClaim.")
+]
+Queue = Annotated[
+    str | None, text_option("NAME", "The queue to wait in: Kueue's, unless --gang is given.")
+]
+Gang = Annotated[
+    str | None, text_option("NAME", "The gang scheduler: Kueue, Volcano or Coscheduling.")
+]
+Profile = Annotated[
+    str | None, text_option("NAME", "A set of pod settings that the cluster's admin has defined.")
+]
+Prepare = Annotated[
+    str | None, text_option("SCRIPT", "Shell commands to run once in each pod, before the ranks.")
+]

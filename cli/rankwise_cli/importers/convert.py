@@ -1,0 +1,93 @@
+"""`rankwise import`. Another kind of job is one file here, and an entry in `_KINDS`."""
+
+import json
+import shlex
+from collections.abc import Callable
+
+from rankwise.text import one_line
+from rankwise_cli.client import Client
+from rankwise_cli.errors import ClusterError, InputError
+from rankwise_cli.importers import pytorchjob, trainjob
+from rankwise_cli.importers.draft import Draft, Sources
+from rankwise_cli.manifests import kube_yaml
+from rankwise_cli.manifests.files import read_objects
+from rankwise_cli.manifests.validation import as_written, validate
+from rankwise_cli.output import Format, say
+from rankwise_operator.api.base import Manifest
+from rankwise_operator.api.paths import path
+from rankwise_operator.api.spec import NO_IMAGE
+from rankwise_operator.plan.template import overruled
+
+_KINDS: dict[str, Callable[[Manifest, Sources], Draft]] = {
+    "PyTorchJob": pytorchjob.convert,
+    "TrainJob": trainjob.convert,
+}
+
+
+def import_file(
+    file: str,
+    runtime: str | None,
+    entrypoint: str | None,
+    connect: Callable[[str | None], Client],
+    output: Format | None,
+) -> str:
+    """What is not carried over is said, and stands in comments above each job."""
+    documents = read_objects(file)
+    kinds = [str(it.get("kind")) for it in documents]
+    if _KINDS.keys().isdisjoint(kinds):
+        found = ", ".join(kinds) or "nothing"
+        raise InputError(f"{file}: expected a {' or a '.join(_KINDS)}, but found {found}")
+    if others := [it for it in kinds if it not in _KINDS and it not in trainjob.RUNTIMES]:
+        say(f"{file}: apply these as they are: {', '.join(others)}")
+    at_hand = [*(read_objects(runtime) if runtime else []), *documents]
+    try:
+        words = shlex.split(entrypoint or "")
+    except ValueError as error:
+        raise InputError(f"--entrypoint: {error}") from None
+    sources = Sources(words, lambda *wanted: _find(at_hand, connect, *wanted))
+    converted = [_convert(it, sources, file) for it in documents if str(it.get("kind")) in _KINDS]
+    if output == Format.JSON:
+        items = [job for job, _ in converted]
+        whole = {"apiVersion": "v1", "kind": "List", "items": items} if items[1:] else items[0]
+        return json.dumps(whole, indent=2) + "\n"
+    return "---\n".join(
+        "".join(f"# {note}\n" for note in notes) + kube_yaml.dump_all([job])
+        for job, notes in converted
+    )
+
+
+def _convert(document: Manifest, sources: Sources, file: str) -> tuple[Manifest, list[str]]:
+    try:
+        draft = _KINDS[document["kind"]](document, sources)
+        job = validate(draft.manifest(), "as a TrainingJob")
+        if not job.spec.has_image:
+            raise InputError(NO_IMAGE)
+    except InputError as error:
+        raise InputError(*(f"{file}: {problem}" for problem in error.args)) from None
+    notes = [one_line(it, 1000) for it in dict.fromkeys([*draft.notes, *overruled(job)])]
+    for note in notes:
+        say(f"{job.metadata.name}: {note}")
+    return as_written(job), notes
+
+
+def _find(
+    documents: list[Manifest],
+    connect: Callable[[str | None], Client],
+    kind: str,
+    name: str,
+    namespace: str | None,
+) -> Manifest:
+    for document in documents:
+        match document:
+            case {"kind": its_kind, "metadata": {"name": its_name}}:
+                if (its_kind, its_name) == (kind, name):
+                    return document
+    try:
+        client = connect(namespace)
+        scope = None if kind.startswith("Cluster") else client.namespace
+        return dict(client.api.call("GET", path(kind, scope, name, trainjob.API_VERSION)))
+    except (InputError, ClusterError) as error:
+        raise InputError(
+            f"the {kind} {name} is neither in the file nor to be had from the cluster ({error}); "
+            "give it with --runtime FILE"
+        ) from None

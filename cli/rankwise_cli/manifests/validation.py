@@ -1,0 +1,33 @@
+"""Converts between a manifest and a validated TrainingJob."""
+
+from typing import Any
+
+from pydantic import ValidationError
+
+from rankwise_cli.errors import InputError
+from rankwise_operator.api import problems
+from rankwise_operator.api.base import Manifest
+from rankwise_operator.api.job import TrainingJob
+from rankwise_operator.plan import command
+
+MAX_PROBLEMS = 20  # how many of a manifest's mistakes are reported at once
+
+
+def validate(document: dict[str, Any], source: str) -> TrainingJob:
+    """Returns the job, or raises InputError with `source`, such as a file, before each problem."""
+    try:
+        # A manifest saved from a cluster has a status, which says nothing about this run.
+        job = TrainingJob.model_validate(document | {"status": None})
+    except ValidationError as error:
+        found = problems.describe(error)[:MAX_PROBLEMS]
+        raise InputError(*(f"{source}: {problem}" for problem in found)) from None
+    if mistake := command.mistake(job.spec):
+        raise InputError(f"{source}: {mistake}")
+    return job
+
+
+def as_written(job: TrainingJob) -> Manifest:
+    """Returns the job's manifest, without defaults and without the fields that a cluster adds."""
+    kept = {"name", "namespace", "labels", "annotations"}
+    parts: Any = {"api_version": True, "kind": True, "metadata": kept, "spec": True}
+    return job.model_dump(mode="json", by_alias=True, exclude_unset=True, include=parts)

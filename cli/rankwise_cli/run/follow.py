@@ -1,0 +1,68 @@
+"""Follows a job on a cluster: prints its logs, and says what it is waiting for."""
+
+import time
+from http import HTTPStatus
+from pathlib import Path
+
+from rankwise.protocol.messages import Phase
+from rankwise.text import count
+from rankwise_cli.client import Client
+from rankwise_cli.client.logs import MAX_FOLLOWED
+from rankwise_cli.errors import ClusterError
+from rankwise_cli.output import say
+from rankwise_cli.run import results
+from rankwise_cli.views.terminal import invocation
+from rankwise_operator.api.job import TrainingJob
+
+# How long a new job may go without a status before the user is told to check the operator.
+OPERATOR_SECONDS = 15
+
+
+def follow_to_end(client: Client, job: TrainingJob, result: Path | None) -> int:
+    """Follows a job that was just submitted, and returns the exit code of `rankwise run`.
+
+    Ctrl-C, a closed pipe and a lost connection all leave the job running.
+    """
+    name, spec, began, last_said = job.metadata.name, job.spec, time.monotonic(), ""
+
+    def on_status(latest: TrainingJob) -> None:
+        nonlocal job, last_said
+        job, status, message = latest, latest.status, last_said
+        if status.observed_generation is None and time.monotonic() - began > OPERATOR_SECONDS:
+            message = f"no operator has seen the job yet; try `{invocation(client, 'doctor')}`"
+        elif status.message and not status.is_final and status.phase != Phase.RUNNING:
+            message = f"{status.phase}: {status.message}"
+        if message != last_said:
+            say(last_said := message)
+
+    try:
+        size = f"{count(spec.nodes, 'node')} x {count(spec.procs, 'rank')}"
+        say(f"submitted {name} in the namespace {client.namespace}: {size}")
+        warn_of_unfollowed_nodes(job)
+        for line in client.logs(job, follow=True, on_status=on_status):
+            print(line.text, flush=True)
+    except KeyboardInterrupt:
+        say_job_continues(client, job)
+        return 130
+    except (ClusterError, BrokenPipeError) as error:
+        if isinstance(error, ClusterError) and error.status == HTTPStatus.GONE:  # it was deleted
+            say(str(error))
+            return 1
+        say_job_continues(client, job)
+        raise
+    if results.report_outcome(job, result):
+        return 0
+    say(f"`{invocation(client, 'why', name)}` has more")
+    return 1
+
+
+def say_job_continues(client: Client, job: TrainingJob) -> None:
+    """Tells a user who has stopped following the job how to get back to it, or end it."""
+    name = job.metadata.name
+    follow, stop = (invocation(client, command, name) for command in ("logs -f", "delete"))
+    say(f"{name} stays on the cluster; follow it with `{follow}`, or end it with `{stop}`")
+
+
+def warn_of_unfollowed_nodes(job: TrainingJob) -> None:
+    if job.spec.nodes > MAX_FOLLOWED:
+        say(f"following the first {MAX_FOLLOWED} nodes; `logs --rank` reaches the others")
