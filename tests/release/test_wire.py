@@ -71,6 +71,7 @@ def assert_same_values(written, lines):
 
 
 def assert_in_the_right_fields(value, data):
+    """Checks that each part of the parsed JSON `data` has been read into its place in `value`."""
     if dataclasses.is_dataclass(value):
         fields = {field.name for field in dataclasses.fields(value)}
         for key, item in data.items():
@@ -80,6 +81,10 @@ def assert_in_the_right_fields(value, data):
     elif isinstance(value, tuple):
         for element, item in zip(value, data, strict=True):
             assert_in_the_right_fields(element, item)
+    elif isinstance(value, dict):
+        assert value.keys() == data.keys()
+        for key, item in data.items():
+            assert_in_the_right_fields(value[key], item)
     elif isinstance(value, enum.Enum):
         usual = re.sub(r"(?<=.)(?=[A-Z])", "_", data).upper()
         assert value.name == PYTHON_NAMES.get(data, usual), f"{data} is {value!r}; {RENAMED}"
