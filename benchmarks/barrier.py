@@ -55,7 +55,7 @@ async def restart(port: int, nodes: int) -> float:
                 return time.perf_counter()
             is_running, is_first = order.action == Action.RUN, state.attempt < order.history.attempt
             state = replace(
-                state, attempt=order.history.attempt, busy=is_running, settled=order.triage
+                state, attempt=order.history.attempt, busy=is_running, finished_triage=order.triage
             )
             channel.send(state)
             if is_first:

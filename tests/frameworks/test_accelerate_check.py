@@ -57,9 +57,9 @@ def test_the_flags_are_set_exactly_where_accelerate_would_raise(
     tmp_path, accelerate_accepts, cards, driver
 ):
     env = {"PATH": nvidia.install(tmp_path, nvidia.machine(cards, driver))}
-    flaw = nccl.broken_peer_to_peer(take_inventory(env).gpus)
-    assert accelerate_accepts(env) == (flaw is None)
-    assert accelerate_accepts(env | (nccl.without_peer_to_peer(env) if flaw else {}))
+    p2p_limitation = nccl.broken_peer_to_peer(take_inventory(env).gpus)
+    assert accelerate_accepts(env) == (p2p_limitation is None)
+    assert accelerate_accepts(env | (nccl.without_peer_to_peer(env) if p2p_limitation else {}))
 
 
 def test_one_nodes_cards_set_the_flags_on_every_node(local, tmp_path, accelerate_accepts):

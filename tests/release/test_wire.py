@@ -23,11 +23,17 @@ PYTHON_NAMES = {
     "Pulse": "ProgressSample",
     "Sighting": "RankState",
     # Keys
+    "alike": "failed_ranks",
     "echo": "secondary",
+    "flaw": "p2p_limitation",
     "inquest": "triage",
+    "marks": "progress_key",
+    "ousted": "asked_to_leave",
     "pulse": "progress",
+    "settled": "finished_triage",
     "stance": "activity",
     "stances": "activities",
+    "still": "idle_seconds",
     # Enum values
     "Calling": "IN_COLLECTIVE",
     "Exchanging": "IN_UNRECORDED_CALL",

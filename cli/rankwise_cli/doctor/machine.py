@@ -18,8 +18,8 @@ def check_machine(ranks: int | None, granted: int) -> bool:
         lines.append(
             "no NVIDIA GPU is visible" if hardware.gpus == () else "no NVIDIA GPU is known"
         )
-    if hardware.flaw and (settings := nccl.without_peer_to_peer(os.environ)):
-        lines.append(f"note: a job here would be {nccl.explain(settings, hardware.flaw)}")
+    if hardware.p2p_limitation and (settings := nccl.without_peer_to_peer(os.environ)):
+        lines.append(f"note: a job here would be {nccl.explain(settings, hardware.p2p_limitation)}")
     findings = inspection.findings(ranks or len(hardware.gpus or ()) or 1, granted)
     lines += [f"{it.cause or 'warning'}: this machine: {it.message}" for it in findings]
     print(plain("\n".join(lines if findings else [*lines, "no problems found"])))

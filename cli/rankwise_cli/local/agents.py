@@ -32,7 +32,7 @@ class Agents:
         self._agents: list[subprocess.Popen[bytes]] = []
         self._threads: list[threading.Thread] = []
         # Only we hold the writing end, so agents see it close however we die.
-        self._lifeline, self._held = os.pipe()
+        self._parent_pipe, self._held = os.pipe()
 
     @property
     def exit_codes(self) -> Sequence[int | None]:
@@ -41,7 +41,7 @@ class Agents:
     def start(
         self, entrypoint: Sequence[str], env: Mapping[str, str], listener: socket.socket | None
     ) -> None:
-        shared = {Variable.LIFELINE: self._lifeline}
+        shared = {Variable.PARENT_PIPE: self._parent_pipe}
         if listener:
             shared[Variable.LISTENER] = listener.fileno()
         agent = subprocess.Popen(

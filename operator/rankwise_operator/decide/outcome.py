@@ -50,7 +50,7 @@ def from_false_starts(job: TrainingJob, pods: Sequence[Pod]) -> Outcome | None:
     for pod in filter(is_false_start, current(pods).values()):
         verdict = explain_failure(pod)
         spent = replace(History(), restarts=pod.false_starts, disruptions=pod.false_starts)
-        if objection := spent.objection_to_retry(verdict, job.spec.failure_policy.for_worker()):
+        if objection := spent.reason_not_to_retry(verdict, job.spec.failure_policy.for_worker()):
             if verdict.cause != Cause.SETUP:
                 objection = f"{count(pod.false_starts + 1, 'pod')} ended before starting a rank"
             return Outcome(Phase.FAILED, verdict.cause, f"{objection}: {verdict}", verdict)
@@ -59,7 +59,7 @@ def from_false_starts(job: TrainingJob, pods: Sequence[Pod]) -> Outcome | None:
 
 def from_lost_attempt(job: TrainingJob, history: History, verdict: Verdict) -> Outcome | None:
     """For an attempt that no coordinator is going to settle."""
-    objection = history.objection_to_retry(verdict, job.spec.failure_policy.for_worker())
+    objection = history.reason_not_to_retry(verdict, job.spec.failure_policy.for_worker())
     if objection:
         return Outcome(Phase.FAILED, verdict.cause, f"{objection}: {verdict}", verdict)
     return None

@@ -68,7 +68,7 @@ def test_without_a_lease_ranks_get_only_the_orders_grace_even_in_a_pod_that_is_s
 
 
 def test_node_0_needs_no_lease():
-    agent = running_agent(place=NodePosition(0, 2, 1))
+    agent = running_agent(position=NodePosition(0, 2, 1))
     assert agent.handle(events.LeaseChecked(False), RUNNING, 20) == []
 
 
@@ -116,4 +116,4 @@ def test_ranks_that_cannot_be_launched_are_a_setup_failure():
     [(None, [1]), (Assignment(2, 4), [4, 5, 6, 7]), (Assignment(3, 2, {"1": 0}), [0, 1])],
 )
 def test_a_pods_ranks_come_from_the_assignment(assignment, ranks):
-    assert list(SETTINGS.assigned(assignment).place.ranks) == ranks
+    assert list(SETTINGS.assigned(assignment).position.ranks) == ranks

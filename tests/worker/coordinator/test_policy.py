@@ -39,7 +39,7 @@ def test_max_restarts_is_exact_and_the_first_and_latest_verdicts_are_kept():
     while not job.outcome:
         fail(job)
     assert (job.history.attempt, job.history.restarts) == (12, 12)
-    assert [it.attempt for it in job.history.failures] == [0, *range(4, 13)]
+    assert [failure.attempt for failure in job.history.failures] == [0, *range(4, 13)]
 
 
 def test_a_listed_exit_code_counts_from_any_rank_but_not_in_a_disruption():
@@ -70,7 +70,9 @@ def test_an_eviction_that_turns_out_to_be_the_jobs_own_doing_spends_a_restart():
     own = Verdict(Cause.HOST_OUT_OF_MEMORY, "evicted for its use of memory", node_index=1)
     job.arrives(1, 1, Predecessor(own, gone=True, attempt=0))
     assert (job.doing, job.history.restarts, job.history.disruptions) == ((Action.RUN, 1), 1, 0)
-    assert [(it.attempt, it.cause) for it in job.history.failures] == [(0, own.cause)]
+    assert [(failure.attempt, failure.cause) for failure in job.history.failures] == [
+        (0, own.cause)
+    ]
 
 
 def test_silent_nodes_are_reported_after_a_lease():
@@ -101,9 +103,9 @@ def test_a_node_leaves_a_machine_with_a_gpu_fault_or_one_that_failures_follow(ve
     for node in (0, 1):
         job.arrives(node)
     for verdict in verdicts:
-        assert job.order().ousted is None
+        assert job.order().asked_to_leave is None
         fail(job, verdict)
-    assert job.order().ousted == ("1-0" if leaves else None)
+    assert job.order().asked_to_leave == ("1-0" if leaves else None)
     assert job.order().action == (Action.STOP if leaves else Action.RUN)
 
 

@@ -38,7 +38,7 @@ def test_a_restart_waits_for_every_rank_and_ignores_late_words():
     job = running()
     job.says(1, busy=True, failure=CRASH)
     job.says(1, failure=CRASH)
-    job.says(0, busy=True, settled=Triage.QUIESCE)
+    job.says(0, busy=True, finished_triage=Triage.QUIESCE)
     job.says(0, attempt=-1)
     assert job.doing == (Action.STOP, 0)
     job.says(0, done=True)

@@ -172,7 +172,7 @@ def test_ranks_that_fail_alike_are_not_blamed_and_the_verdict_stays_small():
     nodes = [blame(evidence[first : first + 8]) for first in range(0, 10_000, 8)]
     verdict = finalize(blame(nodes), 10_000)
     assert str(verdict) == "at a.py:1: all 10000 ranks failed alike: ValueError: shard 0 is at 0x0"
-    assert verdict.alike is None
+    assert verdict.failed_ranks is None
     assert str(finalize(nodes[1], 10_000)).startswith(
         "node 1 at a.py:1: ranks 8, 9, 10, 11, 12 and 3"
     )

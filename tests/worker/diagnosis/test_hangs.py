@@ -139,7 +139,7 @@ RAISED = Verdict(Cause.EXCEPTION, "ValueError: bad batch", rank=2, location="a.p
     ],
 )
 def test_a_deadlock_in_the_clean_up_after_an_exception_is_that_exception(cleaning_up):
-    assert replace(prove_deadlock(by_rank(*WAITS, cleaning_up)), alike=None) == RAISED
+    assert replace(prove_deadlock(by_rank(*WAITS, cleaning_up)), failed_ranks=None) == RAISED
 
 
 @pytest.mark.parametrize(

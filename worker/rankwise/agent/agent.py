@@ -51,11 +51,11 @@ class Agent:
         self.reaper = Reaper()
         self._workspace = workspace.unpack(settings.job, settings.home, settings.code)
         self._readiness = Readiness(settings.ready_port)
-        self._ports = StorePorts(settings.address) if settings.place.node == 0 else None
+        self._ports = StorePorts(settings.address) if settings.position.node == 0 else None
         self._preparation = Preparation(settings, self._workspace, self.reaper, self._on_change)
         self._monitor: Monitor | None = None  # of the latest attempt, also after it has ended
         self.standbys = StandbyPool(
-            settings.place.node, self.reaper, self._next_attempt, self._on_change
+            settings.position.node, self.reaper, self._next_attempt, self._on_change
         )
         self._next_launches: list[Launch] = []
         self._next_launches_key: object = None  # all that those depend on
@@ -196,5 +196,5 @@ def _ranks_status(monitor: Monitor) -> RanksStatus:
         failure=monitor.failure,
         lost_gpu=monitor.gpu_check.fault,
         exit_codes=monitor.exit_codes,
-        finished_triage=monitor.settled,
+        finished_triage=monitor.finished_triage,
     )

@@ -84,13 +84,13 @@ class CoordinatorClient:
         """A replaced node 0 may still be running, so this checks where the Service leads."""
         settings = self._settings
         while True:
-            await asyncio.sleep(max(RECHECK_SECONDS, settings.place.nodes / RECHECKS_PER_SECOND))
+            await asyncio.sleep(max(RECHECK_SECONDS, settings.position.nodes / RECHECKS_PER_SECOND))
             with contextlib.suppress(*wire.BROKEN):
                 channel, welcome = await wire.dial(
                     settings.coordinator, settings.port, settings.token
                 )
                 channel.close()
-                if settings.place.node == 0 and welcome.incarnation > settings.incarnation:
+                if settings.position.node == 0 and welcome.incarnation > settings.incarnation:
                     self._on_order(Dismissal("a newer agent has taken over node 0"))
                 elif self._channel and welcome.incarnation > self._newest_incarnation:
                     self._newest_incarnation = welcome.incarnation

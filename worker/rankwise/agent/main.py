@@ -68,14 +68,14 @@ def _failed_to_start(problem: str, has_started: bool) -> TerminationMessage:
 
 async def run_node(settings: Settings, message_file: TerminationMessageFile) -> bool:
     """Runs the agent, and on node 0 the coordinator too. Returns whether the job succeeded."""
-    if settings.place.node != 0:
+    if settings.position.node != 0:
         return await _run_agent(settings, (settings.coordinator, settings.port), message_file)
     listener = _coordinator_socket(settings)
     coordinator = Coordinator(
-        settings.place.nodes,
+        settings.position.nodes,
         settings.read_policy(),
         settings.handover.history,
-        settings.place.procs_per_node,
+        settings.position.procs_per_node,
         epoch=time.time(),
         replaces_pods=settings.ready_port is not None,
     )
@@ -98,7 +98,7 @@ async def run_node(settings: Settings, message_file: TerminationMessageFile) -> 
 def _coordinator_socket(settings: Settings) -> socket.socket:
     """The listening socket, after making sure that there are descriptors for every node."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    needed = 2 * settings.place.nodes + 512
+    needed = 2 * settings.position.nodes + 512
     if 0 <= soft < needed:
         resource.setrlimit(
             resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard)

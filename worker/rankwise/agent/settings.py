@@ -18,7 +18,7 @@ class Settings:
     """Comes from the pod's files and variables, or from the flags of a worker started by hand."""
 
     job: JobConfig
-    place: NodePosition
+    position: NodePosition
     token: str
     coordinator: str  # its host
     port: int  # the coordinator's
@@ -37,12 +37,16 @@ class Settings:
     coordinator_timeout: float | None = None
 
     def assigned(self, assignment: Assignment | None) -> "Settings":
-        """These settings, with the place that an attempt's assignment gives to this pod."""
-        return replace(self, place=assignment.position_of(self.place.node)) if assignment else self
+        """These settings, with the position that an attempt's assignment gives to this pod."""
+        return (
+            replace(self, position=assignment.position_of(self.position.node))
+            if assignment
+            else self
+        )
 
     def locate(self, verdict: Verdict) -> Verdict:
         """The verdict, with this node and its machine filled in."""
-        return replace(verdict, node_index=self.place.node, node_name=self.machine)
+        return replace(verdict, node_index=self.position.node, node_name=self.machine)
 
     def read_policy(self) -> Policy:
         """Reads the file afresh, since the kubelet rewrites it when the job's policy is edited."""
@@ -57,7 +61,9 @@ def from_config(env: Mapping[str, str]) -> Settings:
     folder = Path(env[Variable.CONFIG])
     return Settings(
         job=codec.loads(JobConfig, (folder / config.JOB_FILE).read_bytes()),
-        place=NodePosition(*(int(env[name]) for name in ("NODE_RANK", "NNODES", "NPROC_PER_NODE"))),
+        position=NodePosition(
+            *(int(env[name]) for name in ("NODE_RANK", "NNODES", "NPROC_PER_NODE"))
+        ),
         token=(folder / config.TOKEN_FILE).read_text(),
         coordinator=env[Variable.COORDINATOR],
         port=int(env[Variable.PORT]),
@@ -70,5 +76,5 @@ def from_config(env: Mapping[str, str]) -> Settings:
         machine=env.get(Variable.MACHINE),
         ready_port=whole_number(env, Variable.READY_PORT),
         listener=whole_number(env, Variable.LISTENER),
-        parent_pipe=whole_number(env, Variable.LIFELINE),
+        parent_pipe=whole_number(env, Variable.PARENT_PIPE),
     )

@@ -55,9 +55,9 @@ _FOR_RANKS = ("role", "local-ranks-filter")
 def standalone(arguments: Sequence[str], env: Mapping[str, str], home: Path) -> Settings:
     """The settings that torchrun's flags and variables amount to."""
     given = _read_arguments(arguments, env)
-    place, run_id = _place(given, env), given.flags.get("rdzv-id", "none")
+    position, run_id = _position(given, env), given.flags.get("rdzv-id", "none")
     host, port, token = LOOPBACK, 0, secrets.token_hex()
-    if place.nodes > 1:
+    if position.nodes > 1:
         host, port = _coordinator(given)
         if not (token := env.get(Variable.TOKEN, "")):
             log(f"warning: {Variable.TOKEN} is not set, so whoever reaches node 0 can join the job")
@@ -66,7 +66,7 @@ def standalone(arguments: Sequence[str], env: Mapping[str, str], home: Path) -> 
     command = ("torchrun", *flags, "--no-python", "--", *given.rank_command(env))
     return Settings(
         JobConfig(command, run_id),
-        place,
+        position,
         token or run_id,
         host,
         port,
@@ -91,7 +91,7 @@ def _read_arguments(arguments: Sequence[str], env: Mapping[str, str]) -> Torchru
     return Torchrun(flags, target, python=(sys.executable,))
 
 
-def _place(given: Torchrun, env: Mapping[str, str]) -> NodePosition:
+def _position(given: Torchrun, env: Mapping[str, str]) -> NodePosition:
     sizes = range(1, 2) if "standalone" in given.flags or given.nodes is None else given.nodes
     if len(sizes) != 1 or sizes[0] < 1:
         raise SetupError(f"--nnodes is {given.flags['nnodes']!r}; give one number, from 1")

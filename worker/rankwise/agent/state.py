@@ -123,7 +123,7 @@ class AgentState:
             preparing="it has lost a GPU" if ranks.lost_gpu else status.preparing,
             unfit=self._message.unfit or status.unfit,
             hardware=status.hardware,
-            settled=ranks.finished_triage,
+            finished_triage=ranks.finished_triage,
             exit_codes=ranks.exit_codes,
             is_warm=status.is_warm,
             is_blocked=ranks.is_blocked,
@@ -134,13 +134,13 @@ class AgentState:
         """The first message on every new connection."""
         settings = self._settings
         return Join(
-            node=settings.place.node,
+            node=settings.position.node,
             incarnation=settings.incarnation,
             instance=self._instance,
             state=self.node_state(status),
             history=self._message.history,
             machine=settings.machine,
-            shape=(settings.place.nodes, settings.place.procs_per_node),
+            shape=(settings.position.nodes, settings.position.procs_per_node),
             predecessor=None if self._message.ran else settings.handover.predecessor,
         )
 
@@ -155,7 +155,7 @@ class AgentState:
         )
         if failure := order.history.last_failure:
             self.has_run_out_of_memory |= failure.cause == Cause.HOST_OUT_OF_MEMORY
-            if order.ousted == self._instance:
+            if order.asked_to_leave == self._instance:
                 yield from self._leave_machine(_reason_to_move(failure))
             elif ranks.lost_gpu and not order.history.is_open and not self.is_leaving:
                 yield from self._leave_machine(ranks.lost_gpu)
@@ -203,7 +203,7 @@ class AgentState:
         if timeout is not None and now - self._last_contact > timeout and not self._is_dismissed:
             yield from self._accept_dismissal(f"no coordinator for {timeout:g} s")
             yield SendState()
-        elif self._settings.place.node != 0:  # node 0 shares its process with the coordinator
+        elif self._settings.position.node != 0:  # node 0 shares its process with the coordinator
             verdict = Verdict(
                 Cause.NODE_LOST,
                 "lost contact with the coordinator",
@@ -222,7 +222,7 @@ class AgentState:
             return
         if not ranks.is_done:
             self._own_failure = verdict
-            yield Log(f"node {self._settings.place.node} {verdict.message}; stopping its ranks")
+            yield Log(f"node {self._settings.position.node} {verdict.message}; stopping its ranks")
             yield StopRanks(grace)
         elif self._is_terminating:  # finished ranks may have left processes behind
             yield StopRanks(grace)
@@ -239,7 +239,7 @@ class AgentState:
         self._is_dismissed = True
         if not self._message.unfit:
             self._message = replace(self._message, unfit=self._settings.locate(reason))
-            yield Log(f"node {self._settings.place.node} leaves its machine: {reason.message}")
+            yield Log(f"node {self._settings.position.node} leaves its machine: {reason.message}")
             yield WriteTerminationMessage(self._message)
 
 

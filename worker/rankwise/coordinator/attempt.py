@@ -17,7 +17,7 @@ class AttemptPlan:
     number: int
     assignment: Assignment
     store: Store | None
-    flaw: str | None  # of some node's hardware, which all nodes must allow for
+    p2p_limitation: str | None  # of some node's hardware, which all nodes must allow for
     resumes: bool  # the command gets `resumeArgs`
 
 
@@ -123,7 +123,7 @@ class Attempt:
             self.fence.wait_out(node, last_contact)
         else:
             self.triage.add_lost_node(node, verdict)
-            self.fence.wait_for_word(node)
+            self.fence.wait_for_contact(node)
             self.note_interruption(last_contact)
 
     def note_interruption(self, moment: float) -> None:

@@ -37,7 +37,7 @@ class Fence:
         self._awaited.discard(node)
         self._last_contact[node] = min(last_contact, self._last_contact.get(node, last_contact))
 
-    def wait_for_word(self, node: int) -> None:
+    def wait_for_contact(self, node: int) -> None:
         """Keeps the node live until its agent or its replacement is heard from."""
         self._awaited.add(node)
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from rankwise.diagnosis.deadlocks import prove_deadlock
 from rankwise.diagnosis.stalls import find_stall
 from rankwise.protocol.progress import ProgressSample
-from rankwise.protocol.rank_state import STILL_SECONDS, RankActivity, RankState
+from rankwise.protocol.rank_state import IDLE_SECONDS, RankActivity, RankState
 from rankwise.protocol.verdict import Verdict
 
 # A stall is reported after this long, or after so many times the job's usual pause if that is more.
 STALL_SECONDS, USUAL_PAUSES = 20.0, 3
 # Long enough for every rank that waits to have read and reported its collectives.
-DEADLOCK_SECONDS = STILL_SECONDS + 1.5
+DEADLOCK_SECONDS = IDLE_SECONDS + 1.5
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class HangDetector:
         if state.activity == RankActivity.MOVING:
             self._idle.pop(state.rank, None)
         elif 0 <= state.rank < self._world_size:
-            self._idle[state.rank] = _IdleRank(node, state, now - state.still)
+            self._idle[state.rank] = _IdleRank(node, state, now - state.idle_seconds)
             if state.exception:
                 self._handling_exception.add(state.rank)
 
@@ -63,7 +63,7 @@ class HangDetector:
         """A proven deadlock. One that an exception has caused is returned without any wait."""
         if self.is_urgent:
             verdict = prove_deadlock(self._states())
-            if verdict and not verdict.is_standstill:
+            if verdict and not verdict.is_hang_or_deadlock:
                 return verdict
         return prove_deadlock(self._states(idle_since=now - DEADLOCK_SECONDS))
 

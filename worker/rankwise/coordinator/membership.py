@@ -121,7 +121,9 @@ class Membership(dict[int, Member]):
         outside = (host for host in dialled if host and not ipaddress.ip_address(host).is_loopback)
         return replace(offer, host=next(outside, None))
 
-    def hardware_flaw(self) -> str | None:
+    def p2p_limitation(self) -> str | None:
         """Why NCCL must do without peer-to-peer and InfiniBand on all nodes, if it must."""
-        flaws = ((node, member.state.hardware.flaw) for node, member in self.items())
-        return next((f"node {node}'s {flaw}" for node, flaw in flaws if flaw), None)
+        limitations = (
+            (node, member.state.hardware.p2p_limitation) for node, member in self.items()
+        )
+        return next((f"node {node}'s {reason}" for node, reason in limitations if reason), None)

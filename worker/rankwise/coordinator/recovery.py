@@ -46,7 +46,11 @@ class Recovery:
         Until there is a step, or if there never is one, the attempt's start counts instead.
         """
         participants = attempt.participants
-        if attempt.is_inherited or not history.setback or not participants.have_all_answered:
+        if (
+            attempt.is_inherited
+            or not history.failure_to_recover_from
+            or not participants.have_all_answered
+        ):
             return history
         seconds = (first_step_at or attempt.started) - self._failure_time(history)
         return history.recover(round(max(seconds, 0), 2), warm=not participants.cold)

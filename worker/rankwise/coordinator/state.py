@@ -145,7 +145,7 @@ class Coordinator:
             grace=policy.stop_grace_seconds,
             max_restarts=policy.max_restarts,
             warm_restart=policy.warm_restart,
-            ousted=self._members.asked_to_leave,
+            asked_to_leave=self._members.asked_to_leave,
         )
         if outcome := self.outcome:
             action = Action.SUCCEED if outcome.phase == Phase.SUCCEEDED else Action.FAIL
@@ -159,7 +159,7 @@ class Coordinator:
             Action.RUN,
             assignment=attempt.plan.assignment,
             store=attempt.plan.store,
-            flaw=attempt.plan.flaw,
+            p2p_limitation=attempt.plan.p2p_limitation,
             resumes=attempt.plan.resumes,
             triage=attempt.triage.step,
             is_urgent=attempt.hangs.is_urgent,
@@ -303,7 +303,7 @@ class Coordinator:
     def _count_failure(self, verdict: Verdict, exit_codes: Iterable[int], now: float) -> None:
         """Spends a restart or a disruption on the verdict, or fails the job if there is none."""
         self.history = self.history.record(verdict)
-        if reason := self.history.objection_to_retry(verdict, self.policy, exit_codes):
+        if reason := self.history.reason_not_to_retry(verdict, self.policy, exit_codes):
             self._finish(Phase.FAILED, f"{reason}: {verdict.with_hint}", now)
         else:
             self.history = self.history.spend(verdict)
@@ -313,7 +313,7 @@ class Coordinator:
 
         An agent cannot tell why its pod is told to stop. The operator can, and tells the new pod.
         """
-        last = self.history.setback
+        last = self.history.failure_to_recover_from
         if not last or last.cause != Cause.DISRUPTED or not self._members.is_complete:
             return
         known = self._members[last.node_index or 0].join.predecessor
@@ -330,7 +330,7 @@ class Coordinator:
         self._attempt, self.outcome = None, Report(phase, message, self.history, progress)
         self._enter(CoordinatorPhase.FINISHED)
 
-    # The steps of those
+    # Helpers for the events and transitions above
 
     @property
     def _running_attempt(self) -> Attempt | None:
@@ -342,7 +342,7 @@ class Coordinator:
             number=self.history.attempt,
             assignment=Assignment(self.nodes, self.procs),
             store=self._members.store(),
-            flaw=self._members.hardware_flaw(),
+            p2p_limitation=self._members.p2p_limitation(),
             resumes=self.history.has_stepped,
         )
         members = self._members.items()
@@ -395,7 +395,7 @@ class Coordinator:
 
     def _locate(self, verdict: Verdict, attempt: Attempt) -> Verdict:
         """Adds the node and the machine to a verdict on a hang. Agents do so for any other."""
-        if verdict.rank is None or not verdict.is_standstill:
+        if verdict.rank is None or not verdict.is_hang_or_deadlock:
             return verdict
         node = attempt.hangs.node_of(verdict.rank)
         node = verdict.rank // self.procs if node is None else node

@@ -46,9 +46,9 @@ class FailureTriage:
         if failure := state.failure:
             # A node that was given up on comes back saying only that it lost the coordinator.
             known = self._failures.get(node)
-            if not (known and known.took_the_node and failure.secondary):
+            if not (known and known.is_node_failure and failure.secondary):
                 self.add_failure(node, failure, now)
-        if not state.busy or (state.settled and state.settled == self.step):
+        if not state.busy or (state.finished_triage and state.finished_triage == self.step):
             self._finished.add(node)
         else:
             self._finished.discard(node)
@@ -68,10 +68,12 @@ class FailureTriage:
         cause, failed_at = self._likeliest_cause, self._first_failure_at
         if self._has_lost_node or cause is None or failed_at is None:
             return self._has_lost_node
-        age, is_explained = now - failed_at, not (cause.secondary or cause.is_standstill)
-        if is_explained and (cause.cause == Cause.SETUP or cause.took_the_node):
+        age, is_explained = now - failed_at, not (cause.secondary or cause.is_hang_or_deadlock)
+        if is_explained and (cause.cause == Cause.SETUP or cause.is_node_failure):
             return True
-        needs_survey = cause.is_standstill or (cause.secondary and age >= SURVEY_AFTER_SECONDS)
+        needs_survey = cause.is_hang_or_deadlock or (
+            cause.secondary and age >= SURVEY_AFTER_SECONDS
+        )
         step = Triage.SURVEY if needs_survey else Triage.QUIESCE
         if step != self.step:
             self.step, self._finished = step, self._finished - live
@@ -79,18 +81,22 @@ class FailureTriage:
         if is_explained:
             limit = _quiesce_seconds(failed_at - self._started, has_stepped)
             return have_all_finished or cause.exit_code == _EXIT_CODE_OF_SIGKILL or age >= limit
-        has_waited_for_cause = cause.is_standstill or age >= WAIT_FOR_CAUSE_SECONDS
+        has_waited_for_cause = cause.is_hang_or_deadlock or age >= WAIT_FOR_CAUSE_SECONDS
         return (have_all_finished and has_waited_for_cause) or age >= SURVEY_SECONDS
 
     def verdict(self, hangs: HangDetector) -> Verdict | None:
         """A rank's or a node's own failure if there is one, and else what the survey has found."""
         verdict = blame(self._failures.values())
-        if not verdict or verdict.took_the_node or not (verdict.secondary or verdict.is_standstill):
+        if (
+            not verdict
+            or verdict.is_node_failure
+            or not (verdict.secondary or verdict.is_hang_or_deadlock)
+        ):
             return verdict
         found = hangs.explain_survey()
         if not found or found.cause != Cause.HANG:
             return found or verdict
-        if verdict.is_standstill:
+        if verdict.is_hang_or_deadlock:
             # The survey adds source lines, but it also counts ranks that have only just paused. So
             # it replaces the earlier verdict only if it agrees with it, or has found a stuck GPU.
             agrees = (found.cause, found.rank) == (verdict.cause, verdict.rank)

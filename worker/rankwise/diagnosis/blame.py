@@ -12,7 +12,7 @@ from rankwise.text import enumerate_as, one_line
 def blame(evidence: Iterable[Verdict]) -> Verdict | None:
     """The verdict that best explains the others. Among equals, the first in `evidence` wins.
 
-    Its `alike` lists all the ranks that failed in the same way.
+    Its `failed_ranks` lists all the ranks that failed in the same way.
     """
     evidence = list(evidence)
     first = min(evidence, key=distance_from_cause, default=None)
@@ -24,32 +24,37 @@ def blame(evidence: Iterable[Verdict]) -> Verdict | None:
         if verdict.rank is not None and _signature(verdict) == _signature(first)
     ]
     ranks = {
-        rank for verdict in alike for rank in verdict.alike or [verdict.rank] if rank is not None
+        rank
+        for verdict in alike
+        for rank in verdict.failed_ranks or [verdict.rank]
+        if rank is not None
     }
     if any(verdict.node_index != first.node_index for verdict in alike):
         first = replace(first, node_index=None, node_name=None)
-    return replace(first, alike=tuple(sorted(ranks)))
+    return replace(first, failed_ranks=tuple(sorted(ranks)))
 
 
 def finalize(verdict: Verdict, world_size: int) -> Verdict:
     """The verdict as users see it, which names a rank only if the evidence singles one out."""
-    ranks, message = verdict.alike or (), verdict.message
+    ranks, message = verdict.failed_ranks or (), verdict.message
     if len(ranks) > 1:
         who = f"all {world_size} ranks" if len(ranks) == world_size else enumerate_as("rank", ranks)
         verdict, message = replace(verdict, rank=None), f"{who} failed alike: {message}"
     elif verdict.secondary and ranks and world_size > 1:
         verdict, message = replace(verdict, rank=None), f"rank {ranks[0]} lost a peer: {message}"
-    return replace(verdict, message=one_line(message, MESSAGE_BYTES), secondary=None, alike=None)
+    return replace(
+        verdict, message=one_line(message, MESSAGE_BYTES), secondary=None, failed_ranks=None
+    )
 
 
 def distance_from_cause(verdict: Verdict) -> tuple[bool, ...]:
     """A sort key that puts likely root causes before the failures that follow from them."""
     return (
         verdict.cause != Cause.SETUP,
-        not verdict.took_the_node,  # losing a node fails healthy ranks, never the reverse
+        not verdict.is_node_failure,  # losing a node fails healthy ranks, never the reverse
         verdict.secondary == SecondaryFailure.LOST_PEER,  # perhaps a peer that had timed out
         verdict.secondary == SecondaryFailure.TIMED_OUT,
-        verdict.is_standstill,
+        verdict.is_hang_or_deadlock,
     )
 
 

@@ -133,7 +133,7 @@ class Probe:
         if samples.LIVE_STACK in requests:
             sample = replace(sample, live_stack=self._sampler.live_stack(rank))
         if samples.TEST_BLOCKED in requests:
-            is_blocked = self._blocking.is_blocked(sample.awaits_gpu, sample.state.marks)
+            is_blocked = self._blocking.is_blocked(sample.awaits_gpu, sample.state.progress_key)
             sample = replace(sample, is_blocked=is_blocked)
         return replace(sample, probe_thread=self._thread)
 

@@ -16,8 +16,8 @@ from rankwise.probe.groups import world
 from rankwise.probe.stack import main_stack
 from rankwise.probe.steps import STEPS
 from rankwise.protocol.rank_state import (
-    STILL_SECONDS,
-    URGENT_STILL_SECONDS,
+    IDLE_SECONDS,
+    URGENT_IDLE_SECONDS,
     Group,
     RankActivity,
     RankState,
@@ -181,7 +181,7 @@ class Sampler:
     def _should_read_groups(self, seen: _Observation, has_left: bool, is_urgent: bool) -> bool:
         """Entries are costly, so they are read once in a pause, and only if they may matter."""
         now = time.monotonic()
-        threshold = URGENT_STILL_SECONDS if is_urgent else STILL_SECONDS
+        threshold = URGENT_IDLE_SECONDS if is_urgent else IDLE_SECONDS
         if self._groups is not None or now - self._progressed_at < threshold:
             return False
         # A call can also block before the counts show it, as when NCCL connects on first use.
@@ -228,7 +228,7 @@ class Sampler:
             abridge(frames.format_stack(stack), _STACK_BYTES) if stack and not is_final else None,
             tuple(member.key for member in self.recorder.joined_groups.by_name.values()),
             self._groups or (),
-            marks=self._progress_key,
+            progress_key=self._progress_key,
             is_gpu_stuck=self._is_gpu_stuck,
         )
 

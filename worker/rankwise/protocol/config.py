@@ -34,7 +34,7 @@ class Variable(Word):
     INCARNATION = "RANKWISE_INCARNATION"
     TOKEN = "RANKWISE_TOKEN"  # in place of the token file
     LISTENER = "RANKWISE_LISTENER"  # local mode: the coordinator's socket, already listening
-    LIFELINE = "RANKWISE_LIFELINE"  # local mode: a pipe that closes when the CLI dies
+    PARENT_PIPE = "RANKWISE_LIFELINE"  # local mode: a pipe that closes when the CLI dies
 
 
 class AutoInit(Word):

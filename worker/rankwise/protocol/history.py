@@ -59,7 +59,7 @@ class History:
         return self.attempt > max(failed, self.suspended)
 
     @property
-    def setback(self) -> Verdict | None:
+    def failure_to_recover_from(self) -> Verdict | None:
         """The last failure, unless an attempt has been stopped on purpose since."""
         last = self.last_failure
         return last if last and last.attempt > self.suspended else None
@@ -128,7 +128,7 @@ class History:
         disruptions, streak = max(self.disruptions - 1, 0), max(self.streak - 1, 0)
         return replace(self, failures=self.failures[:-1], disruptions=disruptions, streak=streak)
 
-    def objection_to_retry(
+    def reason_not_to_retry(
         self, verdict: Verdict, policy: Policy, exit_codes: Iterable[int] = ()
     ) -> str | None:
         """Why the policy allows no further attempt after this verdict, or None if it allows one.

@@ -53,15 +53,15 @@ class Assignment:
         return NodePosition(self.moved.get(str(pod), pod), self.nodes, self.procs_per_node)
 
 
-def node_identity(place: NodePosition) -> dict[str, str]:
+def node_identity(position: NodePosition) -> dict[str, str]:
     """The variables that are the same for all of a node's ranks. Its pod's spec has them too."""
     values = {
-        "NNODES": place.nodes,
-        "NODE_RANK": place.node,
-        "NPROC_PER_NODE": place.procs_per_node,
-        "WORLD_SIZE": place.world_size,
-        "LOCAL_WORLD_SIZE": place.procs_per_node,
-        "GROUP_RANK": place.node,
-        "GROUP_WORLD_SIZE": place.nodes,
+        "NNODES": position.nodes,
+        "NODE_RANK": position.node,
+        "NPROC_PER_NODE": position.procs_per_node,
+        "WORLD_SIZE": position.world_size,
+        "LOCAL_WORLD_SIZE": position.procs_per_node,
+        "GROUP_RANK": position.node,
+        "GROUP_WORLD_SIZE": position.nodes,
     }
     return {name: str(value) for name, value in values.items()}

@@ -68,7 +68,9 @@ class Hardware:
 
     gpus: tuple[str, ...] | None = None  # those that ranks see, if that is known
     driver: str | None = None
-    flaw: str | None = None  # why NCCL must do without peer-to-peer and InfiniBand
+    p2p_limitation: str | None = None  # why NCCL must do without peer-to-peer and InfiniBand
+
+    JSON_KEYS = {"p2p_limitation": "flaw"}
 
 
 @dataclass(frozen=True)
@@ -84,11 +86,13 @@ class NodeState:
     preparing: str | None = None  # what the node is doing, until it is ready
     unfit: Verdict | None = None  # why it never will be ready, or why it is leaving its machine
     hardware: Hardware = Hardware()
-    settled: Triage | None = None  # the step of the triage that it has completed
+    finished_triage: Triage | None = None  # the step of the triage that it has completed
     exit_codes: tuple[int, ...] = ()  # of the ranks that failed by themselves
     is_warm: bool = False  # all of its ranks started from standbys
     is_blocked: bool = False  # its ranks were told to stop, and all that are left wait in NCCL
     workspace_version: str | None = None  # of the user's code and files on this node
+
+    JSON_KEYS = {"finished_triage": "settled"}
 
 
 @dataclass(frozen=True)
@@ -140,17 +144,17 @@ class Order:
     max_restarts: int
     store: Store | None = None
     message: str = ""
-    flaw: str | None = None  # of any node's hardware, which all nodes then allow for
+    p2p_limitation: str | None = None  # of any node's hardware, which all nodes then allow for
     triage: Triage | None = None
     progress: Progress | None = None  # only with the outcome
     resumes: bool = False  # the command gets `resumeArgs`
     warm_restart: bool = True
-    ousted: str | None = None  # the agent, by its instance, that is to leave its machine
+    asked_to_leave: str | None = None  # the agent, by its instance, that is to leave its machine
     is_urgent: bool = False  # report waiting ranks at once, since one is handling an exception
     kills_blocked: bool = False  # every rank that is left is blocked, so the grace is of no use
     assignment: Assignment | None = None  # in an order to run
 
-    JSON_KEYS = {"triage": "inquest"}
+    JSON_KEYS = {"triage": "inquest", "p2p_limitation": "flaw", "asked_to_leave": "ousted"}
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from rankwise.protocol.codec import Word
 from rankwise.protocol.verdict import Verdict
 
 # A rank's state is reported once it has gone this long without a step or a collective.
-STILL_SECONDS = 3.0
+IDLE_SECONDS = 3.0
 # The same, while some rank's clean-up after an exception is waiting for its peers.
-URGENT_STILL_SECONDS = 0.5
+URGENT_IDLE_SECONDS = 0.5
 
 
 class RankActivity(Word):
@@ -75,13 +75,13 @@ class RankState:
     memberships: tuple[str, ...] = ()  # the keys of its groups
     groups: tuple[Group, ...] = ()  # empty until there is a reason to read them
     attempt: int = 0
-    marks: str = ""  # change whenever it makes progress
-    still: float = field(default=0.0, compare=False)  # how long it has made no progress
+    progress_key: str = ""  # changes whenever it makes progress
+    idle_seconds: float = field(default=0.0, compare=False)  # how long it has made no progress
     # The exception that it is handling while it waits for its peers, as in a `finally` block.
     exception: Verdict | None = None
     is_gpu_stuck: bool = False  # tested only once the attempt has failed
 
-    JSON_KEYS = {"activity": "stance"}
+    JSON_KEYS = {"activity": "stance", "progress_key": "marks", "idle_seconds": "still"}
 
     @property
     def apparent_activity(self) -> RankActivity:

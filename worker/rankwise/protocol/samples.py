@@ -17,7 +17,7 @@ SAMPLE_NOW = b"."
 SURVEY = b"?"  # the attempt has failed: read the collectives with their lines, and test the GPU
 IMPORT_RECORD = b"i"  # add what the script has imported
 LIVE_STACK = b"g"  # add the main thread's stack
-READ_EARLY = b"!"  # read the latest collectives without waiting for STILL_SECONDS
+READ_EARLY = b"!"  # read the latest collectives without waiting for IDLE_SECONDS
 TEST_BLOCKED = b"b"  # say whether the script is blocked where no signal handler can run
 
 

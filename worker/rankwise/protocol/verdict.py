@@ -79,9 +79,9 @@ class Verdict:
     warm: bool | None = None
     # These two are cleared when it becomes the attempt's verdict.
     secondary: SecondaryFailure | None = None
-    alike: tuple[int, ...] | None = None  # the ranks that failed in this way
+    failed_ranks: tuple[int, ...] | None = None  # the ranks that failed in this way
 
-    JSON_KEYS = {"secondary": "echo"}
+    JSON_KEYS = {"secondary": "echo", "failed_ranks": "alike"}
 
     @property
     def is_disruption(self) -> bool:
@@ -89,12 +89,12 @@ class Verdict:
         return self.cause in (Cause.DISRUPTED, Cause.NODE_LOST, Cause.GPU_FAULT)
 
     @property
-    def took_the_node(self) -> bool:
+    def is_node_failure(self) -> bool:
         """Whether a whole node failed, and not just one of its ranks."""
         return self.is_disruption or (self.cause == Cause.HOST_OUT_OF_MEMORY and self.rank is None)
 
     @property
-    def is_standstill(self) -> bool:
+    def is_hang_or_deadlock(self) -> bool:
         return self.cause in (Cause.DEADLOCK, Cause.HANG)
 
     @property

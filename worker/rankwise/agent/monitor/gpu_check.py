@@ -75,5 +75,5 @@ def lost_gpu(
         message=one_line(message, MESSAGE_BYTES),
         rank=rank,
         hint=hints.BROKEN_GPU,
-        alike=None,
+        failed_ranks=None,
     )

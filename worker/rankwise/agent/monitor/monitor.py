@@ -25,8 +25,8 @@ from rankwise.protocol.messages import Triage
 from rankwise.protocol.progress import ProgressSample, combine
 from rankwise.protocol.queries import Stacks
 from rankwise.protocol.rank_state import (
-    STILL_SECONDS,
-    URGENT_STILL_SECONDS,
+    IDLE_SECONDS,
+    URGENT_IDLE_SECONDS,
     RankActivity,
     RankState,
 )
@@ -44,8 +44,8 @@ class Monitor:
     """Starts one attempt's ranks on this node, and turns what it sees of them into reports.
 
     The agent creates one for each attempt. Progress samples and rank states go to the coordinator
-    through `send`. `on_change` tells the agent to read `failure`, `settled` and the state of
-    `ranks` again. `stop` takes a snapshot of the probes' evidence, so that nothing that the stop
+    through `send`. `on_change` tells the agent to read `failure`, `finished_triage` and the state
+    of `ranks` again. `stop` takes a snapshot of the probes' evidence, so that nothing that the stop
     itself causes is taken for a failure.
     """
 
@@ -61,9 +61,11 @@ class Monitor:
         release: Callable[[Sequence[Launch]], Mapping[int | None, Child]],
     ) -> None:
         """`release` is given the final launches, and returns the standbys that will run them."""
-        self.settled: Triage | None = None  # the triage to which this node has nothing to add
+        self.finished_triage: Triage | None = (
+            None  # the triage to which this node has nothing to add
+        )
         self._attempt, self._send, self._on_change = attempt, send, on_change
-        self._position, self._locate = settings.place, settings.locate
+        self._position, self._locate = settings.position, settings.locate
         self._started, self._oom_kills = time.monotonic(), oom_kills()
         self._probes, self._unprobed_check = ProbeServer(self._ranks_changed), UnprobedCheck()
         with_probe = [
@@ -71,7 +73,7 @@ class Monitor:
         ]
         self.ranks = Ranks(with_probe, reaper, self._ranks_changed, release(with_probe))
         self.blocked = BlockedRanks(self.ranks, self._probes, on_change)
-        self.gpu_check = GpuCheck(inspection, settings.place, on_change)
+        self.gpu_check = GpuCheck(inspection, settings.position, on_change)
         self._triage: Triage | None = None
         self._snapshot: list[ProbedRank] | None = None  # the probed ranks just before the stop
         self._verdicts: dict[int | None, Verdict] = {}
@@ -187,7 +189,7 @@ class Monitor:
 
     async def _run(self) -> None:
         while self._snapshot is None:
-            before, now = (self.failure, self.settled), time.monotonic()
+            before, now = (self.failure, self.finished_triage), time.monotonic()
             self._probes.catch_up()
             self._update_verdicts()
             self._check_setup(now)
@@ -196,13 +198,15 @@ class Monitor:
                 self._send_progress()
             if self._triage:
                 is_quiescent = self._is_quiescent(now)
-                self.settled = self._triage if is_quiescent and self._was_quiescent else None
+                self.finished_triage = (
+                    self._triage if is_quiescent and self._was_quiescent else None
+                )
                 self._was_quiescent = is_quiescent
                 is_survey = self._triage == Triage.SURVEY
                 self._probes.ask(samples.SURVEY if is_survey else samples.SAMPLE_NOW)
             elif self._is_urgent:
                 self._probes.ask(samples.READ_EARLY)
-            if before != (self.failure, self.settled):
+            if before != (self.failure, self.finished_triage):
                 self._on_change()
             self._woken.clear()
             with contextlib.suppress(asyncio.TimeoutError):
@@ -267,7 +271,7 @@ class Monitor:
         probed_ranks = exits.main_processes(self._probed_ranks) | live
         for rank in probed_ranks.keys() | self.ranks.running.keys():
             state: RankState | None = RankState(
-                rank, RankActivity.UNPROBED, still=now - self._started
+                rank, RankActivity.UNPROBED, idle_seconds=now - self._started
             )
             if probed := probed_ranks.get(rank):
                 verdict = self._verdicts.get(rank)
@@ -276,8 +280,8 @@ class Monitor:
                 if state and (exception := self._handled_exceptions.get(probed.hello)):
                     state = replace(state, exception=self._with_first_time(rank, exception))
             is_urgent = self._is_urgent or (state and state.exception)
-            threshold = URGENT_STILL_SECONDS if is_urgent else STILL_SECONDS
-            if not state or not (is_survey or state.still >= threshold):
+            threshold = URGENT_IDLE_SECONDS if is_urgent else IDLE_SECONDS
+            if not state or not (is_survey or state.idle_seconds >= threshold):
                 state = RankState(rank, RankActivity.MOVING)
             if state != self._sent_states.get(rank, RankState(rank, RankActivity.MOVING)):
                 self._sent_states[rank] = state

@@ -70,7 +70,7 @@ class ProbedRank:
 
     def update(self, sample: Sample, now: float) -> None:
         """Records a new sample, and whether it shows progress."""
-        if sample.state.marks != self.sample.state.marks:
+        if sample.state.progress_key != self.sample.state.progress_key:
             is_first_step = self.sample.progress.step is None and sample.progress.step is not None
             if is_first_step:
                 self.longest_pauses, self.progress_count = [], 1

@@ -23,7 +23,7 @@ def is_silent(probed: ProbedRank, now: float) -> bool:
 
 def state_of(probed: ProbedRank, has_lost_peer: bool, now: float) -> RankState | None:
     """The rank's current state, or None if that is unknown, as after an `exec`."""
-    state = replace(probed.sample.state, still=now - probed.last_progress_at)
+    state = replace(probed.sample.state, idle_seconds=now - probed.last_progress_at)
     if has_lost_peer:
         script_exit = probed.sample.script_exit
         return replace(

@@ -29,8 +29,8 @@ def launches(
     rendezvous = Rendezvous(
         order.history.attempt, order.max_restarts, host, store.port, store.xla_port
     )
-    if order.flaw and (overrides := nccl.without_peer_to_peer(inspection.env)):
-        log(f"node {settings.place.node}: {nccl.explain(overrides, order.flaw)}")
+    if order.p2p_limitation and (overrides := nccl.without_peer_to_peer(inspection.env)):
+        log(f"node {settings.position.node}: {nccl.explain(overrides, order.p2p_limitation)}")
     return list(_plan(settings, workspace, inspection, order, rendezvous))
 
 
@@ -54,12 +54,12 @@ def _plan(
     rendezvous: Rendezvous,
     omitted: Collection[str] = (),
 ) -> Iterator[Launch]:
-    job, position = settings.job, settings.place
+    job, position = settings.job, settings.position
     if order.resumes:
         job = replace(job, command=job.command + job.resume_args)
     address = settings.address or network.address_towards(rendezvous.host)
     shared = environment.tuning(position, inspection, address) | dict(inspection.env)
-    if order.flaw:
+    if order.p2p_limitation:
         shared |= nccl.without_peer_to_peer(shared)
     if order.warm_restart:
         shared[RECORD] = str(os.getpid())

@@ -44,7 +44,7 @@ class Inspection:
         return Hardware(
             gpus=None if self.gpus is None else tuple(map(str, self.gpus)),
             driver=installed[0].driver if installed else None,
-            flaw=nccl.broken_peer_to_peer(installed),
+            p2p_limitation=nccl.broken_peer_to_peer(installed),
         )
 
     def findings(self, ranks: int, granted: int) -> list[Finding]:

@@ -63,18 +63,20 @@ class Preparation:
 
     async def _get_ready(self) -> None:
         settings = self._settings
-        env = node_environment(settings.place, os.environ, self._workspace)
+        env = node_environment(settings.position, os.environ, self._workspace)
         if settings.job.prepare:
             env = await self._prepare(settings.job.prepare, env)
         if self.unfit:
             return
         self._set_status("checking its hardware")
         self.inspection = await asyncio.to_thread(preflight.inspect, env)
-        for finding in self.inspection.findings(settings.place.procs_per_node, settings.job.gpus):
+        for finding in self.inspection.findings(
+            settings.position.procs_per_node, settings.job.gpus
+        ):
             if finding.cause:
                 self._give_up(Verdict(finding.cause, finding.message))
             else:
-                log(f"warning: node {settings.place.node}: {finding.message}")
+                log(f"warning: node {settings.position.node}: {finding.message}")
         if not self.unfit:
             self._set_status(None)
 
@@ -88,11 +90,13 @@ class Preparation:
         while failure := await self._run_shell(script, env, str(exported)):
             failure = replace(failure, message=f"prepare {failure.message}", secondary=None)
             spent = History(restarts=retries, disruptions=retries)
-            if spent.objection_to_retry(failure, self._settings.read_policy()):
+            if spent.reason_not_to_retry(failure, self._settings.read_policy()):
                 self._give_up(failure)
                 return env
             delay, retries = min(2**retries, MAX_RETRY_SECONDS), retries + 1
-            log(f"node {self._settings.place.node}: {failure.message}; trying again in {delay} s")
+            log(
+                f"node {self._settings.position.node}: {failure.message}; trying again in {delay} s"
+            )
             self._set_status(one_line(f"trying again after {failure.message}", MESSAGE_BYTES))
             await self._stop_shell()
             await asyncio.sleep(delay)
@@ -113,7 +117,7 @@ class Preparation:
         program = f'trap {shlex.quote(dump)} EXIT; set -e; eval "shift; $1"; {dump}'
         shell = shutil.which("bash", path=env.get("PATH")) or "/bin/sh"
         command = (shell, "-c", program, "prepare", script)
-        label = f"node {self._settings.place.node} prepare"
+        label = f"node {self._settings.position.node} prepare"
         launch = Launch(label, command, env, self._workspace.existing_folder)
         self._shell = Ranks([launch], self._reaper, self._shell_changed.set)
         while not (self._shell.done or self._shell.setup_errors or self._shell.exit_codes):
