@@ -62,7 +62,7 @@ spec:
             type: object
           spec:
             type: object
-            description: What to run, and on how much.
+            description: What to run, and on how many nodes and GPUs.
             properties:
               nodes:
                 description: How many pods the job runs on.
@@ -78,8 +78,8 @@ spec:
                 minimum: 0
               procsPerNode:
                 type: integer
-                description: How many ranks each pod runs. By default the command's `--nproc-per-node`,
-                  else one per GPU, else 1.
+                description: How many ranks each pod runs. The default is the command's `--nproc-per-node`
+                  if it has one, or else one rank for each GPU, or 1 without GPUs.
                 maximum: 256
                 minimum: 1
               image:
@@ -88,7 +88,8 @@ spec:
                 pattern: ^\S+$
               command:
                 description: What each rank runs, without a shell. `$(NAME)` expands from the rank's environment,
-                  as in `$(RANK)`, and `$$(NAME)` prevents that. A leading torchrun is unwrapped.
+                  as in `$(RANK)`, and `$$(NAME)` prevents that. If the command starts with torchrun,
+                  Rankwise reads torchrun's flags and starts the ranks in its place.
                 type: array
                 items:
                   type: string
@@ -97,22 +98,23 @@ spec:
                 - message: the first item of command is the program, and cannot be empty
                   rule: size(self) == 0 || self[0] != ''
               resumeArgs:
-                description: Added to the end of `command` once an earlier attempt has taken steps, such
-                  as `--resume`.
+                description: Arguments, such as `--resume`, that are added to the end of `command` once
+                  an earlier attempt has taken training steps.
                 type: array
                 items:
                   type: string
               launch:
-                description: With `PerNode`, the command runs once on each node and starts that node's
-                  ranks itself, as `accelerate launch` does.
+                description: With `PerRank`, the command runs once for each rank. With `PerNode`, it runs
+                  once on each node and starts that node's ranks itself, as `accelerate launch` does.
                 type: string
                 default: PerRank
                 enum:
                 - PerRank
                 - PerNode
               autoInit:
-                description: Each rank binds its device and joins its peers as its script imports that
-                  framework. It is for a script that does neither itself.
+                description: For a script that does not set up distributed training itself. When the script
+                  imports the chosen framework, each rank selects its device and connects to the other
+                  ranks.
                 type: string
                 default: None
                 enum:
@@ -122,19 +124,21 @@ spec:
               prepare:
                 type: string
                 description: A shell script that runs once in each pod, before the ranks. They inherit
-                  what it exports. It stops at its first error, and is tried again as often as `maxRestarts`
-                  says.
+                  what it exports. It stops at its first error, and is then tried again up to `maxRestarts`
+                  times.
                 maxLength: 16384
               entrypoint:
-                description: Goes in front of the agent, such as the image's own entrypoint or `uv run`.
-                  It must end by running its arguments, and pass SIGTERM on to them.
+                description: A command that wraps Rankwise's agent in each pod, such as the image's own
+                  entrypoint or `uv run`. It must end by running its arguments, and pass SIGTERM on to
+                  them.
                 type: array
                 items:
                   type: string
               workingDir:
                 type: string
-                description: Where the ranks start. By default the folder of `code` and `files` if there
-                  are any, else the image's. A relative path starts from there.
+                description: The ranks' working directory. The default is the folder that holds `code`
+                  and `files` if the job has any, or else the image's working directory. A relative path
+                  starts from that default.
                 minLength: 1
               files:
                 description: Text files by relative path, 200 KiB in all. They are unpacked into a writable
@@ -153,11 +157,12 @@ spec:
                   maxLength: 204800
               code:
                 type: object
-                description: A folder that `rankwise run` has uploaded. It is unpacked where `files` are,
-                  before them.
+                description: A folder that `rankwise run` has uploaded. It is unpacked into the same folder
+                  as `files`, before them.
                 properties:
                   secrets:
-                    description: Secrets whose keys `part`, joined in this order, are a `.tar.gz`.
+                    description: The Secrets that hold the folder as a `.tar.gz`, in order. Each has one
+                      piece of the archive under the key `part`.
                     type: array
                     items:
                       type: string
@@ -165,8 +170,8 @@ spec:
                       pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     maxItems: 16
               env:
-                description: Environment variables, as in a container. Those that identify a rank cannot
-                  be set.
+                description: Environment variables, as in a container. Those that identify a rank, such
+                  as `RANK`, cannot be set.
                 type: array
                 items:
                   type: object
@@ -213,20 +218,21 @@ spec:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
               gpuResource:
-                description: The resource that `gpusPerNode` asks for. Empty asks for none, for use with
-                  resource claims.
+                description: The name of the resource that `gpusPerNode` asks for. Set it to the empty
+                  string to ask for none, when the GPUs come from resource claims.
                 type: string
                 default: nvidia.com/gpu
                 pattern: ^([a-z0-9.-]+/[A-Za-z0-9][A-Za-z0-9_.-]*)?$
               profile:
                 type: string
-                description: A pod template that the admin has named in the chart's values. By default
-                  the chart's `defaultProfile`; empty for none.
+                description: The name of a pod template that the admin has defined in the chart's values.
+                  The default is the chart's `defaultProfile`. The empty string selects no profile.
                 maxLength: 63
               template:
                 type: object
-                description: 'A pod template, merged over the operator''s pod and the profile as Kubernetes
-                  merges a patch: lists go by their key, and your entry wins.'
+                description: 'A pod template that is merged over the operator''s pod and the profile,
+                  like a strategic merge patch: entries of a list are matched by their key, such as `name`,
+                  and your values win.'
                 properties:
                   metadata:
                     type: object
@@ -402,14 +408,15 @@ spec:
                 description: When to restart and when to give up.
                 properties:
                   maxRestarts:
-                    description: How often the job restarts after a failure of its own.
+                    description: How often the job restarts after a failure of its own, such as an exception
+                      or a crash.
                     type: integer
                     default: 3
                     maximum: 2147483647
                     minimum: 0
                   maxDisruptions:
                     description: How many deleted, evicted or lost pods the job survives in a row. They
-                      do not spend `maxRestarts`. An attempt that lasts 300 s resets the count.
+                      do not count against `maxRestarts`. An attempt that lasts 300 s resets the count.
                     type: integer
                     default: 10
                     maximum: 2147483647
@@ -421,8 +428,8 @@ spec:
                     maximum: 2147483647
                     minimum: 0
                   failOnExitCodes:
-                    description: A rank that fails with one of these ends the job, with no restart. An
-                      uncaught exception gives 1, and a signal 128 plus its number.
+                    description: Exit codes that fail the job at once, with no restart. A rank exits with
+                      1 after an uncaught exception, and with 128 plus the signal's number after a signal.
                     type: array
                     items:
                       type: integer
@@ -430,25 +437,25 @@ spec:
                       minimum: 1
                     maxItems: 255
                   warmRestart:
-                    description: Keeps a standby for each rank, which has imported the script's libraries
-                      already.
+                    description: 'Makes restarts faster by keeping a standby for each rank: a waiting
+                      process that has already imported the script''s libraries.'
                     type: boolean
                     default: true
                   hangTimeoutSeconds:
                     type: integer
-                    description: Fails an attempt, as `Hang`, once it has been stalled this long. Make
-                      it longer than the longest evaluation, checkpoint or start. By default a stall is
-                      only reported.
+                    description: Fails an attempt with the cause `Hang` once it has been stalled this
+                      long. Make it longer than the job's longest evaluation, checkpoint or start-up.
+                      By default a stall is only reported.
                     maximum: 2147483647
                     minimum: 1
                 default: {}
               scheduling:
                 type: object
-                description: Queues and gangs.
+                description: Queues and gang scheduling.
                 properties:
                   gang:
-                    description: Who admits the job's pods together. With `None`, the job's label `kueue.x-k8s.io/queue-name`
-                      selects Kueue.
+                    description: The gang scheduler that admits all of the job's pods together. With `None`,
+                      a job that has the label `kueue.x-k8s.io/queue-name` still uses Kueue.
                     type: string
                     default: None
                     enum:
@@ -458,13 +465,13 @@ spec:
                     - Coscheduling
                   queue:
                     type: string
-                    description: Kueue's LocalQueue or Volcano's Queue. By default the one in that label
-                      for Kueue, and else `default`.
+                    description: Kueue's LocalQueue or Volcano's Queue. For Kueue it defaults to the job's
+                      label `kueue.x-k8s.io/queue-name`. Otherwise the default is the queue named `default`.
                     maxLength: 63
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                   timeoutSeconds:
-                    description: A job that has had only some of its pods on machines for this long releases
-                      them all, and tries again later.
+                    description: How long the job waits while only some of its pods have a machine. It
+                      then releases all of its pods, and tries again later.
                     type: integer
                     default: 900
                     maximum: 2147483647
@@ -474,8 +481,9 @@ spec:
                   rule: '!has(self.queue) || self.gang in [''Kueue'', ''Volcano'']'
                 default: {}
               suspend:
-                description: Stops the ranks gracefully and frees their GPUs, until it is false again.
-                  That spends no restart, and the deadlines pause.
+                description: Set it to true to stop the ranks gracefully and free their GPUs, and back
+                  to false to resume. This does not count against `maxRestarts`, and the deadlines pause
+                  meanwhile.
                 type: boolean
                 default: false
               startDeadlineSeconds:
@@ -503,7 +511,7 @@ spec:
               message: image is required on a cluster; use any image that has python3 and your libraries
           status:
             type: object
-            description: How it is going. The operator writes this.
+            description: The job's current state. The operator writes this.
             properties:
               phase:
                 description: '`Pending`, `Running`, `Restarting`, `Suspended`, `Succeeded` or `Failed`.
@@ -512,8 +520,16 @@ spec:
               message:
                 description: 'One line: what is happening, or what is in the way.'
                 type: string
+              waitingReason:
+                type: string
+                description: 'If something keeps the job''s pods from running, its kind: `Queued` by a
+                  gang scheduler, `CodeMissing` until `code` is uploaded, `PodCountExceeded` for a `count/pods`
+                  quota, `SchedulerMissing`, `ProfileUnusable`, `CreationRefused` if the API server refuses
+                  an object for another reason, `ImageNotPulled`, or `PodNotRunning`. `message` has the
+                  details. A job that fails for `startDeadlineSeconds` keeps its last value. Later versions
+                  may add others.'
               conditions:
-                description: For `kubectl wait` and other tools.
+                description: Standard conditions, for `kubectl wait` and other tools.
                 type: array
                 items:
                   type: object
@@ -549,26 +565,28 @@ spec:
                 type: integer
                 description: The latest attempt, counted from 0. Absent until the first one starts.
               restarts:
-                description: How much of `maxRestarts` is spent.
+                description: How many restarts have counted against `maxRestarts`.
                 type: integer
               disruptions:
-                description: How much of `maxDisruptions` is spent.
+                description: How many disruptions in a row have counted against `maxDisruptions`.
                 type: integer
               progress:
                 type: object
-                description: Renewed every 10 s. Absent until the script takes a step or reports something.
+                description: Training progress, updated every 10 s. Absent until the script takes a step
+                  or reports something.
                 properties:
                   step:
                     type: integer
-                    description: The step that the script has reported, or else how many this attempt's
-                      optimizers took.
+                    description: The step that the script has reported, or else the optimizer steps of
+                      this attempt.
                   stepsPerSecond:
                     type: number
-                    description: Over the latest 10 s, or the latest step if that took longer.
+                    description: The rate over the latest 10 s, or over the latest step if that took longer.
                   goodput:
                     type: number
-                    description: The share of the time since the ranks first started, in this placement,
-                      that lay between an attempt's first step and its last.
+                    description: The share of time spent training, from 0 to 1. Training is the time between
+                      each attempt's first step and its last. The total is the time since the ranks first
+                      started in this placement.
                   metrics:
                     type: object
                     description: The latest values given to `rankwise.report()`.
@@ -596,10 +614,10 @@ spec:
                       description: The rank at fault, if the evidence singles one out.
                     nodeIndex:
                       type: integer
-                      description: Its node's place in the job.
+                      description: The index in the job of the node on which it happened.
                     nodeName:
                       type: string
-                      description: The machine that ran that node.
+                      description: The machine (the Kubernetes Node) that ran that node's pod.
                     location:
                       type: string
                       description: The innermost line of your own code, as in `train.py:41`.
@@ -608,21 +626,22 @@ spec:
                       description: What to do about it, if it is a known error.
                     exitCode:
                       type: integer
-                      description: The exit code, or 128 plus the signal.
+                      description: The exit code, or 128 plus the signal's number.
                     lastOutput:
                       type: string
-                      description: The last few lines that it wrote, unless an exception says more.
+                      description: The failed process's last few lines of output, unless an exception
+                        explains the failure.
                     traceback:
                       type: string
-                      description: Its traceback or stack, up to 8 KiB. Only the latest failure keeps
-                        one.
+                      description: The rank's traceback or stack, up to 8 KiB. Only the latest failure
+                        keeps one.
                     time:
                       description: When it happened.
                       type: string
                     recoverySeconds:
                       type: number
-                      description: From the failure to the next attempt's first step, or to its start
-                        until it takes one.
+                      description: The time from the failure to the next attempt's first step. Until that
+                        attempt takes a step, the time to its start.
                     warm:
                       type: boolean
                       description: Whether every rank of the next attempt started from a standby.
@@ -637,12 +656,14 @@ spec:
                 description: When the job finished.
               incarnations:
                 type: string
-                description: 'How many pods each node has had, in runs: `1x3,2x1` is one each for three
-                  nodes, then two for the fourth. It keeps a replacement from reusing a name.'
+                description: 'How many pods each node has had, run-length encoded: `1x3,2x1` is one each
+                  for three nodes, then two for the fourth. It keeps a replacement pod from reusing a
+                  name.'
               placement:
                 type: object
-                description: The operator's records of suspensions and of waits for room. Absent until
-                  there are any.
+                description: The operator's records of suspensions and of waits for machines. A placement
+                  is one set of the job's pods, from their creation until all are released. Absent while
+                  there is nothing to record.
                 properties:
                   number:
                     description: How often the job has released all of its pods, for a suspension or after
@@ -650,13 +671,13 @@ spec:
                     type: integer
                   incompleteSince:
                     type: string
-                    description: Since when only some of its pods have been on machines.
+                    description: Since when only some of the job's pods have had a machine.
                   releasing:
-                    description: Whether its pods are being stopped.
+                    description: Whether the job's pods are being stopped, in order to release them all.
                     type: boolean
                   retryTime:
                     type: string
-                    description: When it makes new ones, after `scheduling.timeoutSeconds`.
+                    description: When the job gets new pods, after it released them for `scheduling.timeoutSeconds`.
                   hasSecret:
                     description: Whether an earlier placement made the job's Secret.
                     type: boolean
@@ -664,11 +685,12 @@ spec:
                     description: Whether an earlier placement took steps, so that `resumeArgs` apply.
                     type: boolean
                   suspendedAttempt:
-                    description: The latest attempt that needs no recovery, since the job was stopped
-                      on purpose, or -1.
+                    description: The latest attempt that was stopped on purpose, and so needs no recovery.
+                      It is -1 if there is none.
                     type: integer
                   suspendedSeconds:
-                    description: For how long it has been suspended, since `startTime` if there is one.
+                    description: The total time spent suspended, by which the deadlines are extended.
+                      Once there is a `startTime`, only the time after it counts.
                     type: integer
         required:
         - spec

@@ -7,15 +7,22 @@ from collections.abc import Callable
 from rankwise.protocol import channel as wire
 from rankwise.protocol.messages import Heartbeat, Observe, Report
 
-# Twice this is less than the time that agents take to look unready once node 0 has gone silent.
+# After this much silence the observer sends a heartbeat, and after twice this it hangs up. That is
+# sooner than the other pods turn unready when node 0 has gone silent.
 QUIET_SECONDS = 8.0
 MAX_REDIAL_SECONDS = 5.0
-# After each message, so that a flood from one job cannot take the operator's time.
+# A pause after each message, so that a flood from one job cannot take all the operator's time.
 PAUSE_SECONDS = 0.02
 
 
 class Observer:
-    """Connects in the background, and again whenever the connection breaks."""
+    """Keeps a connection to one coordinator, and holds its latest report.
+
+    It dials in the background from its creation until `close`, and again whenever the connection
+    breaks. It calls `on_change` for each report, when the connection is lost, and when the first
+    dial fails. `has_tried` is false until that first dial has had a result. The operator and local
+    mode both use it.
+    """
 
     def __init__(self, host: str, port: int, token: str, on_change: Callable[[], None]) -> None:
         self.address = host, port
@@ -41,6 +48,7 @@ class Observer:
             delay = min(delay * 1.5, MAX_REDIAL_SECONDS)
 
     async def _listen(self, channel: wire.Channel) -> None:
+        """Takes reports until the connection breaks or a heartbeat goes unanswered."""
         channel.send(Observe())
         asked = False
         while not self._task.cancelling():

@@ -109,7 +109,7 @@ def _unfinished(job: TrainingJob, seen: Observations) -> Finding:
     else:
         reason, message = "TimedOut", f"the job did not finish in time: {status.message}"
         remedy = _CHECK_NETWORK if is_true(status, STALLED) else "raise --timeout"
-    if advice := advice_for(status.message):
+    if advice := advice_for(status):
         remedy = f"{advice}; or {remedy}"
     return Finding(Severity.FAULT, reason, message, remedy, output=_tail(seen))
 

@@ -59,7 +59,7 @@ class Tracker:
         if is_true(status, STALLED):
             return f"Stalled: {status.message}"
         if status.phase == Phase.PENDING and status.message:
-            advice = advice_for(status.message)
+            advice = advice_for(status)
             return f"Pending: {status.message}" + (f" ({advice})" if advice else "")
         if status.phase != Phase.RUNNING:
             return None

@@ -15,21 +15,32 @@ from rankwise_cli.views.status import phase_of
 from rankwise_cli.views.terminal import indented, rows, words
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
-from rankwise_operator.api.status import SUSPENDED, Failure
-from rankwise_operator.decide.pending_reasons import NO_CODE, QUEUED
+from rankwise_operator.api.status import SUSPENDED, Failure, Status, WaitingReason
+from rankwise_operator.decide import pending_reasons
 from rankwise_operator.decide.status import STALLED
 
 MAX_STACKS = 3
-# For what status says is in the way. The first that matches counts.
-_ADVICE = {
-    f"^{QUEUED}": "it starts once its queue admits it; asking for less may be quicker",
-    NO_CODE: "it goes on once that is uploaded; if the upload was cut off, run the job anew",
-    r"\w+ is not installed": "run it without that queue or gang, or ask an admin to install it",
-    "there is no profile": "name another, or ask an admin to add it to the chart's values",
-    "exceeded quota": "end another job of this namespace, ask for less, or have the quota raised",
+_QUOTA_ADVICE = "end another job of this namespace, ask for less, or have the quota raised"
+_ADVICE_BY_REASON: dict[str | None, str] = {
+    WaitingReason.QUEUED: "it starts once its queue admits it; asking for less may be quicker",
+    WaitingReason.CODE_MISSING: (
+        "it goes on once that is uploaded; if the upload was cut off, run the job anew"
+    ),
+    WaitingReason.SCHEDULER_MISSING: (
+        "run it without that queue or gang, or ask an admin to install it"
+    ),
+    WaitingReason.PROFILE_UNUSABLE: (
+        "name another, or ask an admin to add it to the chart's values or to mend it there"
+    ),
+    WaitingReason.POD_COUNT_EXCEEDED: _QUOTA_ADVICE,
+    WaitingReason.IMAGE_NOT_PULLED: "check the image's name, and imagePullSecrets",
+}
+# For what reaches the operator only as text: the details that the API server, the scheduler and the
+# kubelet give, and in the last two, the coordinator's message. The first match counts.
+_ADVICE_BY_TEXT = {
+    "exceeded quota": _QUOTA_ADVICE,
     "must specify": "the namespace's quota needs requests; give --cpu and --memory, or resources",
     "violates PodSecurity": "give the pod and the trainer a securityContext, or use a profile",
-    "ErrImage|ImagePull|InvalidImageName": "check the image's name, and imagePullSecrets",
     r'(secret|configmap|persistentvolumeclaim) "[^"]*" not found|couldn.t find key': (
         "create that in the job's namespace, and the job goes on by itself"
     ),
@@ -73,7 +84,7 @@ def explain(job: TrainingJob, found: Sequence[Stack], invoke: Callable[..., str]
         if not job.spec.failure_policy.hang_timeout_seconds:
             advice += "; nothing ends a stall unless failurePolicy.hangTimeoutSeconds is set"
     elif phase != Phase.RUNNING:
-        advice = advice_for(message)
+        advice = advice_for(status)
     if failure and phase == Phase.FAILED:
         message = message.partition(f": {failure.verdict()}")[0]
         if status.attempt is not None and failure.attempt <= status.attempt:
@@ -82,9 +93,16 @@ def explain(job: TrainingJob, found: Sequence[Stack], invoke: Callable[..., str]
     return Answer(job, message, advice, failure, found)
 
 
-def advice_for(message: str) -> str | None:
-    """What to do about the obstacle that a waiting job's status message names, if it is known."""
-    return next((advice for seen, advice in _ADVICE.items() if re.search(seen, message)), None)
+def advice_for(status: Status) -> str | None:
+    """What to do about whatever keeps or kept a job from running, if that is a known problem."""
+    reason = pending_reasons.of_status(status)
+    is_out_of_queue = status.is_final and reason == WaitingReason.QUEUED
+    if reason in _ADVICE_BY_REASON and not is_out_of_queue:
+        return _ADVICE_BY_REASON[reason]
+    return next(
+        (advice for text, advice in _ADVICE_BY_TEXT.items() if re.search(text, status.message)),
+        None,
+    )
 
 
 def view(answer: Answer) -> RenderableType:

@@ -16,7 +16,7 @@ Manifest = dict[str, Any]
 
 
 class Model(BaseModel):
-    """Reads as the API server does: no unknown field, no coercion, and null means unset."""
+    """Parses as the API server does: no unknown field, no coercion, and null means unset."""
 
     model_config = ConfigDict(
         alias_generator=to_camel,
@@ -35,6 +35,7 @@ class Model(BaseModel):
         return {key: value for key, value in data.items() if value is not None or key not in known}
 
     def manifest(self) -> Manifest:
+        """The object as Kubernetes JSON, without the fields that are None."""
         return self.model_dump(mode="json", by_alias=True, exclude_none=True)
 
 

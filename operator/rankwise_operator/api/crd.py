@@ -60,6 +60,7 @@ def crd() -> Manifest:
 
 @functools.cache
 def job_schema() -> Manifest:
+    """The job's OpenAPI schema, with its CEL rules. Callers share the result, so only read it."""
     source = TrainingJob.model_json_schema()
     schema = _structural(source, source.pop("$defs")) | JOB_RULES
     properties = schema["properties"]
@@ -78,7 +79,11 @@ def job_schema() -> Manifest:
 
 
 def _unchanged(name: str) -> tuple[str, str]:
-    """The phase too, since only it shows that the operator has given up the pods of this spec."""
+    """The CEL rule and the message that keep a spec field fixed until the job is suspended.
+
+    The rule checks the phase as well as `spec.suspend`, since only the phase shows that the
+    operator has stopped making pods from the old spec.
+    """
     new, old = f"self.spec.{name}", f"oldSelf.spec.{name}"
     return (
         f"(has({new}) ? has({old}) && {new} == {old} : !has({old})) || oldSelf.spec.suspend"
@@ -91,7 +96,7 @@ def _structural(node: Manifest, definitions: Manifest) -> Manifest:
     """JSON Schema in the form that Kubernetes takes: no references, no unions, no titles."""
     node = dict(node)
     if "anyOf" in node:
-        node = node.pop("anyOf")[0] | node  # the other is null
+        node = node.pop("anyOf")[0] | node  # the only unions are optional fields
     if "$ref" in node:
         node = definitions[node.pop("$ref").rpartition("/")[2]] | node
     node.pop("title", None)

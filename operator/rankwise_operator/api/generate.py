@@ -18,11 +18,12 @@ _BOUNDS = {
     "maxItems": "At most {} items.",
     "maxProperties": "At most {} entries.",
 }
-# Kubernetes documents what is below these.
+# The reference leaves out the fields inside these, which Kubernetes documents.
 _AS_IN_A_POD = ("template.spec", "env", "resources")
 
 
 def generated_files() -> dict[str, str]:
+    """The content of each generated file, by its path from the repository's root."""
     definition = f"# {_NOTICE}\n" + yaml.safe_dump(crd(), sort_keys=False, width=100)
     return {
         f"crds/{PLURAL}.{GROUP}.yaml": definition,
@@ -43,7 +44,11 @@ def _reference() -> str:
         f"{MAX_NAME} characters. `kubectl explain tj.spec` gives the same text as this page.",
     ]
     for part, intro in (
-        ("spec", f"These can change at any time: {mutable}. The rest, only while it is suspended."),
+        (
+            "spec",
+            f"These can change at any time: {mutable}. The others can change only while the job is "
+            "suspended.",
+        ),
         ("status", "Times are UTC, in RFC 3339 form."),
     ):
         lines += [
@@ -60,6 +65,7 @@ def _reference() -> str:
 
 
 def _rows(parent: Manifest, prefix: str) -> Iterator[str]:
+    """The reference's table rows for an object's fields, and for the fields inside those."""
     for name, field in parent.get("properties", {}).items():
         path, notes = prefix + name, [field["description"]]
         if not prefix and name in parent.get("required", []):

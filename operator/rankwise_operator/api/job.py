@@ -43,6 +43,6 @@ class TrainingJob(Model):
     kind: Literal["TrainingJob"]
     metadata: Metadata
     spec: Spec
-    """What to run, and on how much."""
+    """What to run, and on how many nodes and GPUs."""
     status: Status = Status()
-    """How it is going. The operator writes this."""
+    """The job's current state. The operator writes this."""

@@ -96,5 +96,6 @@ class PodTemplate(Model):
 
 
 def trainer(pod: Manifest) -> Manifest:
+    """The spec of the container that runs the agent and the ranks."""
     containers: list[Manifest] = pod["spec"]["containers"]
-    return next(it for it in containers if it["name"] == TRAINER)
+    return next(container for container in containers if container["name"] == TRAINER)

@@ -22,7 +22,10 @@ _EXPECTED = {
 
 
 def describe(error: ValidationError, within: Sequence[str] = ()) -> list[str]:
-    """`within` is where in a job the validated part belongs, if it was not a whole job."""
+    """One line for each error.
+
+    `within` is the path in a job of the part that was validated, if that was not a whole job.
+    """
     return [f"{_path(detail['loc'])}: {_explain(detail, within)}" for detail in error.errors()]
 
 
@@ -46,6 +49,7 @@ def _explain(detail: ErrorDetails, within: Sequence[str]) -> str:
 
 
 def _retype(kind: str, value: Any) -> str:
+    """Advice on how to write a value so that YAML reads it as the expected type."""
     if kind == "string_type":
         return "; put it in quotes"
     if kind == "list_type" and isinstance(value, str):

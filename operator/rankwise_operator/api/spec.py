@@ -1,4 +1,8 @@
-"""What a user asks for. Each CEL rule stands beside the validator that says the same locally."""
+"""A job's spec. The descriptions of its fields become the CRD's and docs/reference.md.
+
+Each CEL rule, which the API server checks, stands beside the validator that checks the same thing
+without a cluster.
+"""
 
 import contextlib
 import re
@@ -58,26 +62,29 @@ SPEC_RULES = rules(
 
 class FailurePolicy(Model):
     max_restarts: int = Field(default=Policy.max_restarts, ge=0, le=MAX_INT)
-    """How often the job restarts after a failure of its own."""
+    """How often the job restarts after a failure of its own, such as an exception or a crash."""
     max_disruptions: int = Field(
         default=Policy.max_disruptions,
         ge=0,
         le=MAX_INT,
         description="How many deleted, evicted or lost pods the job survives in a row. They do not "
-        f"spend `maxRestarts`. An attempt that lasts {PROGRESS_SECONDS} s resets the count.",
+        "count against `maxRestarts`. "
+        f"An attempt that lasts {PROGRESS_SECONDS} s resets the count.",
     )
     stop_grace_seconds: int = Field(default=Policy.stop_grace_seconds, ge=0, le=MAX_INT)
     """After one rank fails, how long the others get between SIGTERM and SIGKILL."""
     fail_on_exit_codes: list[Annotated[int, Field(ge=1, le=255)]] = Field(
         default=[], max_length=255
     )
-    """A rank that fails with one of these ends the job, with no restart. An uncaught exception
-    gives 1, and a signal 128 plus its number."""
+    """Exit codes that fail the job at once, with no restart. A rank exits with 1 after an uncaught
+    exception, and with 128 plus the signal's number after a signal."""
     warm_restart: bool = Policy.warm_restart
-    """Keeps a standby for each rank, which has imported the script's libraries already."""
+    """Makes restarts faster by keeping a standby for each rank: a waiting process that has already
+    imported the script's libraries."""
     hang_timeout_seconds: int | None = Field(default=None, ge=1, le=MAX_INT)
-    """Fails an attempt, as `Hang`, once it has been stalled this long. Make it longer than the
-    longest evaluation, checkpoint or start. By default a stall is only reported."""
+    """Fails an attempt with the cause `Hang` once it has been stalled this long. Make it longer
+    than the job's longest evaluation, checkpoint or start-up. By default a stall is only
+    reported."""
 
     def for_worker(self) -> Policy:
         return Policy(
@@ -98,14 +105,14 @@ class Scheduling(Model):
     )
 
     gang: Literal["None", "Kueue", "Volcano", "Coscheduling"] = "None"
-    """Who admits the job's pods together. With `None`, the job's label
-    `kueue.x-k8s.io/queue-name` selects Kueue."""
+    """The gang scheduler that admits all of the job's pods together. With `None`, a job that has
+    the label `kueue.x-k8s.io/queue-name` still uses Kueue."""
     queue: str | None = Field(default=None, max_length=63, pattern=f"^{DNS_NAME}$")
-    """Kueue's LocalQueue or Volcano's Queue. By default the one in that label for Kueue, and else
-    `default`."""
+    """Kueue's LocalQueue or Volcano's Queue. For Kueue it defaults to the job's label
+    `kueue.x-k8s.io/queue-name`. Otherwise the default is the queue named `default`."""
     timeout_seconds: int = Field(default=900, ge=1, le=MAX_INT)
-    """A job that has had only some of its pods on machines for this long releases them all, and
-    tries again later."""
+    """How long the job waits while only some of its pods have a machine. It then releases all of
+    its pods, and tries again later."""
 
     @model_validator(mode="after")
     def _has_queues(self) -> Self:
@@ -118,7 +125,8 @@ class Code(Model):
     secrets: list[Annotated[str, Field(max_length=253, pattern=f"^{DNS_NAME}$")]] = Field(
         default=[],
         max_length=MAX_CODE_PARTS,
-        description=f"Secrets whose keys `{CODE_KEY}`, joined in this order, are a `.tar.gz`.",
+        description="The Secrets that hold the folder as a `.tar.gz`, in order. Each has one piece "
+        f"of the archive under the key `{CODE_KEY}`.",
     )
 
 
@@ -128,32 +136,34 @@ class Spec(Model):
     gpus_per_node: int = Field(default=0, ge=0, le=MAX_PROCS)
     """How many GPUs each pod asks for."""
     procs_per_node: int | None = Field(default=None, ge=1, le=MAX_PROCS)
-    """How many ranks each pod runs. By default the command's `--nproc-per-node`, else one per GPU,
-    else 1."""
+    """How many ranks each pod runs. The default is the command's `--nproc-per-node` if it has one,
+    or else one rank for each GPU, or 1 without GPUs."""
     image: str | None = Field(default=None, pattern=r"^\S+$")
     """Any image with `python3` 3.10 or newer. Local mode does not use it."""
     command: list[str] = Field(
         min_length=1, json_schema_extra=rules(("size(self) == 0 || self[0] != ''", _NO_PROGRAM))
     )
     """What each rank runs, without a shell. `$(NAME)` expands from the rank's environment, as in
-    `$(RANK)`, and `$$(NAME)` prevents that. A leading torchrun is unwrapped."""
+    `$(RANK)`, and `$$(NAME)` prevents that. If the command starts with torchrun, Rankwise reads
+    torchrun's flags and starts the ranks in its place."""
     resume_args: list[str] = []
-    """Added to the end of `command` once an earlier attempt has taken steps, such as `--resume`."""
+    """Arguments, such as `--resume`, that are added to the end of `command` once an earlier attempt
+    has taken training steps."""
     launch: Literal["PerRank", "PerNode"] = "PerRank"
-    """With `PerNode`, the command runs once on each node and starts that node's ranks itself, as
-    `accelerate launch` does."""
+    """With `PerRank`, the command runs once for each rank. With `PerNode`, it runs once on each
+    node and starts that node's ranks itself, as `accelerate launch` does."""
     auto_init: Literal["None", "Torch", "Jax"] = "None"
-    """Each rank binds its device and joins its peers as its script imports that framework. It is
-    for a script that does neither itself."""
+    """For a script that does not set up distributed training itself. When the script imports the
+    chosen framework, each rank selects its device and connects to the other ranks."""
     prepare: str | None = Field(default=None, max_length=16 * 1024)
     """A shell script that runs once in each pod, before the ranks. They inherit what it exports.
-    It stops at its first error, and is tried again as often as `maxRestarts` says."""
+    It stops at its first error, and is then tried again up to `maxRestarts` times."""
     entrypoint: list[str] = []
-    """Goes in front of the agent, such as the image's own entrypoint or `uv run`. It must end by
-    running its arguments, and pass SIGTERM on to them."""
+    """A command that wraps Rankwise's agent in each pod, such as the image's own entrypoint or
+    `uv run`. It must end by running its arguments, and pass SIGTERM on to them."""
     working_dir: str | None = Field(default=None, min_length=1)
-    """Where the ranks start. By default the folder of `code` and `files` if there are any, else the
-    image's. A relative path starts from there."""
+    """The ranks' working directory. The default is the folder that holds `code` and `files` if the
+    job has any, or else the image's working directory. A relative path starts from that default."""
     files: dict[str, Annotated[str, Field(max_length=MAX_FILES_BYTES)]] = Field(
         default={},
         max_length=MAX_FILES,
@@ -167,29 +177,31 @@ class Spec(Model):
         ),
     )
     code: Code = Code()
-    """A folder that `rankwise run` has uploaded. It is unpacked where `files` are, before them."""
+    """A folder that `rankwise run` has uploaded. It is unpacked into the same folder as `files`,
+    before them."""
     env: list[EnvVar] = Field(default=[], max_length=1000)
-    """Environment variables, as in a container. Those that identify a rank cannot be set."""
+    """Environment variables, as in a container. Those that identify a rank, such as `RANK`, cannot
+    be set."""
     resources: Resources = Resources()
     """CPU, memory and other resources for each pod's ranks together, as in a container."""
     gpu_resource: str = Field(
         default="nvidia.com/gpu", pattern=r"^([a-z0-9.-]+/[A-Za-z0-9][A-Za-z0-9_.-]*)?$"
     )
-    """The resource that `gpusPerNode` asks for. Empty asks for none, for use with resource
-    claims."""
+    """The name of the resource that `gpusPerNode` asks for. Set it to the empty string to ask for
+    none, when the GPUs come from resource claims."""
     profile: str | None = Field(default=None, max_length=63)
-    """A pod template that the admin has named in the chart's values. By default the chart's
-    `defaultProfile`; empty for none."""
+    """The name of a pod template that the admin has defined in the chart's values. The default is
+    the chart's `defaultProfile`. The empty string selects no profile."""
     template: PodTemplate = PodTemplate()
-    """A pod template, merged over the operator's pod and the profile as Kubernetes merges a
-    patch: lists go by their key, and your entry wins."""
+    """A pod template that is merged over the operator's pod and the profile, like a strategic merge
+    patch: entries of a list are matched by their key, such as `name`, and your values win."""
     failure_policy: FailurePolicy = FailurePolicy()
     """When to restart and when to give up."""
     scheduling: Scheduling = Scheduling()
-    """Queues and gangs."""
+    """Queues and gang scheduling."""
     suspend: bool = False
-    """Stops the ranks gracefully and frees their GPUs, until it is false again. That spends no
-    restart, and the deadlines pause."""
+    """Set it to true to stop the ranks gracefully and free their GPUs, and back to false to resume.
+    This does not count against `maxRestarts`, and the deadlines pause meanwhile."""
     start_deadline_seconds: int | None = Field(default=None, ge=1, le=MAX_INT)
     """Fails the job if its ranks have not started this long after it was created."""
     active_deadline_seconds: int | None = Field(default=None, ge=1, le=MAX_INT)
@@ -199,6 +211,7 @@ class Spec(Model):
 
     @property
     def procs(self) -> int:
+        """How many ranks each node runs, with the defaults of `procsPerNode` applied."""
         return self.procs_per_node or self._torchrun_procs() or self.gpus_per_node or 1
 
     def _torchrun_procs(self) -> int | None:
@@ -214,7 +227,9 @@ class Spec(Model):
     @property
     def has_image(self) -> bool:
         containers = self.template.spec.containers or []
-        return bool(self.image) or any(it.name == TRAINER and it.image for it in containers)
+        return bool(self.image) or any(
+            container.name == TRAINER and container.image for container in containers
+        )
 
     @field_validator("command")
     @classmethod

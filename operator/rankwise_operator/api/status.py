@@ -1,4 +1,6 @@
-"""What the operator says of a job."""
+"""A job's status, which only the operator writes."""
+
+from enum import StrEnum
 
 from pydantic import ConfigDict, Field
 
@@ -9,8 +11,21 @@ from rankwise_operator.api.base import Model
 SUSPENDED = "Suspended"  # a phase and a condition, which only the operator can declare
 
 
+class WaitingReason(StrEnum):
+    """Why a job's pods are not all running. Programs read this, and never `status.message`."""
+
+    QUEUED = "Queued"
+    CODE_MISSING = "CodeMissing"
+    POD_COUNT_EXCEEDED = "PodCountExceeded"
+    SCHEDULER_MISSING = "SchedulerMissing"
+    PROFILE_UNUSABLE = "ProfileUnusable"
+    CREATION_REFUSED = "CreationRefused"
+    IMAGE_NOT_PULLED = "ImageNotPulled"
+    POD_NOT_RUNNING = "PodNotRunning"
+
+
 class _Written(Model):
-    """Built in Python as well as read from JSON, which a later operator may have written."""
+    """A part of status. It ignores unknown fields, which a later operator may have written."""
 
     model_config = ConfigDict(extra="ignore", validate_by_name=True, strict=False)
 
@@ -39,23 +54,24 @@ class Failure(_Written):
     rank: int | None = None
     """The rank at fault, if the evidence singles one out."""
     node_index: int | None = None
-    """Its node's place in the job."""
+    """The index in the job of the node on which it happened."""
     node_name: str | None = None
-    """The machine that ran that node."""
+    """The machine (the Kubernetes Node) that ran that node's pod."""
     location: str | None = None
     """The innermost line of your own code, as in `train.py:41`."""
     hint: str | None = None
     """What to do about it, if it is a known error."""
     exit_code: int | None = None
-    """The exit code, or 128 plus the signal."""
+    """The exit code, or 128 plus the signal's number."""
     last_output: str | None = None
-    """The last few lines that it wrote, unless an exception says more."""
+    """The failed process's last few lines of output, unless an exception explains the failure."""
     traceback: str | None = None
-    """Its traceback or stack, up to 8 KiB. Only the latest failure keeps one."""
+    """The rank's traceback or stack, up to 8 KiB. Only the latest failure keeps one."""
     time: str = ""
     """When it happened."""
     recovery_seconds: float | None = None
-    """From the failure to the next attempt's first step, or to its start until it takes one."""
+    """The time from the failure to the next attempt's first step. Until that attempt takes a step,
+    the time to its start."""
     warm: bool | None = None
     """Whether every rank of the next attempt started from a standby."""
 
@@ -65,12 +81,13 @@ class Failure(_Written):
 
 class Progress(_Written):
     step: int | None = None
-    """The step that the script has reported, or else how many this attempt's optimizers took."""
+    """The step that the script has reported, or else the optimizer steps of this attempt."""
     steps_per_second: float | None = None
-    """Over the latest 10 s, or the latest step if that took longer."""
+    """The rate over the latest 10 s, or over the latest step if that took longer."""
     goodput: float | None = None
-    """The share of the time since the ranks first started, in this placement, that lay between an
-    attempt's first step and its last."""
+    """The share of time spent training, from 0 to 1. Training is the time between each attempt's
+    first step and its last. The total is the time since the ranks first started in this
+    placement."""
     metrics: dict[str, float] | None = None
     """The latest values given to `rankwise.report()`."""
 
@@ -80,19 +97,21 @@ class Placement(_Written):
     """How often the job has released all of its pods, for a suspension or after
     `scheduling.timeoutSeconds`."""
     incomplete_since: str | None = None
-    """Since when only some of its pods have been on machines."""
+    """Since when only some of the job's pods have had a machine."""
     releasing: bool = False
-    """Whether its pods are being stopped."""
+    """Whether the job's pods are being stopped, in order to release them all."""
     retry_time: str | None = None
-    """When it makes new ones, after `scheduling.timeoutSeconds`."""
+    """When the job gets new pods, after it released them for `scheduling.timeoutSeconds`."""
     has_secret: bool = False
     """Whether an earlier placement made the job's Secret."""
     has_stepped: bool = False
     """Whether an earlier placement took steps, so that `resumeArgs` apply."""
     suspended_attempt: int = -1
-    """The latest attempt that needs no recovery, since the job was stopped on purpose, or -1."""
+    """The latest attempt that was stopped on purpose, and so needs no recovery. It is -1 if there
+    is none."""
     suspended_seconds: int = 0
-    """For how long it has been suspended, since `startTime` if there is one."""
+    """The total time spent suspended, by which the deadlines are extended. Once there is a
+    `startTime`, only the time after it counts."""
 
 
 class Status(_Written):
@@ -101,11 +120,17 @@ class Status(_Written):
     may add others."""
     message: str = ""
     """One line: what is happening, or what is in the way."""
+    waiting_reason: str | None = None
+    """If something keeps the job's pods from running, its kind: `Queued` by a gang scheduler,
+    `CodeMissing` until `code` is uploaded, `PodCountExceeded` for a `count/pods` quota,
+    `SchedulerMissing`, `ProfileUnusable`, `CreationRefused` if the API server refuses an object for
+    another reason, `ImageNotPulled`, or `PodNotRunning`. `message` has the details. A job that
+    fails for `startDeadlineSeconds` keeps its last value. Later versions may add others."""
     conditions: list[Condition] = Field(
         default=[],
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
     )
-    """For `kubectl wait` and other tools."""
+    """Standard conditions, for `kubectl wait` and other tools."""
     observed_generation: int | None = None
     """The generation of the spec that this status describes."""
     world_size: int | None = None
@@ -113,11 +138,12 @@ class Status(_Written):
     attempt: int | None = None
     """The latest attempt, counted from 0. Absent until the first one starts."""
     restarts: int = 0
-    """How much of `maxRestarts` is spent."""
+    """How many restarts have counted against `maxRestarts`."""
     disruptions: int = 0
-    """How much of `maxDisruptions` is spent."""
+    """How many disruptions in a row have counted against `maxDisruptions`."""
     progress: Progress | None = None
-    """Renewed every 10 s. Absent until the script takes a step or reports something."""
+    """Training progress, updated every 10 s. Absent until the script takes a step or reports
+    something."""
     failures: list[Failure] = []
     """The first failure and the latest nine, oldest first."""
     start_time: str | None = None
@@ -125,16 +151,20 @@ class Status(_Written):
     completion_time: str | None = None
     """When the job finished."""
     incarnations: str | None = None
-    """How many pods each node has had, in runs: `1x3,2x1` is one each for three nodes, then two
-    for the fourth. It keeps a replacement from reusing a name."""
+    """How many pods each node has had, run-length encoded: `1x3,2x1` is one each for three nodes,
+    then two for the fourth. It keeps a replacement pod from reusing a name."""
     placement: Placement | None = None
-    """The operator's records of suspensions and of waits for room. Absent until there are any."""
+    """The operator's records of suspensions and of waits for machines. A placement is one set of
+    the job's pods, from their creation until all are released. Absent while there is nothing to
+    record."""
 
     @property
     def placed(self) -> Placement:
+        """`placement`, or its defaults while it is absent."""
         return self.placement or Placement()
 
     def with_placement(self, **changes: object) -> "Status":
+        """A copy with these fields of `placement` changed. One with only defaults is left out."""
         placement = self.placed.model_copy(update=changes)
         return self.model_copy(
             update={"placement": None if placement == Placement() else placement}

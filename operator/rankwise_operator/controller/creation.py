@@ -1,15 +1,16 @@
-"""Creates a job's objects, and tells what the API server refused."""
+"""Creates a job's pods and the objects that they need, and classifies any refusal."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 from rankwise.protocol.config import Variable
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.paths import path
 from rankwise_operator.api.pod import trainer
+from rankwise_operator.api.status import WaitingReason
 from rankwise_operator.controller.kube import ApiError, Kube, for_each
+from rankwise_operator.decide.actions import Creation, Refusal
 from rankwise_operator.decide.pods import Pod
 from rankwise_operator.plan import gangs, names, objects
 from rankwise_operator.plan.cluster_config import ClusterConfig
@@ -18,21 +19,15 @@ from rankwise_operator.plan.objects import NewPod
 from rankwise_operator.plan.profiles import ProfileError
 from rankwise_operator.plan.template import pod_template
 
-# The API server's own words for a malformed pod. The codes alone do not tell: webhooks and
-# admission policies refuse with 400 and 422 too, and their refusals can be lifted.
+# The API server's own words for a malformed pod. The status code is not enough: webhooks and
+# admission policies also refuse with 400 and 422, and an admin can lift their refusals.
 _MALFORMED = re.compile(r'Pod in version "v1" cannot be handled|Pod "[^"]*" is invalid')
+# The one quota on pods that also counts those that have ended. A refusal names it only in its text.
+_POD_COUNT_QUOTA = "count/pods"
 
 
-@dataclass
-class Creation:
-    prepared: bool = False  # all exists that the pods need
-    pods: list[Pod] = field(default_factory=list)
-    refusal: str | None = None
-    is_hopeless: bool = False
-
-
-class _Unavailable(Exception):
-    pass
+class _SchedulerMissing(Exception):
+    """The job's gang scheduler is not installed."""
 
 
 async def create(
@@ -42,36 +37,48 @@ async def create(
     cluster_config: ClusterConfig,
     wanted: Sequence[NewPod],
 ) -> Creation:
-    creation = Creation()
+    """Stops at the first refusal and returns it. Errors that call for a new pass are raised."""
+    is_prepared, refusal = False, None
+    pods: list[Pod] = []
 
     async def create_pod(new: NewPod) -> None:
-        creation.pods.append(Pod(await kube.create(objects.pod(job, template, new))))
+        pods.append(Pod(await kube.create(objects.pod(job, template, new))))
 
     try:
-        template = await _prepare_template(kube, job, cluster_config, wanted)
-        await _prepare_the_rest(kube, job, token, cluster_config, template)
-        creation.prepared = True
+        template = await _ensure_service_and_config_map(kube, job, cluster_config, wanted)
+        await _ensure_secret_policy_and_group(kube, job, token, cluster_config, template)
+        is_prepared = True
         await for_each(wanted, create_pod)
-    except (ProfileError, _Unavailable) as error:
-        creation.refusal = str(error)
+    except ProfileError as error:
+        refusal = Refusal(str(error), WaitingReason.PROFILE_UNUSABLE)
+    except _SchedulerMissing as error:
+        refusal = Refusal(str(error), WaitingReason.SCHEDULER_MISSING)
     except ApiError as error:
         if error.status in (409, 429):
-            raise  # what we read is out of date, or the server is busy
-        creation.refusal = f"Kubernetes refused: {error}"
-        creation.is_hopeless = bool(_MALFORMED.match(str(error)))
-    return creation
+            raise  # what this pass read is out of date, or the server is busy
+        refusal = _classify(str(error))
+    return Creation(is_prepared, tuple(pods), refusal)
 
 
-async def _prepare_template(
+def _classify(answer: str) -> Refusal:
+    is_pod_count = _POD_COUNT_QUOTA in answer
+    return Refusal(
+        f"Kubernetes refused: {answer}",
+        WaitingReason.POD_COUNT_EXCEEDED if is_pod_count else WaitingReason.CREATION_REFUSED,
+        is_permanent=bool(_MALFORMED.match(answer)),
+    )
+
+
+async def _ensure_service_and_config_map(
     kube: Kube, job: TrainingJob, cluster_config: ClusterConfig, wanted: Sequence[NewPod]
 ) -> Manifest:
-    """Makes sure of the Service and the ConfigMap, and returns the template stored there."""
+    """Creates whichever of the two is missing, and returns the ConfigMap's pod template."""
     namespace, name = job.metadata.namespace, names.base_name(job)
     stored = await kube.get(path("ConfigMap", namespace, name))
     template = stored and objects.stored_template(stored)
     gang = gangs.of_pod(template) if template else gangs.of_job(job)
     if gang.kind and not await kube.served(gang.kind, gang.api_versions):
-        raise _Unavailable(
+        raise _SchedulerMissing(
             f"{gang.name} is not installed: the cluster has no CRD for {gang.kind} in "
             f"{' or '.join(gang.api_versions)}"
         )
@@ -83,10 +90,11 @@ async def _prepare_template(
         template = pod_template(job, service["spec"]["clusterIP"], profile)
         await kube.create(objects.config_map(job, template))
     elif not service:
-        # Somebody deleted it, and the running agents still dial its old address.
-        address = {"spec": {"clusterIP": _coordinator(template)}}
+        # Somebody deleted the Service, and the running agents still dial its old address.
+        address = {"spec": {"clusterIP": _coordinator_address(template)}}
         service = await kube.create(merge(objects.service(job, template), address))
-    # Node 0's pod, and the port of a profile that has changed since the Service was made.
+    # Point the Service at node 0's new pod. Its port can be out of date too, if the profile
+    # changed between the creation of the Service and that of the ConfigMap.
     for new in (new for new in wanted if new.node == 0):
         spec = objects.service(job, template)["spec"]
         spec["selector"] = names.pod_labels(job, new.node, new.incarnation)
@@ -95,13 +103,13 @@ async def _prepare_template(
     return template
 
 
-async def _prepare_the_rest(
+async def _ensure_secret_policy_and_group(
     kube: Kube, job: TrainingJob, token: str, cluster_config: ClusterConfig, template: Manifest
 ) -> None:
     is_new = job.status.incarnations is None
     for manifest, is_needed in (
         (objects.secret(job, token), is_new and not job.status.placed.has_secret),
-        # Not around pods that are running: a policy could cut off what they were talking to.
+        # Never add a NetworkPolicy around running pods, whose connections it could cut.
         (cluster_config.network_policy(job) if is_new else None, True),
         (objects.group(job, template), is_new),
     ):
@@ -109,11 +117,12 @@ async def _prepare_the_rest(
             if manifest:
                 await kube.create(manifest)
         except ApiError as error:
-            # The operator cannot read these, and a full quota refuses even one that exists already.
+            # The operator has no right to read these, so it creates them blindly. A full quota
+            # refuses even one that exists already, so ignore that if it should exist by now.
             if error.status != 409 and is_needed:
                 raise
 
 
-def _coordinator(template: Manifest) -> str:
+def _coordinator_address(template: Manifest) -> str:
     env = trainer(template)["env"]
-    return next(str(it["value"]) for it in env if it["name"] == Variable.COORDINATOR)
+    return next(str(entry["value"]) for entry in env if entry["name"] == Variable.COORDINATOR)

@@ -9,6 +9,8 @@ from prometheus_client.aiohttp import make_aiohttp_handler
 
 @contextlib.asynccontextmanager
 async def serving(host: str, port: int, is_healthy: Callable[[], bool]) -> AsyncIterator[None]:
+    """Serves both for as long as the context is open."""
+
     async def health(_: web.Request) -> web.Response:
         if is_healthy():
             return web.Response(text="ok\n")

@@ -1,4 +1,7 @@
-"""The API server, in plain JSON. The typed client would refuse pod fields newer than itself."""
+"""A client for the API server that speaks plain JSON.
+
+The typed client would refuse pod fields that are newer than itself.
+"""
 
 import asyncio
 import contextlib
@@ -18,13 +21,13 @@ from rankwise_operator.controller.metrics import API_ERRORS
 T = TypeVar("T")
 
 TIMEOUT_SECONDS = 30
-# For one job. More would only lengthen the queue in which other jobs' requests wait.
+# Concurrent requests for one job. More would only make other jobs' requests wait longer.
 MAX_IN_FLIGHT = 8
-# Each looks at every pod of a namespace, and a slow server must not be sent ever more of them.
+# Concurrent lists of pods. Each scans a whole namespace, so they must not pile up on a slow server.
 MAX_POD_LISTS = 8
-# For one namespace. The server hands out addresses slowly, and a crowd of requests only times out.
+# Concurrent new Services in one namespace. The server allocates IPs slowly, so more time out.
 MAX_NEW_SERVICES = 8
-# Parsing a page holds up every other job.
+# Objects in one page of a list. Parsing a page blocks the event loop, and so every other job.
 PAGE_SIZE = 500
 # After this many answers of 429, a request fails, and its pass backs off.
 MAX_THROTTLINGS = 4
@@ -34,13 +37,16 @@ _ONLY_METADATA = f"{_JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 
 
 class ApiError(Exception):
+    """The API server refused a request. `status` is the HTTP status code."""
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
 
 
 async def load_configuration() -> client.Configuration:
-    # Like the watches. Otherwise each request would first look for a proxy and a ~/.netrc.
+    """Uses the pod's service account, or outside a pod the kubeconfig."""
+    # Ignore the environment, as kopf does, or each request would look for a proxy and a ~/.netrc.
     configuration = client.Configuration(client_session_kwargs={"trust_env": False})
     # So that a few large jobs behind a slow webhook leave connections for the others.
     configuration.connection_pool_maxsize = 128 * MAX_IN_FLIGHT
@@ -52,7 +58,10 @@ async def load_configuration() -> client.Configuration:
 
 
 async def for_each(items: Sequence[T], act: Callable[[T], Awaitable[object]]) -> None:
-    """Batches start at one, so that a refusal costs one request and not thousands."""
+    """Acts on the items in concurrent batches, and raises the first error once its batch is over.
+
+    Batches start at one item and double, so that a refusal costs one request and not thousands.
+    """
     start, size = 0, 1
     while batch := items[start : start + size]:
         for result in await asyncio.gather(*map(act, batch), return_exceptions=True):
@@ -62,6 +71,13 @@ async def for_each(items: Sequence[T], act: Callable[[T], Awaitable[object]]) ->
 
 
 class Kube:
+    """Sends the requests of all jobs, within the limits above.
+
+    It remembers the newest resource version that it has seen on any pod, so that a pass never lists
+    pods as they were before an earlier pass's writes. `get`, `patch` and `delete` take a missing
+    object as no error.
+    """
+
     def __init__(self, api: client.ApiClient, guard: Callable[[], None] = lambda: None) -> None:
         """`guard` is called before each request, and can raise to prevent it."""
         self._api, self._guard = api, guard
@@ -70,12 +86,12 @@ class Kube:
             lambda: asyncio.Semaphore(MAX_NEW_SERVICES)
         )
 
-    def note_pod(self, metadata: Mapping[str, Any]) -> None:
-        """From now on `pods` gives nothing older than this."""
+    def record_pod_version(self, metadata: Mapping[str, Any]) -> None:
+        """From now on, `pods` returns no list that is older than this pod."""
         self._pod_version = max(self._pod_version, int(metadata["resourceVersion"]))
 
     async def pods(self, namespace: str, selector: str) -> list[Manifest]:
-        """From the server's cache. Otherwise it may read the whole namespace from etcd."""
+        """Lists pods from the server's cache. A plain list may read a whole namespace from etcd."""
         where, query = path("Pod", namespace), {"labelSelector": selector}
         async with self._pod_lists:
             floor = self._pod_version
@@ -89,24 +105,25 @@ class Kube:
                 if int(listed["metadata"]["resourceVersion"]) < floor:  # or etcd was restored
                     self._pod_version = 0
         for pod in listed["items"]:
-            self.note_pod(pod["metadata"])
-        return list(map(_slim, listed["items"]))
+            self.record_pod_version(pod["metadata"])
+        return list(map(_without_managed_fields, listed["items"]))
 
     async def get(self, where: str) -> Manifest | None:
-        return await self._if_it_exists("GET", where)
+        return await self._call_unless_missing("GET", where)
 
     async def items(self, where: str, **query: str) -> list[Manifest]:
-        return [_slim(item) async for item in self._list(where, query, _JSON)]
+        return [_without_managed_fields(item) async for item in self._list(where, query, _JSON)]
 
     async def metadata(self, where: str, **query: str) -> AsyncIterator[Manifest]:
+        """Lists only the objects' metadata, which is far cheaper than `items`."""
         async for item in self._list(where, query, _ONLY_METADATA):
             yield item["metadata"]
 
     async def served(self, kind: str, api_versions: Sequence[str]) -> str | None:
-        """The first of these in which the cluster has that kind."""
+        """The first of these API versions in which the cluster has that kind, if any."""
         for version in api_versions:
             found = await self.get(f"/apis/{version}")
-            if found and any(it["kind"] == kind for it in found["resources"]):
+            if found and any(resource["kind"] == kind for resource in found["resources"]):
                 return version
         return None
 
@@ -115,17 +132,20 @@ class Kube:
         where = path(manifest["kind"], namespace, api_version=manifest["apiVersion"])
         is_service = manifest["kind"] == "Service"
         async with self._new_services[namespace] if is_service else contextlib.nullcontext():
-            return _slim(await self._call("POST", where, manifest, {"fieldValidation": "Strict"}))
+            return _without_managed_fields(
+                await self._call("POST", where, manifest, {"fieldValidation": "Strict"})
+            )
 
     async def replace(self, where: str, manifest: Manifest) -> Manifest:
         return await self._call("PUT", where, manifest)
 
     async def patch(self, where: str, patch: Manifest) -> None:
-        await self._if_it_exists("PATCH", where, patch)
+        await self._call_unless_missing("PATCH", where, patch)
 
     async def delete(self, where: str, uid: str | None = None, grace: int | None = None) -> None:
+        """With `uid`, it refuses to delete another object that has taken the same name."""
         options = {"preconditions": {"uid": uid}, "propagationPolicy": "Background"}
-        await self._if_it_exists("DELETE", where, options | {"gracePeriodSeconds": grace})
+        await self._call_unless_missing("DELETE", where, options | {"gracePeriodSeconds": grace})
 
     async def _list(
         self, where: str, query: dict[str, str], accept: str
@@ -139,7 +159,7 @@ class Kube:
                 return
             query["continue"] = more
 
-    async def _if_it_exists(
+    async def _call_unless_missing(
         self, method: str, where: str, body: Manifest | None = None
     ) -> Manifest | None:
         try:
@@ -157,6 +177,7 @@ class Kube:
         query: dict[str, str] | None = None,
         accept: str = _JSON,
     ) -> Manifest:
+        """Sends one request, and again if the server throttles it. Raises `ApiError` if refused."""
         content = "application/merge-patch+json" if method == "PATCH" else _JSON
         request = await self._api.param_serialize(
             method,
@@ -177,7 +198,7 @@ class Kube:
             if response.status < 300:
                 answer: Manifest = json.loads(data)
                 if answer.get("kind") == "Pod":
-                    self.note_pod(answer["metadata"])
+                    self.record_pod_version(answer["metadata"])
                 return answer
             if response.status != 404:
                 API_ERRORS.labels(response.status).inc()
@@ -187,12 +208,12 @@ class Kube:
             await asyncio.sleep(min(int(wait), TIMEOUT_SECONDS) if wait.isdecimal() else tries)
         try:
             message = json.loads(data)["message"]
-        except (ValueError, KeyError):  # from a proxy on the way
+        except (ValueError, KeyError):  # the answer of a proxy, and not of the API server
             message = f"{response.status} {response.reason}"
         raise ApiError(response.status, message)
 
 
-def _slim(manifest: Manifest) -> Manifest:
-    """Nothing here reads the record of who set which field, which is half of a pod."""
+def _without_managed_fields(manifest: Manifest) -> Manifest:
+    """Drops the record of who set which field, which nothing here reads and is half of a pod."""
     manifest["metadata"].pop("managedFields", None)
     return manifest

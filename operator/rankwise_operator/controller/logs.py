@@ -1,4 +1,4 @@
-"""The operator's own output."""
+"""Sets up the operator's own log, in which each line names the job that it is about."""
 
 import logging
 from enum import StrEnum

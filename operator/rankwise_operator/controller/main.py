@@ -1,4 +1,4 @@
-"""`rankwise-operator`."""
+"""The command line of `rankwise-operator`."""
 
 import asyncio
 import contextlib
@@ -40,22 +40,28 @@ def main(
         ),
     ] = None,
     namespace: Annotated[
-        list[str] | None, typer.Option(help="One to work in; may be repeated. By default all.")
+        list[str] | None,
+        typer.Option(help="A namespace to watch; may be repeated. By default all."),
     ] = None,
     lease: Annotated[
-        str | None, typer.Option(metavar="NAMESPACE/NAME", help="Works only while it holds this.")
+        str | None,
+        typer.Option(
+            metavar="NAMESPACE/NAME", help="A Lease to hold while working, for leader election."
+        ),
     ] = None,
     identity: Annotated[
         str | None, typer.Option(help="This replica's name in the Lease. By default a random one.")
     ] = None,
     health_port: Annotated[int, typer.Option(help="Serves /healthz and /metrics; 0 for none.")] = 0,
-    health_host: Annotated[str, typer.Option(help="The address for that.")] = "127.0.0.1",
+    health_host: Annotated[
+        str, typer.Option(help="The address on which to serve those.")
+    ] = "127.0.0.1",
     log_format: LogFormat = LogFormat.TEXT,
     debug: Annotated[bool, typer.Option("--debug", help="Logs tracebacks and more.")] = False,
 ) -> None:
     """Runs the Rankwise operator, under the pod's service account or else KUBECONFIG."""
     logs.set_up(log_format, debug)
-    # By default, the collector would take longer over a page of pods than the parser does.
+    # At its default threshold, garbage collection would cost more than parsing a page of pods does.
     gc.set_threshold(100_000)
     if lease is not None and not re.fullmatch(f"{DNS_NAME}/{DNS_NAME}", lease):
         raise typer.BadParameter("expected NAMESPACE/NAME", param_hint="--lease")

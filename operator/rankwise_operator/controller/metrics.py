@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 
 from rankwise.protocol.verdict import Cause
 from rankwise_operator.api.job import TrainingJob
-from rankwise_operator.api.status import Status
+from rankwise_operator.api.status import Status, WaitingReason
 from rankwise_operator.controller.queue import Key
 from rankwise_operator.decide import pending_reasons
 from rankwise_operator.decide import status as statuses
@@ -32,7 +32,7 @@ _PER_JOB = {
     "stalled": "1 while the job is stalled.",
     "queued": "1 while the job waits in a gang scheduler's queue.",
 }
-# A job can write its own verdicts, and each label value is a series for ever.
+# A job can make up causes, and each label value would be a series for the life of the process.
 _CAUSES, _OTHER = frozenset(map(str, Cause)), "Other"
 
 
@@ -43,27 +43,34 @@ class _Facts:
 
 
 class Jobs(Collector):
+    """The latest figures of every job, which each pass updates and each scrape reads.
+
+    A deleted job must be forgotten, or its series would stay.
+    """
+
     def __init__(self) -> None:
         self._jobs: dict[Key, _Facts] = {}
 
-    def note(self, key: Key, job: TrainingJob, pods: Sequence[Pod]) -> None:
+    def update(self, key: Key, job: TrainingJob, pods: Sequence[Pod]) -> None:
+        """Sets a job's gauges. A finished job counts only towards `rankwise_jobs`."""
         status = job.status
-        recoveries = [it.recovery_seconds for it in status.failures]
+        recoveries = [failure.recovery_seconds for failure in reversed(status.failures)]
         values: dict[str, float | None] = {
             "gpus": job.spec.gpus_per_node * sum(pod.holds_a_machine for pod in pods),
             "restarts": status.restarts,
-            "recovery_seconds": next((it for it in recoveries[::-1] if it is not None), None),
+            "recovery_seconds": next((taken for taken in recoveries if taken is not None), None),
             "goodput": status.progress.goodput if status.progress else None,
             "stalled": statuses.is_true(status, statuses.STALLED),
-            "queued": status.message.startswith(pending_reasons.QUEUED),
+            "queued": pending_reasons.of_status(status) == WaitingReason.QUEUED,
         }
         self._jobs[key] = _Facts(status.phase, {} if status.is_final else values)
-        # A counter that is born at 1 shows no increase.
+        # Start the counters at 0, since Prometheus sees no increase in one that first appears at 1.
         _STALLS.labels(key.namespace)
         for cause in _CAUSES:
             _RESTARTS.labels(key.namespace, cause)
 
     def count(self, key: Key, old: Status, new: Status) -> None:
+        """Counts the restarts and the stall that one write of status has added."""
         for failure in statuses.new_failures(old, new):
             if not new.is_final or failure.attempt < (new.attempt or 0):
                 cause = failure.cause if failure.cause in _CAUSES else _OTHER
@@ -76,7 +83,7 @@ class Jobs(Collector):
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         jobs = GaugeMetricFamily("rankwise_jobs", "Jobs by phase.", labels=["namespace", "phase"])
-        phases = collections.Counter((key.namespace, it.phase) for key, it in self._jobs.items())
+        phases = collections.Counter((key.namespace, job.phase) for key, job in self._jobs.items())
         for labels, number in phases.items():
             jobs.add_metric(labels, number)
         yield jobs

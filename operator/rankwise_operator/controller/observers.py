@@ -9,13 +9,23 @@ from rankwise_operator.plan.template import coordinator_port
 
 
 class Observers:
+    """Holds at most one `Observer` for each job, tied to the UID of node 0's pod.
+
+    Each new report wakes the job. The reconciler must call `forget` for a job that is finished or
+    deleted, or the observer would redial for ever.
+    """
+
     def __init__(self, wake: Callable[[Key], None]) -> None:
         self._wake = wake
         self._observers: dict[Key, tuple[str, Observer]] = {}
 
     def follow(self, key: Key, first: Pod | None, token: str) -> Observer | None:
-        """Node 0's observer. An ended pod's stays until it is replaced, for its last report."""
-        pod_uid = first.manifest["metadata"]["uid"] if first else None
+        """The observer of `first`, node 0's pod, started once that pod runs and has an IP.
+
+        An ended pod keeps its observer until it is replaced, so that its last report can still be
+        read.
+        """
+        pod_uid = first.uid if first else None
         if key in self._observers:
             followed, observer = self._observers[key]
             if followed == pod_uid:

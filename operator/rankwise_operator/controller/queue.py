@@ -12,18 +12,21 @@ from typing import NamedTuple
 
 logger = logging.getLogger(__name__)
 
-# Wake-ups come in bursts, one for each pod. This gap makes one pass out of many.
+# Wake-ups come in bursts, one for each pod. This pause after a pass turns many of them into one.
 MIN_GAP_SECONDS = 0.05
 MAX_BACKOFF_SECONDS = 30.0
-# A conflict or a dropped connection is routine, until it has come back often enough for this.
+# A conflict or a dropped connection is routine, so warn only once the back-off has grown to this.
 WARNING_BACKOFF_SECONDS = 1.0
-# Thousands at once, as after a start, would only time out while they wait for a connection.
+# Concurrent passes. Thousands, as after a start, would only time out waiting for a connection.
 MAX_PASSES = 32
-# A pass that takes longer, such as a huge job's or one behind a slow webhook, gives up its turn.
+# A pass that takes longer, such as a huge job's or one behind a slow webhook, goes on but stops
+# counting towards `MAX_PASSES`.
 TURN_SECONDS = 1.0
 
 
 class Key(NamedTuple):
+    """Identifies a job."""
+
     namespace: str
     name: str
 
@@ -35,7 +38,12 @@ CURRENT_JOB: ContextVar[Key | None] = ContextVar("CURRENT_JOB", default=None)
 
 
 class WorkQueue:
-    """`work` returns the seconds until it wants to run again, which may be infinite."""
+    """Calls `work` for each job that has been woken, never twice at once for the same job.
+
+    `work` returns the seconds until it wants to run again, which may be infinite. If it raises, it
+    is called again after a back-off. A job has a task only while a pass is running, pending or
+    scheduled, so an idle job costs nothing.
+    """
 
     def __init__(self, work: Callable[[Key], Awaitable[float]]) -> None:
         self._work = work
@@ -49,6 +57,7 @@ class WorkQueue:
         return sum(woken.is_set() for woken in self._woken.values())
 
     def wake(self, key: Key) -> None:
+        """Asks for a pass that starts after this call. Several calls may share one pass."""
         if key not in self._woken:
             self._woken[key] = asyncio.Event()
             task = asyncio.create_task(self._serve(key))
@@ -57,6 +66,7 @@ class WorkQueue:
         self._woken[key].set()
 
     async def _serve(self, key: Key) -> None:
+        """Runs one job's passes until none is pending or scheduled."""
         woken, backoff = self._woken[key], MIN_GAP_SECONDS
         CURRENT_JOB.set(key)
         while True:
@@ -74,7 +84,7 @@ class WorkQueue:
                 woken.set()
                 await asyncio.sleep(backoff * random.uniform(0.5, 1))
                 continue
-            # A large job's passes are slow, and get at most half of the time.
+            # Pause for as long as the pass took, so that a large job leaves time for the others.
             gap = min(max(MIN_GAP_SECONDS, time.monotonic() - began), 1.0)
             await asyncio.sleep(gap)
             if delay == math.inf and not woken.is_set():
@@ -86,6 +96,7 @@ class WorkQueue:
 
     @contextlib.asynccontextmanager
     async def _turn(self) -> AsyncIterator[None]:
+        """Holds one of the `MAX_PASSES` slots, for at most `TURN_SECONDS`."""
         await self._turns.acquire()
         with contextlib.ExitStack() as turn:
             turn.callback(self._turns.release)

@@ -27,24 +27,27 @@ CRD_WAIT_SECONDS = 10
 
 @dataclass(frozen=True)
 class Options:
-    key: bytes
+    """The operator's settings, from its command line."""
+
+    key: bytes  # from which jobs' tokens are derived
     cluster_config: ClusterConfig
-    namespaces: Sequence[str]
+    namespaces: Sequence[str]  # empty for all
     address: tuple[str, int] | None  # for /healthz and /metrics
-    lease: tuple[str, str, str] | None  # its namespace and name, and this replica's own
+    lease: tuple[str, str, str] | None  # its namespace, its name, and this replica's identity
 
 
 async def run(options: Options) -> None:
+    """Runs the operator until SIGTERM, the loss of the Lease or the failure of a watch."""
     # Once kopf runs, it takes the signal over.
-    if task := asyncio.current_task():
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+    if main_task := asyncio.current_task():
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, main_task.cancel)
     configuration = await load_configuration()
     async with contextlib.AsyncExitStack() as stack:
 
         async def connect(guard: Callable[[], None] = lambda: None) -> Kube:
             return Kube(await stack.enter_async_context(ApiClient(configuration)), guard)
 
-        # With connections of its own, so that a busy operator can still renew it.
+        # The Lease gets its own connections, so that a busy operator can still renew it.
         lease = Lease(await connect(), *options.lease) if options.lease else None
         kube = await (connect(lease.check) if lease else connect())
         audit = WatchAudit(lambda job: queue.wake(job))
@@ -65,22 +68,25 @@ async def run(options: Options) -> None:
             await _wait_for_crd(kube)
             scope = ", ".join(options.namespaces) or "all namespaces"
             logger.info("rankwise-operator %s is watching %s", __version__, scope)
-            await list_watched(kube, options.namespaces)  # of what an earlier leader has made
+            # So that no pass reads a cache that lacks the pods which an earlier leader has made.
+            await list_watched(kube, options.namespaces)
             await watch(configuration, kube, audit, options.namespaces)
 
         duties = [audit.keep_auditing(kube, options.namespaces), work()]
-        tasks = [asyncio.create_task(it) for it in [*duties, *([lease.keep()] if lease else [])]]
+        if lease:
+            duties.append(lease.keep())
+        tasks = [asyncio.create_task(duty) for duty in duties]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
         finally:
-            for it in tasks:
-                it.cancel()
+            for task in tasks:
+                task.cancel()
             await asyncio.wait(tasks)
 
 
 async def _wait_for_crd(kube: Kube) -> None:
-    """kopf looks for it only once, and would watch nothing for ever."""
+    """kopf looks for the CRD only once, and without it would watch nothing for ever."""
     for _ in range(CRD_WAIT_SECONDS):
         if await kube.served(KIND, [API_VERSION]):
             return

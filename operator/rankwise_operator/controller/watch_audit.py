@@ -17,11 +17,14 @@ from rankwise_operator.plan.names import JOB_LABEL
 logger = logging.getLogger(__name__)
 
 AUDIT_SECONDS = 60.0
-# kopf gives up on a silent connection after 70 s, and these leave it time to make a new one.
+# A watch counts as dead after so many audits in a row. kopf drops a silent connection after 70 s,
+# and this leaves it time to make a new one.
 MAX_AUDITS_BEHIND = 3
 
 
 class Entry(NamedTuple):
+    """The job that an object belongs to, and the object's resource version."""
+
     key: Key
     version: str
 
@@ -30,60 +33,80 @@ Entries = dict[str, Entry]  # by the object's UID
 
 
 class WatchAudit:
+    """Stands between the watches and the work queue, and makes up for what the watches miss.
+
+    It holds the latest version that a watch has delivered of each job and pod. Once a minute it
+    compares these with a list from the API server, and wakes the jobs that differ. `/healthz` fails
+    while a watch stays behind, so that Kubernetes restarts the operator.
+    """
+
     def __init__(self, wake: Callable[[Key], None]) -> None:
         self.wake = wake
-        self.heard: Entries = {}
-        self._read: dict[str, str] = {}  # the versions of pods that a pass has had, by UID
+        self.delivered: Entries = {}
+        self._read: dict[str, str] = {}  # the versions of pods that a pass has read, by UID
+        # For how many audits in a row an object has been stuck at an outdated version.
         self._behind: dict[tuple[str, Entry | None], int] = {}
 
     @property
     def is_healthy(self) -> bool:
         return all(audits < MAX_AUDITS_BEHIND for audits in self._behind.values())
 
-    def hear(self, kind: str, metadata: Mapping[str, Any], is_deleted: bool) -> None:
-        entry = self.heard[metadata["uid"]] = _entry(kind, metadata)
+    def record_event(self, kind: str, metadata: Mapping[str, Any], is_deleted: bool) -> None:
+        """Takes a watch's event, and wakes the job unless a pass has already read this version."""
+        entry = self.delivered[metadata["uid"]] = _entry(kind, metadata)
         if is_deleted:
-            del self.heard[metadata["uid"]]
+            del self.delivered[metadata["uid"]]
         if self._read.pop(metadata["uid"], None) != entry.version or is_deleted:
             self.wake(entry.key)
 
-    def note_read(self, pods: Iterable[Manifest]) -> None:
-        """A watch that is behind the passes, as after a start, need not cause them again."""
-        self._read |= {it["metadata"]["uid"]: it["metadata"]["resourceVersion"] for it in pods}
+    def record_read(self, pods: Iterable[Manifest]) -> None:
+        """Records the pods that a pass has read, so that their late events cause no further pass.
+
+        A watch lags behind the passes after a start, for example.
+        """
+        self._read |= {pod["metadata"]["uid"]: pod["metadata"]["resourceVersion"] for pod in pods}
 
     def audit(self, before: Entries, listed: Entries) -> None:
-        """`before` is what had been heard when the list began."""
+        """Wakes each job with a change or a deletion that the watches have not delivered.
+
+        `before` is what they had delivered when the list began. An object that they have reported
+        on since is left out, because the list may be the older of the two.
+        """
         missed = {
             uid: entry
             for uid, entry in (before | listed).items()
-            if self.heard.get(uid) == before.get(uid) != listed.get(uid)
+            if self.delivered.get(uid) == before.get(uid) != listed.get(uid)
         }
         self._read.clear()
         lags = [(uid, before.get(uid)) for uid in missed if uid in listed]
         self._behind = {lag: self._behind.get(lag, 0) + 1 for lag in lags}
         for uid, entry in missed.items():
             if uid not in listed:
-                del self.heard[uid]
+                del self.delivered[uid]
             self.wake(entry.key)
 
     async def keep_auditing(self, kube: Kube, namespaces: Sequence[str]) -> None:
         while True:
             await asyncio.sleep(AUDIT_SECONDS)
             try:
-                self.audit(dict(self.heard), await list_watched(kube, namespaces))
+                self.audit(dict(self.delivered), await list_watched(kube, namespaces))
             except Exception as error:
                 logger.warning("cannot check the watches: %r", error)
 
 
 async def list_watched(kube: Kube, namespaces: Sequence[str]) -> Entries:
-    """What exists. No later pass misses one of these pods, or sees it as it was before."""
+    """Lists every job and every job's pod.
+
+    It also records the pods' versions in `kube`, so that no later pass misses one of them or sees
+    an older version.
+    """
     entries = {}
     for namespace in namespaces or [""]:
         for kind, selector in ((KIND, ""), ("Pod", JOB_LABEL)):
             async for metadata in kube.metadata(path(kind, namespace), labelSelector=selector):
                 entries[metadata["uid"]] = _entry(kind, metadata)
                 if kind == "Pod":
-                    kube.note_pod(metadata)
+                    kube.record_pod_version(metadata)
     return entries
 
 

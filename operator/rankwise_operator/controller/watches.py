@@ -1,4 +1,4 @@
-"""kopf's part: it watches jobs and their pods, and only tells of what has changed."""
+"""Watches jobs and their pods with kopf, whose handlers only pass on what has changed."""
 
 from collections.abc import Sequence
 from typing import Any, cast
@@ -33,12 +33,12 @@ async def watch(
 
     @kopf.on.event(GROUP, VERSION, PLURAL, registry=registry)
     async def job_changed(event: kopf.RawEvent, **_: Any) -> None:
-        audit.hear(KIND, event["object"]["metadata"], event["type"] == "DELETED")
+        audit.record_event(KIND, event["object"]["metadata"], event["type"] == "DELETED")
 
     @kopf.on.event("", "v1", "pods", labels={JOB_LABEL: kopf.PRESENT}, registry=registry)
     async def pod_changed(event: kopf.RawEvent, **_: Any) -> None:
-        kube.note_pod(event["object"]["metadata"])
-        audit.hear("Pod", event["object"]["metadata"], event["type"] == "DELETED")
+        kube.record_pod_version(event["object"]["metadata"])
+        audit.record_event("Pod", event["object"]["metadata"], event["type"] == "DELETED")
 
     await kopf.operator(
         registry=registry,
@@ -60,18 +60,22 @@ def _settings() -> kopf.OperatorSettings:
     settings.networking.connect_timeout = 10
     # Under its default name, kopf would strip other kopf operators' finalizers from these pods.
     settings.persistence.finalizer = f"{GROUP}/never-set"
-    settings.persistence.diffbase_storage = _NoMemory()
+    settings.persistence.diffbase_storage = _NoDiffBase()
     return settings
 
 
-class _NoMemory(kopf.DiffBaseStorage):
-    """kopf would parse an annotation that anybody can set, and skip an object if that fails."""
+class _NoDiffBase(kopf.DiffBaseStorage):
+    """Turns off kopf's record of each object's previous state.
+
+    kopf would read it from an annotation that anybody can set, and skip an object whose annotation
+    does not parse.
+    """
 
     def build(self, **_: Any) -> kopf.BodyEssence:
-        return {}  # and not a deep copy of each object, for a comparison that nothing reads
+        return {}  # kopf would deep-copy each object, for a comparison that nothing reads
 
     def fetch(self, **_: Any) -> None:
         return None
 
     def store(self, **_: Any) -> None:
-        """Only handlers of other kinds than `on.event` have anything to store."""
+        """Does nothing, since `on.event` handlers have nothing to store."""

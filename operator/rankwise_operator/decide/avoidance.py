@@ -9,21 +9,25 @@ from rankwise_operator.decide.pod_failure import explain_failure
 from rankwise_operator.decide.pods import Pod
 from rankwise_operator.plan.affinity import Avoidance
 
-# Long enough for an autoscaler to bring another machine. After it, a faulty one is worth a try.
+# How long a pod stays unschedulable rather than use a machine that had a GPU fault. It is long
+# enough for an autoscaler to add another machine; after that, the faulty one is worth a try.
 BAR_SECONDS = 600
 MAX_AVOIDED = 16
 
 
 def avoidance(predecessor: Pod | None, history: History) -> Avoidance:
-    faulty = [it.node_name for it in history.failures if it.cause == Cause.GPU_FAULT]
+    """The machines for a new pod to avoid, given its node's previous pod and the job's failures.
+
+    It prefers to avoid any machine that was lost, had a GPU fault or keeps failing. It is barred
+    from a machine only if the previous pod ended with a GPU fault there, or was itself barred and
+    then had another.
+    """
+    faulty = [failure.node_name for failure in history.failures if failure.cause == Cause.GPU_FAULT]
     shunned, barred = [*faulty, history.suspect], []
     if pod := predecessor:
         shunned = [*pod.avoidance.shunned, *shunned]
-        cause = (
-            explain_failure(pod).cause
-            if pod.given_up or (pod.termination_message and pod.termination_message.unfit)
-            else None
-        )
+        left_as_unfit = pod.termination_message and pod.termination_message.unfit
+        cause = explain_failure(pod).cause if pod.given_up or left_as_unfit else None
         if cause in (Cause.GPU_FAULT, Cause.NODE_LOST):
             shunned.append(pod.machine)
         if cause == Cause.GPU_FAULT:
@@ -32,10 +36,11 @@ def avoidance(predecessor: Pod | None, history: History) -> Avoidance:
 
 
 def _latest(machines: Iterable[str | None]) -> tuple[str, ...]:
+    """Drops repeats and unknown machines, and keeps the most recent."""
     return tuple(dict.fromkeys(filter(None, machines)))[-MAX_AVOIDED:]
 
 
 def barred_until(pod: Pod) -> float:
-    """When a pod that no other machine has room for makes way for one without the bar."""
+    """When to replace an unschedulable pod with one that may use the barred machines."""
     is_unschedulable = pod.condition("PodScheduled").get("reason") == "Unschedulable"
     return pod.created + BAR_SECONDS if pod.avoidance.barred and is_unschedulable else math.inf

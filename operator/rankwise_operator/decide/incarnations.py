@@ -8,6 +8,7 @@ from rankwise_operator.decide.pods import Pod
 
 
 def count(job: TrainingJob, pods: Iterable[Pod]) -> list[int]:
+    """For each node, how many pods it has had, which is also its next pod's incarnation."""
     runs = (run.split("x") for run in (job.status.incarnations or f"0x{job.spec.nodes}").split(","))
     counts = [int(value) for value, length in runs for _ in range(int(length))]
     for pod in pods:
@@ -16,4 +17,5 @@ def count(job: TrainingJob, pods: Iterable[Pod]) -> list[int]:
 
 
 def encode(counts: Iterable[int]) -> str:
+    """Run-length encodes the counts for `status.incarnations`: [1, 1, 1, 2] is `1x3,2x1`."""
     return ",".join(f"{value}x{len(list(run))}" for value, run in itertools.groupby(counts))

@@ -17,18 +17,24 @@ from rankwise_operator.decide.replacement import is_false_start
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a job has finished. `reason` becomes the reason of its conditions."""
+
     phase: Phase
     reason: str
     message: str
     verdict: Verdict | None = None  # one that no coordinator has recorded
     progress: Progress | None = None
+    waiting_reason: str | None = None  # what kept a job from starting in time
 
 
 def from_agents(
-    notes: Iterable[TerminationMessage], report: Report | None, history: History
+    termination_messages: Iterable[TerminationMessage], report: Report | None, history: History
 ) -> Outcome | None:
-    """Any one copy of the outcome is final."""
-    copies = [(note.outcome, note.message, note.progress) for note in notes]
+    """The coordinator's outcome, from its report or from any pod's termination message.
+
+    Every agent is given the same outcome, so any one copy is final.
+    """
+    copies = [(copy.outcome, copy.message, copy.progress) for copy in termination_messages]
     if report:
         copies.insert(0, (report.phase, report.message, report.progress))
     for phase, message, progress in copies:
@@ -41,12 +47,16 @@ def from_agents(
 
 
 def from_mistake(message: str) -> Outcome:
+    """Fails a job whose spec can never run."""
     verdict = Verdict(Cause.SETUP.value, message)
     return Outcome(Phase.FAILED, verdict.cause, message, verdict)
 
 
 def from_false_starts(job: TrainingJob, pods: Sequence[Pod]) -> Outcome | None:
-    """Pods that keep ending before they run a rank get the same limits as attempts."""
+    """Fails a job whose pods keep ending before they start a rank.
+
+    No coordinator counts such pods, so the failure policy's limits are applied to them here.
+    """
     for pod in filter(is_false_start, current(pods).values()):
         verdict = explain_failure(pod)
         spent = replace(History(), restarts=pod.false_starts, disruptions=pod.false_starts)
@@ -58,7 +68,7 @@ def from_false_starts(job: TrainingJob, pods: Sequence[Pod]) -> Outcome | None:
 
 
 def from_lost_attempt(job: TrainingJob, history: History, verdict: Verdict) -> Outcome | None:
-    """For an attempt that no coordinator is going to settle."""
+    """Applies the failure policy to an attempt whose coordinator is about to be stopped."""
     objection = history.reason_not_to_retry(verdict, job.spec.failure_policy.for_worker())
     if objection:
         return Outcome(Phase.FAILED, verdict.cause, f"{objection}: {verdict}", verdict)
@@ -66,20 +76,25 @@ def from_lost_attempt(job: TrainingJob, history: History, verdict: Verdict) -> O
 
 
 def deadline(job: TrainingJob, has_started: bool) -> tuple[float, Outcome] | None:
-    """The deadline that applies now, and the end that it would bring."""
+    """When the deadline that applies now runs out, and the outcome if it does."""
     spec, status = job.spec, job.status
     allowance = status.placed.suspended_seconds + _ROUNDING
     if status.start_time and (limit := spec.active_deadline_seconds):
         message = f"stopped after activeDeadlineSeconds, {limit} s"
-        ending = Outcome(Phase.FAILED, "ActiveDeadlineExceeded", message)
-        return times.parse(status.start_time) + limit + allowance, ending
+        result = Outcome(Phase.FAILED, "ActiveDeadlineExceeded", message)
+        return times.parse(status.start_time) + limit + allowance, result
     created = job.metadata.creation_timestamp
     if not has_started and created and (limit := spec.start_deadline_seconds):
         message = f"not started within startDeadlineSeconds, {limit} s: {status.message}"
-        ending = Outcome(Phase.FAILED, "StartDeadlineExceeded", message.removesuffix(": "))
-        return times.parse(created) + limit + allowance, ending
+        result = Outcome(
+            Phase.FAILED,
+            "StartDeadlineExceeded",
+            message.removesuffix(": "),
+            waiting_reason=status.waiting_reason,
+        )
+        return times.parse(created) + limit + allowance, result
     return None
 
 
-# Timestamps drop the fraction of their second, and a job is owed all of its time.
+# Timestamps are rounded down to the second, and a job must not be stopped early.
 _ROUNDING = 1

@@ -1,68 +1,116 @@
-"""What keeps a job's pods from running."""
+"""Why a job's pods are not running yet."""
 
+import re
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
+from rankwise_operator.api.status import Status, WaitingReason
 from rankwise_operator.decide.pod_failure import explain_failure
 from rankwise_operator.decide.pods import Pod
 
-QUEUED, NO_CODE = "waiting in", "is waiting for its code"
-_UNDER_WAY = ("ContainerCreating", "PodInitializing")
+# The kubelet's reasons for a container that is on its way, with nothing wrong.
+_STARTING = ("ContainerCreating", "PodInitializing")
+# The kubelet's reasons for an image that it cannot get.
+_NO_IMAGE = ("ErrImagePull", "ErrImageNeverPull", "ImagePullBackOff", "InvalidImageName")
+# The messages of release 0.1.0, which wrote no `waitingReason`. The first that matches counts.
+# These stay as they are, whatever today's messages become.
+_RELEASED_MESSAGES = {
+    "^waiting in": WaitingReason.QUEUED,
+    "is waiting for its code": WaitingReason.CODE_MISSING,
+    "count/pods": WaitingReason.POD_COUNT_EXCEEDED,
+    r"\w+ is not installed": WaitingReason.SCHEDULER_MISSING,
+    "there is no profile": WaitingReason.PROFILE_UNUSABLE,
+    "ErrImage|ImagePull|InvalidImageName": WaitingReason.IMAGE_NOT_PULLED,
+}
 
 
-def obstacle(pods: Iterable[Pod]) -> str | None:
-    found = [text for pod in sorted(pods, key=lambda it: it.node) if (text := _obstacle(pod))]
-    if len(found) > 1:
-        return f"{found[0]} (and {len(found) - 1} more)"
-    return found[0] if found else None
+@dataclass(frozen=True)
+class PendingReason:
+    reason: WaitingReason  # for programs
+    message: str  # for people
 
 
-def queue(job: TrainingJob, pods: Collection[Pod]) -> str | None:
-    """Says so if every pod waits to be admitted, with the scheduler's reason if it gives one."""
+def of_status(status: Status) -> str | None:
+    """A status's `waitingReason`, or for a status without one, what its message implies."""
+    if status.waiting_reason:
+        return status.waiting_reason
+    for pattern, reason in _RELEASED_MESSAGES.items():
+        if re.search(pattern, status.message):
+            return reason
+    return None
+
+
+def from_pods(pods: Iterable[Pod]) -> PendingReason | None:
+    """The first problem that a pod's own status shows, and how many other pods have one."""
+    problems = list(filter(None, map(_problem, sorted(pods, key=lambda pod: pod.node))))
+    if not problems:
+        return None
+    others = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
+    return replace(problems[0], message=problems[0].message + others)
+
+
+def from_queue(job: TrainingJob, pods: Collection[Pod]) -> PendingReason | None:
+    """Names the queue if every pod waits to be admitted, with the scheduler's reason, if any."""
     queues = [pod.gang.queue(job, pod.manifest) for pod in pods]
     if len(queues) < job.spec.nodes or not all(queues):
         return None
-    scheduled = min(pods, key=lambda it: it.node).condition("PodScheduled")
-    reason = scheduled.get("reason") == "Unschedulable" and scheduled.get("message")
-    return f"{QUEUED} {queues[0]}" + (f": {reason}" if reason else "")
+    scheduled = min(pods, key=lambda pod: pod.node).condition("PodScheduled")
+    detail = scheduled.get("reason") == "Unschedulable" and scheduled.get("message")
+    message = f"waiting in {queues[0]}" + (f": {detail}" if detail else "")
+    return PendingReason(WaitingReason.QUEUED, message)
 
 
 def unexplained(pods: Iterable[Pod]) -> Pod | None:
-    """A pod whose status does not say why it waits. Only events tell of a missing volume, say."""
+    """A pod that has a machine but is not running. Only its events show a missing volume, say."""
     return next((pod for pod in pods if pod.machine and not pod.is_running), None)
 
 
-def from_events(job: TrainingJob, pod: Pod, warnings: Sequence[Manifest]) -> str | None:
-    relevant = [it for it in warnings if it.get("reason") not in ("FailedScheduling", "Unhealthy")]
-    latest = max(relevant, key=lambda it: it.get("lastTimestamp") or "", default=None)
+def from_events(job: TrainingJob, pod: Pod, warnings: Sequence[Manifest]) -> PendingReason | None:
+    """The latest of a scheduled pod's warning events that can explain why it has not started."""
+    relevant = [
+        event for event in warnings if event.get("reason") not in ("FailedScheduling", "Unhealthy")
+    ]
+    latest = max(relevant, key=lambda event: event.get("lastTimestamp") or "", default=None)
     if not latest:
         return None
     message = latest.get("message", "")
-    # That is routine, since a job's code is uploaded after the job.
-    if absent := [it for it in job.spec.code.secrets if f'secret "{it}" not found' in message]:
-        return f"pod {pod.name} {NO_CODE}, in the Secret {absent[0]}"
-    return f"pod {pod.name}: {latest['reason']}: {message}"
+    # This is routine, since `rankwise run` uploads the code after it has created the job.
+    for secret in job.spec.code.secrets:
+        if f'secret "{secret}" not found' in message:
+            message = f"pod {pod.name} is waiting for its code, in the Secret {secret}"
+            return PendingReason(WaitingReason.CODE_MISSING, message)
+    return _not_running(f"pod {pod.name}: {latest['reason']}: {message}")
 
 
-def _obstacle(pod: Pod) -> str | None:
+def _not_running(message: str) -> PendingReason:
+    return PendingReason(WaitingReason.POD_NOT_RUNNING, message)
+
+
+def _problem(pod: Pod) -> PendingReason | None:
+    """What this pod's status shows to be wrong with it, if anything."""
     if pod.has_ended or pod.given_up:
         verdict = explain_failure(pod)
-        return f"{verdict.cause}: {verdict.message}"
+        return _not_running(f"{verdict.cause}: {verdict.message}")
     if pod.deletion_deadline is not None:
-        return f"pod {pod.name} is terminating"
+        return _not_running(f"pod {pod.name} is terminating")
     scheduled = pod.condition("PodScheduled")
     if scheduled.get("status") == "False":
         barred = " and ".join(pod.avoidance.barred)
         away = f" away from {barred}, which had a GPU fault" if barred else ""
-        return f"pod {pod.name} cannot be scheduled{away}: {scheduled.get('message', '')}"
+        detail = scheduled.get("message", "")
+        return _not_running(f"pod {pod.name} cannot be scheduled{away}: {detail}")
     scheduler = pod.manifest["spec"].get("schedulerName", "default-scheduler")
     if not pod.machine and scheduler != "default-scheduler":
-        return f"pod {pod.name} is waiting for the scheduler {scheduler}"
+        return _not_running(f"pod {pod.name} is waiting for the scheduler {scheduler}")
     for container in pod.containers:
         waiting = container.get("state", {}).get("waiting", {})
-        if not pod.is_running and waiting.get("reason", _UNDER_WAY[0]) not in _UNDER_WAY:
+        if not pod.is_running and waiting.get("reason", _STARTING[0]) not in _STARTING:
             what = f"container {container['name']} (image {container['image']})"
             detail = f"{waiting['reason']}: {waiting.get('message', '')}"
-            return f"pod {pod.name} cannot start {what}: {detail}"
+            message = f"pod {pod.name} cannot start {what}: {detail}"
+            if waiting["reason"] in _NO_IMAGE:
+                return PendingReason(WaitingReason.IMAGE_NOT_PULLED, message)
+            return _not_running(message)
     return None

@@ -1,7 +1,9 @@
-"""When a job gives up all of its pods, and when it gets new ones.
+"""When a job releases all of its pods, and when it gets new ones.
 
-A placement is one set of pods with their replacements, Service, ConfigMap and group. Its release is
-written to status before any pod is stopped, and then runs to its end whatever the spec says.
+A placement is one set of pods with their replacements, Service, ConfigMap and group. A job releases
+it when it is suspended (`suspend`), or has waited too long for some of its machines (`requeue`).
+The release is written to status before any pod is stopped, and then runs to its end (`releasing`,
+`released`) even if the spec changes meanwhile.
 """
 
 import math
@@ -18,80 +20,104 @@ from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.status import SUSPENDED, Status
 from rankwise_operator.decide import outcome, times
 from rankwise_operator.decide import status as statuses
-from rankwise_operator.decide.pods import Pod
+from rankwise_operator.decide.pods import Pod, termination_messages
 from rankwise_operator.plan import names
 
-# Of `timeoutSeconds`. Two jobs that were in each other's way must not come back together.
+# A requeued job waits for a random share of `timeoutSeconds` in this range, so that two jobs that
+# were in each other's way do not come back together.
 RETRY_SHARES = 0.1, 0.5
 
 
 def track_incomplete(job: TrainingJob, status: Status, pods: Iterable[Pod], now: float) -> Status:
-    """Times how long the job has held machines that it cannot use. `pods` are the latest."""
+    """Records since when the job has been holding some machines while it waits for the others.
+
+    `pods` are each node's latest.
+    """
     placed = sum(pod.holds_a_machine and not pod.has_ended for pod in pods)
-    has_gaps = status.phase != Phase.RUNNING and 0 < placed < job.spec.nodes
-    since = (status.placed.incomplete_since or times.show(now)) if has_gaps else None
+    is_incomplete = status.phase != Phase.RUNNING and 0 < placed < job.spec.nodes
+    since = (status.placed.incomplete_since or times.show(now)) if is_incomplete else None
     return status.with_placement(incomplete_since=since, retry_time=None)
 
 
 def timeout_at(job: TrainingJob, status: Status) -> float:
+    """When a job that has only some of its machines is to be requeued."""
     since = status.placed.incomplete_since
     return times.parse(since) + job.spec.scheduling.timeout_seconds + 1 if since else math.inf
 
 
 def retry_at(job: TrainingJob) -> float:
+    """The time before which a requeued job gets no new pods."""
     stamp = job.status.placed.retry_time
     return times.parse(stamp) if stamp else -math.inf
 
 
-def requeue(job: TrainingJob, report: Report, pods: Collection[Pod], now: float) -> Status:
+def requeue(
+    job: TrainingJob,
+    report: Report,
+    pods: Collection[Pod],
+    now: float,
+    waiting_reason: str | None = None,
+) -> Status:
+    """Begins the release of a job that has waited too long for the rest of its machines.
+
+    An attempt that is still open counts as a disruption, which fails the job if it is one too many.
+    The status keeps `waiting_reason` until the job tries again.
+    """
     history = report.history
     if history.is_open:
         known = (pod.handover.predecessor for pod in pods if not pod.holds_a_machine)
-        verdict = next((it.verdict for it in known if it), _LOST)
+        verdict = next((predecessor.verdict for predecessor in known if predecessor), _LOST)
         verdict = replace(verdict, time=times.show(now))
-        if ending := outcome.from_lost_attempt(job, history, verdict):
-            return statuses.ended(job, ending, history, now)
+        if result := outcome.from_lost_attempt(job, history, verdict):
+            return statuses.ended(job, result, history, now)
         history = history.record(verdict).spend(verdict)
     message = (
         f"released all pods, since only some had machines for "
         f"{job.spec.scheduling.timeout_seconds} s: {report.message}"
     )
-    status = _waiting(job, message, history, now)
+    status = _waiting(job, message, history, now, waiting_reason)
     return status.with_placement(releasing=True, incomplete_since=None)
 
 
 def suspend(job: TrainingJob, history: History, now: float) -> Status:
+    """Begins the release of a job whose spec says `suspend`."""
     status = statuses.suspended(job, "stopping the ranks", history, is_done=False, now=now)
     return status.with_placement(releasing=True, incomplete_since=None, retry_time=None)
 
 
 def releasing(job: TrainingJob, pods: Sequence[Pod], now: float) -> Status:
-    """With all that the stopped pods have to tell, which may be that the job was over."""
-    notes = [
-        _before_the_release(job.status, pod.termination_message)
-        for pod in pods
-        if pod.termination_message
-    ]
-    history = statuses.gather_history(job.status, notes, None)
-    if ending := outcome.from_agents(notes, None, history):
-        return statuses.ended(job, ending, history, now).with_placement(releasing=False)
+    """The status during a release, updated from the termination messages of the stopped pods.
+
+    Those may show that the job finished just before it was stopped.
+    """
+    messages = [_without_our_stop(job.status, message) for message in termination_messages(pods)]
+    history = statuses.gather_history(job.status, messages, None)
+    if result := outcome.from_agents(messages, None, history):
+        return statuses.ended(job, result, history, now).with_placement(releasing=False)
     if job.spec.suspend or job.status.phase == SUSPENDED:
         status = suspend(job, history, now)
     else:
-        status = _waiting(job, job.status.message, history, now)
-        if history.is_open:  # it began unseen, and the next coordinator must not count it as lost
+        status = _waiting(job, job.status.message, history, now, job.status.waiting_reason)
+        # An attempt began after the release was decided. The next coordinator must not count it as
+        # lost.
+        if history.is_open:
             status = status.with_placement(suspended_attempt=history.attempt)
     return status.with_placement(has_stepped=history.has_stepped)
 
 
 def gone_at(job: TrainingJob, pods: Iterable[Pod]) -> float:
-    """When no rank can be left. A dead machine never says so, and gets a lease's time."""
-    patience = fence_seconds(job.spec.failure_policy.stop_grace_seconds)
-    ends = (it.stop_deadline + patience for it in pods if it.holds_a_machine or _may_start(it))
+    """When no rank of these pods can be running any more.
+
+    A dead machine never confirms that its pod has stopped, so the wait for it ends once its agent
+    must have stopped the ranks by itself, for lack of a coordinator.
+    """
+    fence = fence_seconds(job.spec.failure_policy.stop_grace_seconds)
+    ends = (pod.stop_deadline + fence for pod in pods if pod.holds_a_machine or _may_start(pod))
     return max(ends, default=-math.inf)
 
 
 def released(job: TrainingJob, now: float) -> Status:
+    """Ends a release: counts a new placement and, unless the job is suspended, sets its retry."""
     status, number = job.status, job.status.placed.number
     if status.phase == SUSPENDED:
         status = suspended(job, now)
@@ -100,22 +126,35 @@ def released(job: TrainingJob, now: float) -> Status:
         retry = times.show(now + 1 + share * job.spec.scheduling.timeout_seconds)
         message = f"trying again at {retry}; {status.message}"
         history = statuses.gather_history(status, [], None)
-        status = _waiting(job, message, history, now).with_placement(retry_time=retry)
+        status = _waiting(job, message, history, now, status.waiting_reason)
+        status = status.with_placement(retry_time=retry)
     has_secret = status.placed.has_secret or status.incarnations is not None
     status = status.model_copy(update={"incarnations": None})
     return status.with_placement(number=number + 1, releasing=False, has_secret=has_secret)
 
 
 def suspended(job: TrainingJob, now: float) -> Status:
+    """The status of a suspended job whose pods have all stopped."""
     history = statuses.gather_history(job.status, [], None)
     message = "set suspend to false to run it, as `rankwise resume` does"
     return statuses.suspended(job, message, history, is_done=True, now=now)
 
 
 def resume(job: TrainingJob, now: float) -> Status:
-    """To be written before anything is made from the spec, since that ends the time for edits."""
+    """Leaves the phase `Suspended`, and adds the time spent in it to the deadlines.
+
+    This must be written before any object is made from the spec, because the API server accepts
+    edits to the spec for as long as the phase is `Suspended`.
+    """
     old = job.status
-    since = next((it.last_transition_time for it in old.conditions if it.type == SUSPENDED), "")
+    since = next(
+        (
+            condition.last_transition_time
+            for condition in old.conditions
+            if condition.type == SUSPENDED
+        ),
+        "",
+    )
     seconds = old.placed.suspended_seconds + (math.ceil(now - times.parse(since)) if since else 0)
     message = f"0 of {count(job.spec.nodes, 'pod')} ready"
     status = _waiting(job, message, statuses.gather_history(old, [], None), now)
@@ -125,21 +164,27 @@ def resume(job: TrainingJob, now: float) -> Status:
 _LOST = Verdict(Cause.DISRUPTED.value, "a pod was lost, and could not be replaced")
 
 
-def _waiting(job: TrainingJob, message: str, history: History, now: float) -> Status:
+def _waiting(
+    job: TrainingJob, message: str, history: History, now: float, reason: str | None = None
+) -> Status:
     phase = Phase.PENDING if history.attempt < 0 else Phase.RESTARTING
-    return statuses.ongoing(job, Report(phase, message, history), now)
+    return statuses.ongoing(job, Report(phase, message, history), now, reason)
 
 
 def _may_start(pod: Pod) -> bool:
     return pod.holds_resources and pod.deletion_deadline is None
 
 
-def _before_the_release(status: Status, note: TerminationMessage) -> TerminationMessage:
-    """To the agents it looks like any other disruption, and may even be one too many."""
-    history, last = note.history, note.history.last_failure
+def _without_our_stop(status: Status, message: TerminationMessage) -> TerminationMessage:
+    """Removes from a termination message the disruption that the release itself has caused.
+
+    Agents cannot tell it from any other, and may even have failed the job for one disruption too
+    many, so their outcome is dropped too.
+    """
+    history, last = message.history, message.history.last_failure
     if not last or not last.is_disruption or last.attempt < history.attempt:
-        return note
-    if any(it.attempt == last.attempt for it in status.failures):
-        return note
+        return message
+    if any(failure.attempt == last.attempt for failure in status.failures):
+        return message
     history = replace(history, failures=(), disruptions=status.disruptions)
-    return TerminationMessage(ran=note.ran, history=history)
+    return TerminationMessage(ran=message.ran, history=history)

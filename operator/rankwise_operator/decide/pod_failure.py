@@ -7,14 +7,15 @@ from rankwise.text import one_line
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.decide.pods import Pod
 
-# The kubelet's words. Under its machine's pressure, it names a container only if that used more
-# than it had asked for.
+# The kubelet's messages for an eviction that is the pod's own fault. When the machine is under
+# pressure, it names a container only if that used more than it had requested.
 _OWN_MEMORY = re.compile(r"was using .* larger consumption of memory")
 _OWN_DISK = re.compile(r"exceeds the (total )?limit|exceeded its local|consumption of ephemeral")
 _DISK_HINT = "raise the ephemeral-storage request or the volume's sizeLimit, or write to a volume"
 
 
 def explain_failure(pod: Pod) -> Verdict:
+    """The verdict on a pod that has ended, is being deleted or has been given up on."""
     cause, message = _diagnose(pod)
     return Verdict(
         str(cause),
@@ -28,46 +29,51 @@ def explain_failure(pod: Pod) -> Verdict:
 
 
 def _diagnose(pod: Pod) -> tuple[str, str]:
-    end, container, who = pod.termination, pod.container, f"pod {pod.name}"
-    # The first is Kueue's.
+    """The cause and the message. The first evidence that applies wins, so the order matters."""
+    termination, container, subject = pod.termination, pod.container, f"pod {pod.name}"
+    # Kueue sets the first of these, and Kubernetes the second.
     disruption = pod.condition("TerminationTarget") or pod.condition("DisruptionTarget")
     if pod.status.get("reason") == "Evicted":
-        words = pod.status.get("message", "")
-        if _OWN_MEMORY.search(words):
-            return Cause.HOST_OUT_OF_MEMORY, f"{who} was evicted for its use of memory: {words}"
-        if _OWN_DISK.search(words):
-            return Cause.SIGNAL, f"{who} was evicted for its use of disk: {words}"
+        text = pod.status.get("message", "")
+        if _OWN_MEMORY.search(text):
+            return Cause.HOST_OUT_OF_MEMORY, f"{subject} was evicted for its use of memory: {text}"
+        if _OWN_DISK.search(text):
+            return Cause.SIGNAL, f"{subject} was evicted for its use of disk: {text}"
     if pod.given_up:
-        return Cause.NODE_LOST, f"{who} {pod.given_up}"
+        return Cause.NODE_LOST, f"{subject} {pod.given_up}"
     if disruption.get("status") == "True":
-        return Cause.DISRUPTED, f"{who} was disrupted: {_reason(disruption)}"
+        return Cause.DISRUPTED, f"{subject} was disrupted: {_reason(disruption)}"
     if pod.deletion_deadline is not None:
-        return Cause.DISRUPTED, f"{who} was deleted"
-    is_our_doing = pod.manifest["spec"].get("activeDeadlineSeconds") == 1  # see cleanup.py
-    if pod.status.get("reason") and not is_our_doing:
-        return Cause.DISRUPTED, f"{who} was ended by its machine: {_reason(pod.status)}"
+        return Cause.DISRUPTED, f"{subject} was deleted"
+    if pod.status.get("reason") and not pod.is_ended_by_operator:
+        return Cause.DISRUPTED, f"{subject} was ended by its machine: {_reason(pod.status)}"
     if pod.termination_message and pod.termination_message.unfit:
-        return pod.termination_message.unfit.cause, f"{who} {pod.termination_message.unfit.message}"
-    if end.get("reason") == "OOMKilled":
+        return (
+            pod.termination_message.unfit.cause,
+            f"{subject} {pod.termination_message.unfit.message}",
+        )
+    if termination.get("reason") == "OOMKilled":
         limit = container.get("resources", {}).get("limits", {}).get("memory")
         detail = f"its limit is {limit}" if limit else "it has no limit, so its machine ran out"
-        return Cause.HOST_OUT_OF_MEMORY, f"{who} was killed for memory; {detail}"
-    if end.get("reason") == "StartError":
-        if re.search('exec: ".*(not found|no such file|permission denied)', end.get("message", "")):
+        return Cause.HOST_OUT_OF_MEMORY, f"{subject} was killed for memory; {detail}"
+    if termination.get("reason") == "StartError":
+        if re.search(
+            'exec: ".*(not found|no such file|permission denied)', termination.get("message", "")
+        ):
             program, image = container["command"][0], container["image"]
             return (
                 Cause.SETUP,
                 f"the image {image} has no {program} that can be run; check its PATH",
             )
-        return Cause.DISRUPTED, f"{who} could not start: {end.get('message', '')}"
+        return Cause.DISRUPTED, f"{subject} could not start: {termination.get('message', '')}"
     if pod.termination_message:
-        return Cause.NODE_LOST, f"the agent in {who} died with code {end['exitCode']}"
+        return Cause.NODE_LOST, f"the agent in {subject} died with code {termination['exitCode']}"
     for status in pod.containers:
         if code := status.get("state", {}).get("terminated", {}).get("exitCode"):
-            words = status["state"]["terminated"].get("message", "").strip().rpartition("\n")[2]
-            message = f"container {status['name']} in {who} exited with code {code}"
-            return Cause.EXIT_CODE, f"{message}: {words}" if words else message
-    return Cause.NODE_LOST, f"{who} ended without a word"
+            text = status["state"]["terminated"].get("message", "").strip().rpartition("\n")[2]
+            message = f"container {status['name']} in {subject} exited with code {code}"
+            return Cause.EXIT_CODE, f"{message}: {text}" if text else message
+    return Cause.NODE_LOST, f"{subject} ended without a word"
 
 
 def _reason(source: Manifest) -> str:

@@ -1,8 +1,11 @@
-"""Reads a pod. The trainer container is what counts, since a sidecar can keep the pod running."""
+"""Reads a job's pods.
+
+The state of the trainer container is what counts, since a sidecar can keep a pod running.
+"""
 
 import contextlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -18,13 +21,15 @@ from rankwise_operator.decide import times
 from rankwise_operator.plan import gangs, names
 from rankwise_operator.plan.affinity import Avoidance
 
-# After the trainer's end. An eviction ends a sidecar within the first, and a busy kubelet may need
-# the second to take down a pod in which nothing runs.
-_SIDECAR_SECONDS, _TEARDOWN_SECONDS = 5, 30
+# How long after the trainer's exit to wait for the kubelet to mark the pod as evicted.
+_SIDECAR_SECONDS = 5  # an eviction would have ended a running sidecar by then
+_TEARDOWN_SECONDS = 30  # a busy kubelet may need this long for a pod in which nothing runs
 
 
 @dataclass(frozen=True)
 class Pod:
+    """A read-only view of one pod as the API server returned it. It must have the job's labels."""
+
     manifest: Manifest
 
     @property
@@ -32,7 +37,12 @@ class Pod:
         return str(self.manifest["metadata"]["name"])
 
     @property
+    def uid(self) -> str:
+        return str(self.manifest["metadata"]["uid"])
+
+    @property
     def node(self) -> int:
+        """The pod's index in the job. The Kubernetes Node that it runs on is `machine`."""
         return int(self.manifest["metadata"]["labels"][names.NODE_LABEL])
 
     @property
@@ -45,6 +55,7 @@ class Pod:
 
     @property
     def base_name(self) -> str:
+        """The name of the Service, ConfigMap and group of this pod's placement."""
         labels = self.manifest["metadata"]["labels"]
         return names.base_name_of(labels[names.JOB_LABEL], labels[names.UID_LABEL], self.placement)
 
@@ -63,10 +74,12 @@ class Pod:
 
     @property
     def false_starts(self) -> int:
+        """How many of this node's pods in a row, before this one, ended without starting a rank."""
         return int(self.annotations.get(names.FALSE_STARTS_ANNOTATION, 0))
 
     @property
     def handover(self) -> Handover:
+        """What the operator told this pod's agent about the job's history and the previous pod."""
         return codec.loads(Handover, self.annotations.get(names.HANDOVER_ANNOTATION, "{}"))
 
     @property
@@ -80,7 +93,7 @@ class Pod:
 
     @property
     def container(self) -> Manifest:
-        """The trainer's spec."""
+        """The trainer container's spec."""
         return trainer(self.manifest)
 
     @property
@@ -95,29 +108,40 @@ class Pod:
 
     @property
     def stop_deadline(self) -> float:
-        """The same, also for a pod that the operator has ended and kept."""
+        """When the grace period ends of a pod that is terminating, or that the operator ended."""
         stamp = self.annotations.get(names.ENDED_ANNOTATION)
         grace = int(self.manifest["spec"].get("terminationGracePeriodSeconds", 30))
         return self.deletion_deadline or (times.parse(stamp) + grace if stamp else math.inf)
+
+    @property
+    def is_ended_by_operator(self) -> bool:
+        """Whether the operator has told the kubelet to stop this pod, with `EndPod`."""
+        return bool(self.manifest["spec"].get("activeDeadlineSeconds") == 1)
 
     @property
     def status(self) -> Manifest:
         return dict(self.manifest.get("status", {}))
 
     def condition(self, kind: str) -> Manifest:
-        return next((it for it in self.status.get("conditions", []) if it["type"] == kind), {})
+        conditions = self.status.get("conditions", [])
+        return next((condition for condition in conditions if condition["type"] == kind), {})
 
     @cached_property
     def containers(self) -> list[Manifest]:
+        """The statuses of all containers, including init containers."""
         status = self.status
         return [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
 
     @property
     def trainer(self) -> Manifest:
-        return next((it for it in self.containers if it["name"] == TRAINER), {})
+        """The trainer container's status."""
+        return next(
+            (container for container in self.containers if container["name"] == TRAINER), {}
+        )
 
     @property
     def termination(self) -> Manifest:
+        """The trainer's `terminated` state, which is empty until it has exited."""
         return dict(self.trainer.get("state", {}).get("terminated", {}))
 
     @property
@@ -132,6 +156,7 @@ class Pod:
 
     @property
     def holds_resources(self) -> bool:
+        """Whether the scheduler and quotas still count this pod's requests."""
         return self.status.get("phase") not in ("Succeeded", "Failed")
 
     @property
@@ -144,14 +169,17 @@ class Pod:
 
     @property
     def reason_known_at(self) -> float:
-        """The kubelet gives an eviction's reason only with the pod's end, after the trainer's."""
+        """Until when to wait for the kubelet to say why the trainer exited, or 0 for no wait.
+
+        The kubelet gives an eviction's reason only once the whole pod has ended.
+        """
         stamp = self.termination.get("finishedAt")
         if self.termination and not stamp:  # the kubelet has removed the container, and its times
             stamp = self.condition("Ready").get("lastTransitionTime")
         is_open = stamp and self.holds_resources and self.deletion_deadline is None
-        has_sidecar = any("running" in it.get("state", {}) for it in self.containers)
-        patience = _SIDECAR_SECONDS if has_sidecar else _TEARDOWN_SECONDS
-        return times.parse(str(stamp)) + patience if is_open else 0.0
+        has_sidecar = any("running" in container.get("state", {}) for container in self.containers)
+        wait = _SIDECAR_SECONDS if has_sidecar else _TEARDOWN_SECONDS
+        return times.parse(str(stamp)) + wait if is_open else 0.0
 
     @property
     def has_logs(self) -> bool:
@@ -165,14 +193,17 @@ class Pod:
             data = pydantic_core.from_json(text[text.index("{") :], allow_partial=True)
             history = data.get("history")
             if "message" not in data and isinstance(history, dict):
-                del data["history"]  # cut short, and half a count is worse than none
+                del data["history"]  # it was cut short, and partial counts would mislead
             if "outcome" in data or "ran" in data:
                 return codec.build(TerminationMessage, data)
         return None
 
 
 def owned(manifests: Iterable[Manifest], uid: str) -> list[Pod]:
-    """Oldest incarnation first. Labels can be copied, so ownership decides."""
+    """The pods of the job with this UID, by node and then oldest first.
+
+    It goes by owner references, because anybody can copy labels.
+    """
     pods = [
         Pod(manifest)
         for manifest in manifests
@@ -182,17 +213,30 @@ def owned(manifests: Iterable[Manifest], uid: str) -> list[Pod]:
 
 
 def orphaned(manifests: Iterable[Manifest], uid: str | None) -> list[Pod]:
-    """Those that are being deleted along with an earlier job of this name."""
+    """The pods that are being deleted along with an earlier job of the same name.
+
+    `uid` is that of the job which has the name now, if there is one.
+    """
     return [
-        Pod(it)
-        for it in manifests
-        if "deletionTimestamp" in it["metadata"]
-        and it["metadata"]["labels"].get(names.UID_LABEL, uid) != uid
+        Pod(manifest)
+        for manifest in manifests
+        if "deletionTimestamp" in manifest["metadata"]
+        and manifest["metadata"]["labels"].get(names.UID_LABEL, uid) != uid
     ]
 
 
 def in_placement(job: TrainingJob, pods: Iterable[Pod]) -> list[Pod]:
+    """The pods of the job's current placement."""
     return [pod for pod in pods if pod.placement == job.status.placed.number]
+
+
+def termination_messages(pods: Iterable[Pod]) -> list[TerminationMessage]:
+    return [pod.termination_message for pod in pods if pod.termination_message]
+
+
+def gang_of(job: TrainingJob, pods: Sequence[Pod]) -> gangs.Gang:
+    """The gang that a placement's pods were made for, or if it has none, the spec's."""
+    return pods[0].gang if pods else gangs.of_job(job)
 
 
 def current(pods: Iterable[Pod]) -> dict[int, Pod]:

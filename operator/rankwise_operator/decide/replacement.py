@@ -16,24 +16,27 @@ from rankwise_operator.decide.pods import Pod, current
 from rankwise_operator.plan import names
 from rankwise_operator.plan.objects import NewPod
 
-# A dead machine's pod stays Terminating for ever. Past its grace period and this, go on without.
+# A dead machine's pod stays Terminating for ever, so stop waiting this long after its grace period.
 TERMINATING_MARGIN_SECONDS = 10
 MAX_BACKOFF_SECONDS = 60
 
 
 @dataclass(frozen=True)
 class PlannedPod:
+    """A pod that a node needs, and the conditions for creating it."""
+
     pod: NewPod
     not_before: float = 0.0
-    blocking_pod: Pod | None = None  # its gang counts it, so it has to go by force first
+    blocking_pod: Pod | None = None  # to be deleted by force first, since its gang still counts it
 
 
 def pods_to_create(job: TrainingJob, pods: Sequence[Pod], history: History) -> list[PlannedPod]:
+    """A first pod for each node that has had none, and a replacement for each lost one."""
     latest, found = current(pods), []
     for node, incarnation in enumerate(incarnations.count(job, pods)):
         pod = latest.get(node)
         if incarnation == 0:
-            # The coordinator keeps the verdicts, which are too long to give to thousands of pods.
+            # Only node 0 gets every verdict. They are too long to give to thousands of pods.
             handover = Handover(history.brief() if node else history)
             found.append(PlannedPod(NewPod(node, 0, handover, 0, avoidance(None, history))))
         elif pod is None or pod.incarnation < incarnation - 1:
@@ -45,14 +48,17 @@ def pods_to_create(job: TrainingJob, pods: Sequence[Pod], history: History) -> l
                 PlannedPod(NewPod(node, incarnation, handover, 0, avoidance(None, history)))
             )
         elif pod.has_ended or pod.given_up or pod.deletion_deadline is not None:
-            found.append(_succeed(pod, history))
+            found.append(_replacement_for(pod, history))
         elif barred_until(pod) < math.inf:
-            found.append(replace(_succeed(pod, history), not_before=barred_until(pod)))
+            found.append(replace(_replacement_for(pod, history), not_before=barred_until(pod)))
     return found
 
 
 def is_false_start(pod: Pod) -> bool:
-    """No coordinator counts these, because no attempt was harmed."""
+    """Whether a pod ended by itself before it started a rank.
+
+    No coordinator counts these, because no attempt was harmed.
+    """
     return pod.has_ended and pod.deletion_deadline is None and not _may_have_run(pod)
 
 
@@ -63,7 +69,11 @@ def superseded(pods: Sequence[Pod]) -> tuple[list[Pod], list[Pod]]:
     return previous, [pod for pod in pods if pod.incarnation < latest[pod.node].incarnation - 1]
 
 
-def _succeed(pod: Pod, history: History) -> PlannedPod:
+def _replacement_for(pod: Pod, history: History) -> PlannedPod:
+    """Plans a pod's successor, and what to tell it about how that pod ended.
+
+    A pod that never ran a rank passes on what it was told about its own predecessor.
+    """
     predecessor: Predecessor | None = pod.handover.predecessor
     if _may_have_run(pod):
         attempt = pod.termination_message.history.attempt if pod.termination_message else None
@@ -81,12 +91,14 @@ def _succeed(pod: Pod, history: History) -> PlannedPod:
     not_before = max(not_before, pod.reason_known_at)
     if not (pod.gang.finalizer and pod.holds_resources):
         return PlannedPod(new, not_before)
-    if pod.has_ended and not pod.given_up:  # it is about to fail, and can then keep its logs
+    # The pod is about to fail. Its gang then stops counting it, and it can stay for its logs.
+    if pod.has_ended and not pod.given_up:
         not_before = max(not_before, pod.stop_deadline + TERMINATING_MARGIN_SECONDS)
     return PlannedPod(new, not_before, blocking_pod=pod)
 
 
 def _has_exited(pod: Pod) -> bool:
+    """Whether the kubelet saw the trainer exit, rather than lost track of the container."""
     return bool(pod.termination) and pod.termination.get("reason") != "ContainerStatusUnknown"
 
 

@@ -1,6 +1,7 @@
-"""A job's next status, and the events that the change deserves."""
+"""A job's next status, and the events that announce a change of status."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ from rankwise.text import abridge, clip, count, one_line, plain
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.status import SUSPENDED, Condition, Failure, Progress, Status
 from rankwise_operator.decide import times
+from rankwise_operator.decide.actions import Action
 from rankwise_operator.decide.outcome import Outcome
 from rankwise_operator.decide.pods import Pod
 
@@ -32,9 +34,20 @@ class Event:
     warning: bool = False
 
 
+@dataclass(frozen=True)
+class Step:
+    """The result of a decision. The controller acts, then writes the status, then posts events."""
+
+    status: Status
+    actions: tuple[Action, ...] = ()
+    events: tuple[Event, ...] = ()  # in addition to those that `events` finds in the new status
+    again_at: float = math.inf  # when to look again even if nothing has changed
+
+
 def gather_history(
-    status: Status, notes: Iterable[TerminationMessage], report: Report | None
+    status: Status, termination_messages: Iterable[TerminationMessage], report: Report | None
 ) -> History:
+    """Merges the counts and verdicts in status with those of the pods and the coordinator."""
     history = History(
         -1 if status.attempt is None else status.attempt,
         status.restarts,
@@ -44,13 +57,16 @@ def gather_history(
         or bool(status.progress and status.progress.goodput is not None),
         suspended=status.placed.suspended_attempt,
     )
-    for note in notes:
-        history = history.merge(note.history)
+    for message in termination_messages:
+        history = history.merge(message.history)
     return history.merge(report.history) if report else history
 
 
 def infer_report(job: TrainingJob, pods: dict[int, Pod], history: History) -> Report:
-    """For when the coordinator cannot be reached. Agents are ready while they have one."""
+    """Stands in for the report of a coordinator that cannot be reached.
+
+    It goes by the pods' readiness, since an agent is ready only while it has a coordinator.
+    """
     nodes, status = job.spec.nodes, job.status
     ready = sum(pod.is_ready for pod in pods.values())
     # Readiness lags, so it proves a new attempt only in a pod that was made after the last one.
@@ -67,16 +83,22 @@ def infer_report(job: TrainingJob, pods: dict[int, Pod], history: History) -> Re
 
 
 def unchanged(job: TrainingJob) -> Status:
+    """The job's present status, marked as up to date with its spec."""
     return job.status.model_copy(update={"observed_generation": job.metadata.generation})
 
 
-def ongoing(job: TrainingJob, report: Report, now: float) -> Status:
-    return _status(job, report, str(report.phase), now)
+def ongoing(
+    job: TrainingJob, report: Report, now: float, waiting_reason: str | None = None
+) -> Status:
+    """The status of a job that is pending, running or restarting."""
+    status = _status(job, report, str(report.phase), now)
+    return status.model_copy(update={"waiting_reason": waiting_reason and str(waiting_reason)})
 
 
 def suspended(
     job: TrainingJob, message: str, history: History, is_done: bool, now: float
 ) -> Status:
+    """The status in the phase `Suspended`. Its condition turns true only with `is_done`."""
     status = _status(job, Report(Phase.PENDING, message, history), SUSPENDED, now, is_done)
     progress = status.progress
     if progress and progress.steps_per_second:
@@ -85,16 +107,20 @@ def suspended(
     return status.with_placement(suspended_attempt=history.attempt)
 
 
-def ended(job: TrainingJob, ending: Outcome, history: History, now: float) -> Status:
-    if ending.verdict:
-        history = history.record(ending.verdict)
+def ended(job: TrainingJob, outcome: Outcome, history: History, now: float) -> Status:
+    """A job's final status."""
+    if outcome.verdict:
+        history = history.record(outcome.verdict)
     status = _status(
-        job, Report(ending.phase, ending.message, history, ending.progress), ending.reason, now
+        job, Report(outcome.phase, outcome.message, history, outcome.progress), outcome.reason, now
     )
-    return status.model_copy(update={"completion_time": times.show(now)})
+    return status.model_copy(
+        update={"completion_time": times.show(now), "waiting_reason": outcome.waiting_reason}
+    )
 
 
 def events(old: Status, new: Status) -> Iterator[Event]:
+    """The events for what differs between two statuses."""
     for failure in new_failures(old, new):
         message = f"attempt {failure.attempt}: {failure.verdict().with_hint}"
         yield Event(failure.cause, one_line(message, STATUS_MESSAGE_BYTES), warning=True)
@@ -113,24 +139,28 @@ def events(old: Status, new: Status) -> Iterator[Event]:
 
 def new_failures(old: Status, new: Status) -> list[Failure]:
     known = {(failure.attempt, failure.cause) for failure in old.failures}
-    return [it for it in new.failures if (it.attempt, it.cause) not in known]
+    return [failure for failure in new.failures if (failure.attempt, failure.cause) not in known]
 
 
 def is_true(status: Status, condition: str) -> bool:
-    return any((it.type, it.status) == (condition, "True") for it in status.conditions)
+    return any((entry.type, entry.status) == (condition, "True") for entry in status.conditions)
 
 
 def _status(
     job: TrainingJob, report: Report, reason: str, now: float, is_suspended: bool = False
 ) -> Status:
+    """Builds a status from a report. A condition that has not changed keeps its transition time."""
     old, history, stamp = job.status, report.history, times.show(now)
     message, started = one_line(report.message, STATUS_MESSAGE_BYTES), history.attempt >= 0
     facts = {str(Phase.RUNNING): report.phase == Phase.RUNNING, STALLED: report.is_stalled}
-    if is_suspended or any(it.type == SUSPENDED for it in old.conditions):
+    if is_suspended or any(condition.type == SUSPENDED for condition in old.conditions):
         facts[SUSPENDED] = is_suspended
     if report.phase in (Phase.SUCCEEDED, Phase.FAILED):
         facts[str(report.phase)] = True
-    since = {(it.type, it.status): it.last_transition_time for it in old.conditions}
+    since = {
+        (condition.type, condition.status): condition.last_transition_time
+        for condition in old.conditions
+    }
     conditions = [
         Condition(
             type=kind,
@@ -156,23 +186,24 @@ def _status(
         incarnations=old.incarnations,
         placement=old.placement,
     )
-    # The start deadline had the use of them so far, and the active deadline begins afresh.
+    # Suspensions before the start extended the start deadline, and must not extend the active one.
     return status.with_placement(suspended_seconds=0) if started and not old.start_time else status
 
 
 def _progress(progress: worker_progress.Progress) -> Progress:
-    metrics = list(progress.metrics.items())[: worker_progress.MAX_METRICS]
+    """A job chooses its own metrics, so their number and their names are limited here too."""
+    kept = list(progress.metrics.items())[: worker_progress.MAX_METRICS]
+    metrics = {one_line(name, worker_progress.METRIC_NAME_BYTES): value for name, value in kept}
     return Progress(
         step=progress.step,
         steps_per_second=progress.steps_per_second,
         goodput=progress.goodput,
-        metrics={one_line(name, worker_progress.METRIC_NAME_BYTES): it for name, it in metrics}
-        or None,
+        metrics=metrics or None,
     )
 
 
 def _failure(verdict: Verdict) -> Failure:
-    """A job can write its own verdicts, so nothing in one is taken on trust."""
+    """Cleans and limits every text of a verdict, since a job can forge its own."""
     return Failure(
         attempt=verdict.attempt,
         cause=one_line(verdict.cause, 63),

@@ -1,4 +1,9 @@
-"""Which pods to give up on, minutes before Kubernetes would. It takes a witness in the job."""
+"""Which unreachable pods to give up on, minutes before Kubernetes would.
+
+The operator's own network may be what is broken, so it gives up on a pod only if another pod of the
+job, a witness, cannot reach it either. The coordinator is the witness for the other nodes, and
+their readiness is the witness for node 0.
+"""
 
 from collections.abc import Mapping
 
@@ -10,44 +15,57 @@ from rankwise_operator.plan.objects import ready_port
 
 
 def lost(pods: Mapping[int, Pod], report: Report | None) -> list[tuple[Pod, str]]:
-    """Each with the reason. `report` is None while the coordinator cannot be reached."""
+    """The pods to give up on, each with the reason.
+
+    `pods` are each node's latest. `report` is None while the coordinator cannot be reached.
+    """
     running = {node: pod for node, pod in pods.items() if pod.is_running and not pod.given_up}
     if not (first := running.pop(0, None)):
         return []
-    # Those on node 0's machine would have gone down with it.
-    witnesses = [it for it in running.values() if it.machine != first.machine] or [
-        *running.values()
-    ]
+    # Pods on node 0's machine would have gone down with it, so the others are better witnesses.
+    elsewhere = [pod for pod in running.values() if pod.machine != first.machine]
+    witnesses = elsewhere or list(running.values())
     cut_off = [(first, "was cut off from the other nodes")]
     if not report:
-        heard = [it for it in witnesses if not _is_on_a_dead_machine(it)]
-        return cut_off if heard and all(_has_lost(first, it) for it in heard) else []
-    silent = {node: found for node, it in running.items() if (found := _silence(it, first, report))}
-    if len({it.machine for it in witnesses}) > 1 and all(it.node in silent for it in witnesses):
-        # If the fault is node 0's, their kubelets are alive and will soon say that they lost it.
-        if any(_has_lost(first, it) for it in witnesses):
+        alive = [pod for pod in witnesses if not _is_on_a_dead_machine(pod)]
+        return cut_off if alive and all(_has_lost(first, pod) for pod in alive) else []
+    silent = {
+        node: silence for node, pod in running.items() if (silence := _silence(pod, first, report))
+    }
+    machines = {pod.machine for pod in witnesses}
+    if len(machines) > 1 and all(pod.node in silent for pod in witnesses):
+        # Several machines rarely fail at once, so node 0 may be the one that is cut off. In that
+        # case their kubelets are alive and will soon mark them unready, so wait a second lease.
+        if any(_has_lost(first, pod) for pod in witnesses):
             return cut_off
-        silent = {node: it for node, it in silent.items() if it.is_long}
+        silent = {node: silence for node, silence in silent.items() if silence.is_long}
     return [(running[node], f"was silent for {LEASE_SECONDS:.0f} s") for node in silent]
 
 
 def _silence(pod: Pod, first: Pod, report: Report) -> Silence | None:
-    # A pod that this coordinator has never heard may still be in its entrypoint.
+    """The report's entry that says this pod is silent, if it has one. `first` is node 0's pod."""
+    # A pod that this coordinator has never heard from may still be in its entrypoint. It counts as
+    # silent only if it had reached an earlier coordinator.
     is_overdue = pod.created < first.created and _has_had_a_coordinator(pod)
-    meant = (pod.incarnation, None) if is_overdue else (pod.incarnation,)
+    incarnations = (pod.incarnation, None) if is_overdue else (pod.incarnation,)
     return next(
-        (it for it in report.silences if it.incarnation in meant and pod.node in it.nodes), None
+        (
+            silence
+            for silence in report.silences
+            if silence.incarnation in incarnations and pod.node in silence.nodes
+        ),
+        None,
     )
 
 
 def _is_on_a_dead_machine(pod: Pod) -> bool:
-    """Kubernetes then marks the pod unready, and leaves its containers as last reported."""
-    conditions = (pod.condition(it).get("status") for it in ("Ready", "ContainersReady"))
+    """Kubernetes marks a dead machine's pod unready, but leaves its containers as last reported."""
+    conditions = (pod.condition(kind).get("status") for kind in ("Ready", "ContainersReady"))
     return tuple(conditions) == ("False", "True")
 
 
 def _has_lost(first: Pod, witness: Pod) -> bool:
-    """Whether it was ready for as long as it had this node 0, and is no longer."""
+    """Whether the witness was connected to this node 0, and has since become unready."""
     return (
         _has_had_a_coordinator(first)
         and _has_had_a_coordinator(witness)
@@ -57,7 +75,10 @@ def _has_lost(first: Pod, witness: Pod) -> bool:
 
 
 def _has_had_a_coordinator(pod: Pod) -> bool:
-    """A readiness probe of the user's own says nothing about that."""
+    """Whether the pod is or was ready, by the agent's own readiness probe.
+
+    If the user has replaced that probe, readiness says nothing about the coordinator.
+    """
     probe = pod.container.get("readinessProbe", {})
     return probe.get("tcpSocket", {}).get("port") == ready_port(pod.manifest, pod.node) and (
         bool(pod.trainer.get("ready")) or _readiness_changed(pod) > _started(pod) + LEASE_SECONDS

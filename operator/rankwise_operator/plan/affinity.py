@@ -7,11 +7,14 @@ from rankwise_operator.api.base import Manifest
 
 @dataclass(frozen=True)
 class Avoidance:
-    shunned: tuple[str, ...] = ()  # unless no other machine has room
-    barred: tuple[str, ...] = ()  # in any case
+    """The machines that a pod avoids. Pods carry it as JSON, so the field names are fixed."""
+
+    shunned: tuple[str, ...] = ()  # avoided unless no other machine has room
+    barred: tuple[str, ...] = ()  # never used
 
 
 def avoid(spec: Manifest, avoidance: Avoidance) -> None:
+    """Adds node affinity to a pod's spec, in place, unless the spec names its machine."""
     if not avoidance.shunned or spec.get("nodeName"):
         return
     affinity = spec.setdefault("affinity", {}).setdefault("nodeAffinity", {})
@@ -21,11 +24,14 @@ def avoid(spec: Manifest, avoidance: Avoidance) -> None:
     )
     if avoidance.barred:
         required = affinity.setdefault("requiredDuringSchedulingIgnoredDuringExecution", {})
-        # Any one term admits a machine, so each has to exclude it.
+        # Any one term admits a machine, so each term has to exclude the barred ones.
         for term in required.setdefault("nodeSelectorTerms", [{}]):
             term.setdefault("matchFields", []).extend(map(_other_than, avoidance.barred))
 
 
 def _other_than(machine: str) -> Manifest:
-    """By name, which the hostname label need not equal. A field takes only one value."""
+    """Excludes one machine, since `matchFields` takes only one value in each entry.
+
+    It goes by the machine's name, which the hostname label need not equal.
+    """
     return {"key": "metadata.name", "operator": "NotIn", "values": [machine]}

@@ -10,7 +10,7 @@ import rankwise
 
 @functools.cache
 def worker_zip() -> bytes:
-    """The same source always gives the same bytes."""
+    """Zips the installed worker, without timestamps, so that one source gives the same bytes."""
     package = Path(rankwise.__file__).parent
     sources = {str(path.relative_to(package.parent)): path for path in package.rglob("*.py")}
     sources["__main__.py"] = package / "__main__.py"

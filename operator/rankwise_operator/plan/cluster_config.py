@@ -13,28 +13,40 @@ from rankwise_operator.plan.template import COORDINATOR_PORT
 
 
 class NetworkPolicyConfig(Model):
+    """The chart's `networkPolicy`."""
+
     enabled: bool = False
     allow_from: list[Manifest] = []
 
 
 @dataclass(frozen=True)
 class ClusterConfig:
+    """The chart's values that shape a job's objects. The operator reads them once, at its start."""
+
     profiles: Profiles = Profiles()
-    isolation: NetworkPolicyConfig = NetworkPolicyConfig()
+    policy_config: NetworkPolicyConfig = NetworkPolicyConfig()
     namespace: str = "rankwise"  # the operator's own
 
     @classmethod
     def from_values(cls, values: Any) -> "ClusterConfig":
+        """Raises `ProfileError` if the values are malformed."""
         profiles = Profiles.from_values(values)
         try:
-            isolation = NetworkPolicyConfig.model_validate(values.get("networkPolicy") or {})
+            policy_config = NetworkPolicyConfig.model_validate(values.get("networkPolicy") or {})
         except ValidationError as error:
-            found = "; ".join(f"{it['msg']}: {it['input']!r}" for it in error.errors())
+            found = "; ".join(
+                f"{problem['msg']}: {problem['input']!r}" for problem in error.errors()
+            )
             raise ProfileError(f"networkPolicy: {found}") from None
-        return cls(profiles, isolation, str(values.get("releaseNamespace") or cls.namespace))
+        return cls(profiles, policy_config, str(values.get("releaseNamespace") or cls.namespace))
 
     def network_policy(self, job: TrainingJob) -> Manifest | None:
-        if not self.isolation.enabled:
+        """The job's NetworkPolicy, if the admin has enabled those.
+
+        It admits the job's own pods and `allowFrom` on any port, and the operator on the
+        coordinator's.
+        """
+        if not self.policy_config.enabled:
             return None
         own = {"matchLabels": {names.UID_LABEL: names.uid(job)}}
         operator = {
@@ -42,7 +54,7 @@ class ClusterConfig:
             "podSelector": {"matchLabels": {"app.kubernetes.io/name": "rankwise"}},
         }
         ingress = [
-            {"from": [{"podSelector": own}, *self.isolation.allow_from]},
+            {"from": [{"podSelector": own}, *self.policy_config.allow_from]},
             {"from": [operator], "ports": [{"port": COORDINATOR_PORT}]},
         ]
         return {

@@ -8,7 +8,10 @@ from rankwise_operator.api.spec import MAX_PROCS, Spec
 
 
 def mistake(spec: Spec) -> str | None:
-    """Why the command cannot work in this job. CEL cannot parse a command line."""
+    """Why the command cannot work in this job, if that is so.
+
+    The CRD cannot check this, since CEL cannot parse a command line.
+    """
     if spec.launch == "PerNode":
         return None
     try:
@@ -24,13 +27,14 @@ def mistake(spec: Spec) -> str | None:
 
 
 def ignored_flags(spec: Spec) -> list[str]:
-    """For a command without a mistake."""
+    """The torchrun flags in the command that have no effect. The command must have no `mistake`."""
     wrapper = torchrun.unwrap(spec.command) if spec.launch == "PerRank" else None
     return [f"--{flag}" for flag in wrapper.flags if flag in torchrun.IGNORED] if wrapper else []
 
 
 def _conflict(wrapper: torchrun.Torchrun, spec: Spec) -> str | None:
-    wrapper.shown_ranks()
+    """Where torchrun's flags contradict the spec."""
+    wrapper.shown_ranks()  # raises if --local-ranks-filter is malformed
     procs = wrapper.procs
     if (conflict := wrapper.conflict(spec.nodes, spec.procs)) or not procs:
         return conflict

@@ -20,7 +20,8 @@ _MERGE_KEYS = {
     "hostAliases": "ip",
     "topologySpreadConstraints": "topologyKey",
 }
-# Each of these is one choice among several, so a mixture of two would be invalid.
+# These are replaced and not merged. Each takes one of several forms, such as `value` or
+# `valueFrom`, and a mixture of two would be invalid.
 _CHOICES = frozenset(
     {"env", "volumes", "resourceClaims", "readinessProbe", "livenessProbe", "startupProbe"}
 )
@@ -50,9 +51,12 @@ def _are_entries(value: Any) -> bool:
 
 
 def _merge_entries(field: str, old: list[Manifest], new: list[Manifest]) -> list[Manifest]:
+    """Merges the entries that have the same key, keeps the old order, and appends the others."""
     key, unmatched, result = _MERGE_KEYS[field], list(new), []
     for entry in old:
-        match = next((it for it in unmatched if it.get(key) == entry.get(key)), None)
+        match = next(
+            (candidate for candidate in unmatched if candidate.get(key) == entry.get(key)), None
+        )
         if match is None:
             result.append(entry)
         else:

@@ -22,7 +22,7 @@ GANG_ANNOTATION = f"{GROUP}/gang"
 
 
 def uid(job: TrainingJob) -> str:
-    """A job that is only being rendered has none yet."""
+    """The job's UID, or a placeholder for a job that is only being rendered."""
     return job.metadata.uid or "00000000-0000-0000-0000-000000000000"
 
 
@@ -32,11 +32,12 @@ def base_name(job: TrainingJob) -> str:
 
 
 def lasting_name(job: TrainingJob) -> str:
-    """Of the Secret and the NetworkPolicy, which serve every placement."""
+    """The name of the Secret and the NetworkPolicy, which serve all of the job's placements."""
     return base_name_of(job.metadata.name, uid(job), 0)
 
 
 def fingerprint(job: TrainingJob) -> str:
+    """Five hex digits that differ between jobs, and between one job's placements."""
     return base_name(job).rpartition("-")[2]
 
 
@@ -57,6 +58,7 @@ def pod_name(job: TrainingJob, node: int, incarnation: int) -> str:
 
 
 def pod_labels(job: TrainingJob, node: int, incarnation: int) -> dict[str, str]:
+    """The labels that select exactly one pod."""
     return {
         UID_LABEL: uid(job),
         PLACEMENT_LABEL: str(job.status.placed.number),
@@ -66,6 +68,7 @@ def pod_labels(job: TrainingJob, node: int, incarnation: int) -> dict[str, str]:
 
 
 def metadata(job: TrainingJob, name: str) -> Manifest:
+    """The metadata of an object that belongs to the job, and is deleted with it."""
     result: Manifest = {"name": name, "labels": {JOB_LABEL: job.metadata.name, UID_LABEL: uid(job)}}
     if job.metadata.namespace:
         result["namespace"] = job.metadata.namespace
@@ -78,5 +81,8 @@ def metadata(job: TrainingJob, name: str) -> Manifest:
 
 
 def token(job: TrainingJob, key: bytes) -> str:
-    """Derived, so that the operator never has to read a Secret."""
+    """The secret that the job's agents and its observers share.
+
+    It is derived from the operator's key, so that the operator never has to read a Secret.
+    """
     return hmac.new(key, uid(job).encode(), "sha256").hexdigest()

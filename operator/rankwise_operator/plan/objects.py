@@ -25,6 +25,8 @@ TEMPLATE_FILE = "pod.json"
 
 @dataclass(frozen=True)
 class NewPod:
+    """What sets one pod apart from the template that all of the job's pods share."""
+
     node: int
     incarnation: int = 0
     handover: Handover = Handover()
@@ -33,7 +35,10 @@ class NewPod:
 
 
 def all_objects(job: TrainingJob, token: str, cluster_config: ClusterConfig) -> list[Manifest]:
-    """What a new job gets. The Service's name stands in for its IP, which is not known yet."""
+    """Every object of a new job, for `rankwise render`.
+
+    The Service's name stands in for its IP, which is not known yet.
+    """
     template = pod_template(job, names.base_name(job), cluster_config.profiles.choose(job))
     pods = [pod(job, template, NewPod(node)) for node in range(job.spec.nodes)]
     shared = [service(job, template), config_map(job, template), secret(job, token)]
@@ -45,22 +50,25 @@ def all_objects(job: TrainingJob, token: str, cluster_config: ClusterConfig) -> 
 
 
 def group(job: TrainingJob, template: Manifest) -> Manifest | None:
+    """The gang scheduler's PodGroup, if the operator has to create one."""
     gang = gangs.of_pod(template)
     spec = gang.group_spec(job, template)
     return spec and _object(job, gang.kind) | {"apiVersion": gang.api_versions[0], "spec": spec}
 
 
 def service(job: TrainingJob, template: Manifest) -> Manifest:
+    """The Service through which agents find the coordinator. It selects node 0's first pod."""
     return _object(job, "Service") | {
         "spec": {
             "selector": names.pod_labels(job, node=0, incarnation=0),
-            "publishNotReadyAddresses": True,  # node 0 would otherwise be found seconds later
+            "publishNotReadyAddresses": True,  # agents need not wait for node 0's readiness
             "ports": [{"name": "coordinator", "port": coordinator_port(template)}],
         }
     }
 
 
 def job_config(job: TrainingJob, template: Manifest) -> JobConfig:
+    """What the agents need to know of the spec."""
     return JobConfig(
         command=tuple(job.spec.command),
         run_id=names.uid(job),
@@ -76,6 +84,7 @@ def job_config(job: TrainingJob, template: Manifest) -> JobConfig:
 
 
 def config_map(job: TrainingJob, template: Manifest) -> Manifest:
+    """The ConfigMap with the job's configuration, its pod template and the worker itself."""
     return _object(job, "ConfigMap") | {
         "immutable": True,  # so that no kubelet has to watch it
         "data": {
@@ -99,10 +108,12 @@ def secret(job: TrainingJob, token: str) -> Manifest:
 
 
 def policy_annotation(job: TrainingJob) -> dict[str, str]:
+    """The failure policy, as the pod annotation from which the coordinator reads it."""
     return {names.POLICY_ANNOTATION: codec.dumps(job.spec.failure_policy.for_worker())}
 
 
 def pod(job: TrainingJob, template: Manifest, new: NewPod) -> Manifest:
+    """One node's pod, from the shared template."""
     metadata = names.metadata(job, names.pod_name(job, new.node, new.incarnation))
     metadata["labels"] |= names.pod_labels(job, new.node, new.incarnation)
     metadata["annotations"] = policy_annotation(job) | {
@@ -126,7 +137,10 @@ def pod(job: TrainingJob, template: Manifest, new: NewPod) -> Manifest:
 
 
 def ready_port(template: Manifest, node: int) -> int:
-    """One for each node, since two of them may share a machine's network."""
+    """The port of a node's readiness probe.
+
+    Each node has its own, since two pods on the host network may share a machine.
+    """
     return coordinator_port(template) + 1 + node
 
 

@@ -11,11 +11,16 @@ from rankwise_operator.api.pod import PodTemplate
 
 
 class ProfileError(Exception):
-    """The admin can mend this, so a job waits rather than fails."""
+    """The chart's values are wrong or lack a profile.
+
+    The admin can mend this, so a job waits rather than fails.
+    """
 
 
 @dataclass(frozen=True)
 class Profiles:
+    """The chart's `profiles` by name, and its `defaultProfile`."""
+
     # Each is checked only when a job needs it, so that a bad one holds up no other job.
     templates: dict[str, Any] = field(default_factory=dict)
     default: str = ""
@@ -28,6 +33,7 @@ class Profiles:
         return cls(templates, str(values.get("defaultProfile") or ""))
 
     def choose(self, job: TrainingJob) -> PodTemplate:
+        """The job's profile, or an empty template if it has none. Raises `ProfileError`."""
         name = self.default if job.spec.profile is None else job.spec.profile
         if not name:
             return PodTemplate()

@@ -1,4 +1,8 @@
-"""The pod that all of a job's nodes share: our defaults, the user's wishes, and what is fixed."""
+"""The pod template that all of a job's nodes share.
+
+It is merged from layers, each of which wins over those before it: the operator's defaults, the gang
+scheduler's fields, the profile, the spec, the spec's `template`, and what Rankwise fixes.
+"""
 
 import copy
 import functools
@@ -24,7 +28,7 @@ AGENT_FLAGS = ("-I", "-S")
 COORDINATOR_PORT = 24000
 _ANNOTATIONS = {
     "kubectl.kubernetes.io/default-container": TRAINER,
-    # To save one machine, these would stop every rank of the job.
+    # To save one machine, these autoscalers would otherwise stop every rank of the job.
     "karpenter.sh/do-not-disrupt": "true",
     "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
 }
@@ -37,7 +41,7 @@ _NO_PROFILE = PodTemplate()
 def pod_template(
     job: TrainingJob, coordinator: str, profile: PodTemplate = _NO_PROFILE
 ) -> Manifest:
-    """`coordinator` is the address at which agents find node 0."""
+    """Merges the layers. `coordinator` is the address at which agents find node 0."""
     layers, gang = _layers(job, profile), gangs.of_job(job)
     template = _defaults(job, coordinator, functools.reduce(merge, layers)["spec"])
     template = merge(template, gang.pod_layer(job))
@@ -49,25 +53,30 @@ def pod_template(
     )
     if all(mount.get("name") != _SHM_VOLUME for mount in trainer(template)["volumeMounts"]):
         volumes = template["spec"]["volumes"]
-        template["spec"]["volumes"] = [it for it in volumes if it.get("name") != _SHM_VOLUME]
+        template["spec"]["volumes"] = [
+            volume for volume in volumes if volume.get("name") != _SHM_VOLUME
+        ]
     for container in template["spec"].get("initContainers", []):
-        container.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")  # for status
+        # So that the job's status can quote the last output of one that fails.
+        container.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
     if not job.spec.gpus_per_node:
         hide_ungranted_gpus(template["spec"])
     return template
 
 
 def overruled(job: TrainingJob) -> list[str]:
-    """The user's settings that cannot take effect."""
-    wishes = functools.reduce(merge, _layers(job, _NO_PROFILE))
-    wanted = trainer(wishes)
-    found = [f"env {it['name']}" for it in wanted["env"] if it["name"] in _RESERVED_VARIABLES]
+    """A warning for each of the user's settings that cannot take effect."""
+    requested = functools.reduce(merge, _layers(job, _NO_PROFILE))
+    wanted = trainer(requested)
+    found = [
+        f"env {entry['name']}" for entry in wanted["env"] if entry["name"] in _RESERVED_VARIABLES
+    ]
     found += [
         f"the trainer's {field}"
         for field, ours in _fixed_in_trainer(job).items()
         if wanted.get(field, ours) != ours
     ]
-    if wishes["spec"].get("restartPolicy", "Never") != "Never":
+    if requested["spec"].get("restartPolicy", "Never") != "Never":
         found.append("the pod's restartPolicy")
     warnings = [f"{setting} has no effect, because Rankwise sets it" for setting in found]
     if not command.mistake(job.spec) and (flags := command.ignored_flags(job.spec)):
@@ -76,10 +85,13 @@ def overruled(job: TrainingJob) -> list[str]:
 
 
 def coordinator_port(pod: Manifest) -> int:
-    return next(int(it["value"]) for it in trainer(pod)["env"] if it["name"] == Variable.PORT)
+    return next(
+        int(entry["value"]) for entry in trainer(pod)["env"] if entry["name"] == Variable.PORT
+    )
 
 
 def _port(job: TrainingJob, wanted: Manifest) -> int:
+    """Chooses the coordinator's port. `wanted` is the pod spec that the user has asked for."""
     if not wanted.get("hostNetwork"):
         return COORDINATOR_PORT
     # Jobs on one machine now share its ports. With the nodes' readiness ports, which follow this
@@ -88,6 +100,7 @@ def _port(job: TrainingJob, wanted: Manifest) -> int:
 
 
 def _fixed_in_trainer(job: TrainingJob) -> Manifest:
+    """The trainer's fields that no template can change. None removes a field."""
     agent = ["python3", *AGENT_FLAGS, f"{CONFIG_FOLDER}/{config.WORKER_FILE}"]
     return {
         "command": [*job.spec.entrypoint, *agent],
@@ -95,12 +108,13 @@ def _fixed_in_trainer(job: TrainingJob) -> Manifest:
         "restartPolicy": None,
         "restartPolicyRules": None,
         "terminationMessagePath": TERMINATION_MESSAGE_PATH,
-        # An agent that dies before it has written a note leaves its last output instead.
+        # An agent that dies before it has written this file leaves its last output instead.
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
 
 
 def _with_trainer(container: Manifest, **pod_spec: object) -> Manifest:
+    """A layer with these fields in the trainer container and in the pod's spec."""
     return {"spec": {**pod_spec, "containers": [{"name": TRAINER, **container}]}}
 
 
@@ -109,7 +123,7 @@ def _without_reserved_variables(layer: Manifest) -> Manifest:
     for container in layer["spec"].get("containers", []):
         if container["name"] == TRAINER and "env" in container:
             env = container["env"]
-            container["env"] = [it for it in env if it["name"] not in _RESERVED_VARIABLES]
+            container["env"] = [entry for entry in env if entry["name"] not in _RESERVED_VARIABLES]
     return layer
 
 
@@ -127,7 +141,7 @@ def _layers(job: TrainingJob, profile: PodTemplate) -> list[Manifest]:
 
 
 def _defaults(job: TrainingJob, coordinator: str, wanted: Manifest) -> Manifest:
-    """`wanted` is the pod spec that will be merged over these."""
+    """The first layer. `wanted` is the pod spec that will be merged over it."""
     spec = job.spec
     values = {
         Variable.COORDINATOR: coordinator,
@@ -159,7 +173,7 @@ def _defaults(job: TrainingJob, coordinator: str, wanted: Manifest) -> Manifest:
         **_with_trainer(
             container,
             volumes=volumes,
-            # Whoever names a service account wants to use it.
+            # Mount a token only for a job that names a service account, and so wants one.
             **({} if "serviceAccountName" in wanted else {"automountServiceAccountToken": False}),
             # Each Service in the namespace would add variables, and every job has a Service.
             enableServiceLinks=False,
@@ -168,6 +182,7 @@ def _defaults(job: TrainingJob, coordinator: str, wanted: Manifest) -> Manifest:
 
 
 def _config_sources(job: TrainingJob) -> list[Manifest]:
+    """The sources of the projected volume that holds all that an agent reads at its start."""
     # Annotations, because the kubelet passes on an edit at once, but a ConfigMap's in minutes.
     annotations = {
         config.POLICY_FILE: names.POLICY_ANNOTATION,

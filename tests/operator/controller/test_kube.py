@@ -4,21 +4,9 @@ import asyncio
 
 import pytest
 from aiohttp import web
-from aiohttp.test_utils import RawTestServer
-from kubernetes.aio.client import ApiClient, Configuration
 
-from rankwise_operator.controller.kube import MAX_NEW_SERVICES, MAX_THROTTLINGS, ApiError, Kube
-from rankwise_operator.controller.lease import Lease, LeaseLost, Timing
-
-
-def against(answer, scenario):
-    async def run():
-        async with RawTestServer(answer) as server:
-            host = str(server.make_url("")).rstrip("/")
-            async with ApiClient(Configuration(host=host)) as api:
-                return await scenario(Kube(api))
-
-    return asyncio.run(run())
+from rankwise_operator.controller.kube import MAX_NEW_SERVICES, MAX_THROTTLINGS, ApiError
+from tests.support.api_server import against
 
 
 def throttling(times):
@@ -43,7 +31,7 @@ def test_a_list_is_read_to_its_last_page():
         return web.json_response({"metadata": more, "items": [{"metadata": {"name": page}}]})
 
     found = against(answer, lambda kube: kube.items("/a"))
-    assert [it["metadata"]["name"] for it in found] == [0, 1, 2]
+    assert [item["metadata"]["name"] for item in found] == [0, 1, 2]
 
 
 def test_pods_come_from_the_cache_but_never_older_than_our_own_writes():
@@ -65,7 +53,7 @@ def test_pods_come_from_the_cache_but_never_older_than_our_own_writes():
     async def scenario(kube):
         await kube.create({"apiVersion": "v1", "kind": "Pod", "metadata": {"namespace": "ns"}})
         await kube.pods("ns", "a=b"), await kube.pods("ns", "a=b")
-        kube.note_pod({"resourceVersion": "11"})
+        kube.record_pod_version({"resourceVersion": "11"})
         await kube.pods("ns", "a=b")
         return await kube.pods("ns", "a=b")
 
@@ -96,33 +84,3 @@ def test_a_crowd_of_new_services_waits_its_turn_and_holds_up_no_other_namespace(
         return at_once, len(await crowd)
 
     assert against(answer, scenario) == (MAX_NEW_SERVICES, 30)
-
-
-def test_a_leader_that_cannot_renew_has_stopped_before_another_starts():
-    stored, timing = {"spec": {}}, Timing(duration=2, renew_deadline=1.5, period=0.05)
-    barred = set()
-
-    async def answer(request):
-        if request.method == "PUT":
-            lease = await request.json()
-            if lease["spec"].get("holderIdentity") in barred:
-                return web.Response(status=500)
-            stored.update(lease)
-        return web.json_response(stored)
-
-    async def scenario(kube):
-        first, second = (Lease(kube, "ns", "lease", holder, timing) for holder in "ab")
-        await first.acquire()
-        barred.add("a")
-        keeping = asyncio.create_task(first.keep())
-        await second.acquire()
-        with pytest.raises(LeaseLost):
-            first.check()
-        with pytest.raises(LeaseLost):
-            await keeping
-        await first.release()
-        assert stored["spec"]["holderIdentity"] == "b"
-        await second.release()
-        assert "holderIdentity" not in stored["spec"]
-
-    against(answer, scenario)

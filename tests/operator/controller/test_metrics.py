@@ -1,6 +1,7 @@
 import json
 import re
 
+import pytest
 from prometheus_client import REGISTRY
 
 from rankwise_operator.controller.metrics import Jobs
@@ -12,7 +13,7 @@ KEY = Key("metered", "job")
 
 
 def samples(jobs):
-    return {it.name: it.value for family in jobs.collect() for it in family.samples}
+    return {sample.name: sample.value for family in jobs.collect() for sample in family.samples}
 
 
 def test_a_jobs_series_last_until_it_has_finished():
@@ -24,7 +25,7 @@ def test_a_jobs_series_last_until_it_has_finished():
         "conditions": [{"type": "Stalled", "status": "True"}],
         "failures": [{"attempt": 0, "cause": "Signal", "recoverySeconds": 0.4}],
     }
-    jobs.note(KEY, stored(gpusPerNode=8, status=status), pods)
+    jobs.update(KEY, stored(gpusPerNode=8, status=status), pods)
     assert samples(jobs) == {
         "rankwise_jobs": 1,
         "rankwise_job_gpus": 8,
@@ -34,10 +35,24 @@ def test_a_jobs_series_last_until_it_has_finished():
         "rankwise_job_stalled": 1,
         "rankwise_job_queued": 0,
     }
-    jobs.note(KEY, stored(status=status | {"phase": "Failed"}), pods)
+    jobs.update(KEY, stored(status=status | {"phase": "Failed"}), pods)
     assert samples(jobs) == {"rankwise_jobs": 1}
     jobs.forget(KEY)
     assert samples(jobs) == {}
+
+
+@pytest.mark.parametrize(
+    ("status", "queued"),
+    [
+        ({"waitingReason": "Queued", "message": "any words"}, 1),
+        ({"waitingReason": "PodNotRunning", "message": "waiting in vain"}, 0),
+        ({"message": "waiting in Kueue's queue a"}, 1),  # as the first release wrote it
+    ],
+)
+def test_a_queued_job_is_known_by_its_reason(status, queued):
+    jobs = Jobs()
+    jobs.update(KEY, stored(status=status), [])
+    assert samples(jobs)["rankwise_job_queued"] == queued
 
 
 def test_the_last_failure_is_no_restart_and_a_job_cannot_invent_a_series():
@@ -50,9 +65,9 @@ def test_the_last_failure_is_no_restart_and_a_job_cannot_invent_a_series():
 
 def test_alerts_and_the_dashboard_use_metrics_that_exist_and_the_docs_list_them_all():
     def named(text):
-        return {it.removesuffix("_total") for it in re.findall(r"\brankwise_[a-z_]+", text)}
+        return {name.removesuffix("_total") for name in re.findall(r"\brankwise_[a-z_]+", text)}
 
-    real = {it.name for it in REGISTRY.collect() if it.name.startswith("rankwise_")}
+    real = {family.name for family in REGISTRY.collect() if family.name.startswith("rankwise_")}
     files = ROOT / "charts" / "rankwise" / "files"
     assert json.loads(dashboard := (files / "dashboard.json").read_text())["panels"]
     assert named(dashboard + (files / "alerts.yaml").read_text()) <= real

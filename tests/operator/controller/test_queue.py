@@ -54,7 +54,7 @@ def test_more_stuck_jobs_than_there_are_turns_still_let_another_through():
             return math.inf
 
         queue = WorkQueue(work)
-        for key in [*(Key("ns", str(it)) for it in range(MAX_PASSES)), B]:
+        for key in [*(Key("ns", str(number)) for number in range(MAX_PASSES)), B]:
             queue.wake(key)
         assert queue.depth == MAX_PASSES + 1
         await reached.wait()

@@ -14,11 +14,11 @@ def heard(version):
 
 def hear(auditor, version, is_deleted=False):
     metadata = {"uid": "u", "namespace": "ns", "labels": {"rankwise.dev/job": "job"}}
-    auditor.hear("Pod", metadata | {"resourceVersion": version}, is_deleted)
+    auditor.record_event("Pod", metadata | {"resourceVersion": version}, is_deleted)
 
 
 def audit(auditor, version=None):
-    auditor.audit(dict(auditor.heard), {"u": Entry(KEY, version)} if version else {})
+    auditor.audit(dict(auditor.delivered), {"u": Entry(KEY, version)} if version else {})
 
 
 def test_a_job_at_rest_is_left_alone():
@@ -30,7 +30,7 @@ def test_a_job_at_rest_is_left_alone():
 def test_only_what_no_pass_has_read_wakes_a_job():
     auditor, woken = heard("1")
     for version, is_deleted, wakes in (("2", False, 0), ("3", False, 1), ("2", True, 2)):
-        auditor.note_read([{"metadata": {"uid": "u", "resourceVersion": "2"}}])
+        auditor.record_read([{"metadata": {"uid": "u", "resourceVersion": "2"}}])
         hear(auditor, version, is_deleted)
         assert len(woken) == wakes
 
@@ -45,7 +45,7 @@ def test_what_is_heard_during_the_list_is_not_forgotten():
     auditor = WatchAudit(lambda _: None)
     hear(auditor, "1")
     auditor.audit({}, {})
-    assert "u" in auditor.heard
+    assert "u" in auditor.delivered
 
 
 def test_a_watch_that_stays_behind_is_dead_until_it_delivers():

@@ -15,9 +15,9 @@ from rankwise_operator.decide.replacement import pods_to_create
 from rankwise_operator.plan import names
 from rankwise_operator.plan.objects import NewPod
 from tests.support.jobs import stored
-from tests.support.pods import exited, pod
+from tests.support.pods import RUNNING, exited, pod, unplaced
 
-RUNNING, OPEN = {"running": {}}, History(attempt=0)
+OPEN = History(attempt=0)
 STOPPED = History(0, 0, 1, (Verdict("Disrupted", "was told to stop"),), has_stepped=True)
 WAITING = Report(Phase.RESTARTING, "no room", OPEN)
 
@@ -32,14 +32,8 @@ def stopping(**spec):
     return after(job, placements.suspend(job, OPEN, 130))
 
 
-def ended(**note):
-    return pod(exited(codec.dumps(TerminationMessage(ran=True, **note))), phase="Failed")
-
-
-def unplaced(new):
-    waiting = pod(new=new, phase="Pending")
-    del waiting.manifest["spec"]["nodeName"]
-    return waiting
+def ended(**message):
+    return pod(exited(codec.dumps(TerminationMessage(ran=True, **message))), phase="Failed")
 
 
 def test_the_stop_is_no_failure_even_if_the_agents_took_it_for_one_too_many():
@@ -121,7 +115,7 @@ def test_a_requeue_counts_the_loss_behind_it_once_and_keeps_to_the_limit():
     job = stored(nodes=2)
     job = after(job, placements.requeue(job, WAITING, pods, 0))
     status = placements.releasing(job, [ended(history=OPEN)], 0)
-    assert ([it.message for it in status.failures], status.disruptions) == (["silent"], 1)
+    assert ([failure.message for failure in status.failures], status.disruptions) == (["silent"], 1)
     strict = stored(nodes=2, failurePolicy={"maxDisruptions": 0})
     assert "too many disruptions" in placements.requeue(strict, WAITING, pods, 0).message
 
@@ -135,25 +129,12 @@ def test_jobs_that_give_up_together_come_back_apart():
     assert 90 <= min(delays) < max(delays) <= 451
 
 
-def test_an_earlier_placements_logs_stay_until_there_are_new_ones():
-    job, old = stored(status={"placement": {"number": 1}}), ended()
-    new = pod(RUNNING)
-    new.manifest["metadata"]["labels"][names.PLACEMENT_LABEL] = "1"
-    assert (cleanup(job, [old], 0).delete, cleanup(job, [old, new], 0).delete) == ([], [old])
-
-
 def test_an_attempt_that_began_unseen_during_a_requeue_is_not_left_to_be_charged():
     job = stored(nodes=2)
     job = after(job, placements.requeue(job, Report(Phase.PENDING, "", History()), [], 0))
     status = placements.releasing(job, [ended(history=STOPPED)], 0)
     history = statuses.gather_history(status, [], None)
     assert (history.attempt, history.is_open, history.disruptions) == (0, False, 0)
-
-
-def test_old_pods_make_way_when_a_quota_counts_them():
-    message = "Kubernetes refused: exceeded quota: q, requested: count/pods=1"
-    job, old = stored(status={"placement": {"number": 1}, "message": message}), ended()
-    assert cleanup(job, [old], 0).delete == [old]
 
 
 @pytest.mark.parametrize(("incarnations", "has_secret"), [(None, False), ("0x1", True)])

@@ -1,22 +1,12 @@
 import math
 
-import pytest
-
-from rankwise.protocol import codec
-from rankwise.protocol.config import Handover
 from rankwise.protocol.history import History
-from rankwise.protocol.messages import Phase, Report, TerminationMessage
-from rankwise.protocol.verdict import MESSAGE_BYTES, OUTPUT_BYTES, Verdict
-from rankwise_operator.decide import incarnations, outcome, status, times
+from rankwise_operator.decide import incarnations, outcome, times
 from rankwise_operator.decide.cleanup import cleanup
-from rankwise_operator.decide.pod_failure import explain_failure
-from rankwise_operator.decide.pods import owned
 from rankwise_operator.decide.replacement import TERMINATING_MARGIN_SECONDS, pods_to_create
 from rankwise_operator.plan.objects import NewPod
 from tests.support.jobs import stored
-from tests.support.pods import JOB, exited, pod
-
-RUNNING = {"running": {}}
+from tests.support.pods import JOB, RUNNING, exited, in_gang, pod
 
 
 def test_a_live_pod_is_left_alone():
@@ -43,7 +33,7 @@ def test_a_pod_that_stays_terminating_gets_a_bounded_wait():
 def test_a_vanished_pods_name_is_never_used_again():
     job = stored(nodes=3, status={"incarnations": "1x1,3x1,0x1"})
     wanted = [planned.pod for planned in pods_to_create(job, [pod(RUNNING)], History())]
-    assert [(it.node, it.incarnation) for it in wanted] == [(1, 3), (2, 0)]
+    assert [(new.node, new.incarnation) for new in wanted] == [(1, 3), (2, 0)]
     assert incarnations.encode([1, 1, 1, 2]) == "1x3,2x1"
 
 
@@ -58,80 +48,27 @@ def test_a_false_start_backs_off_and_passes_on_what_it_was_told():
     assert "11 pods ended before starting a rank" in outcome.from_false_starts(JOB, [last]).message
 
 
-def test_an_eviction_is_not_the_jobs_fault():
-    condition = {"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler"}
-    verdict = explain_failure(pod(exited(), conditions=[condition]))
-    assert (verdict.is_disruption, verdict.node_name) == (True, "gpu-17")
-    assert "PreemptionByScheduler" in verdict.message
+def test_a_replacement_waits_for_a_slow_kubelet_to_say_why_the_pod_ended():
+    end = exited()
+    end["terminated"]["finishedAt"] = times.show(100)
+
+    def replaced_at(ended):
+        [planned] = pods_to_create(JOB, [ended], History(attempt=0))
+        return planned.not_before
+
+    assert replaced_at(pod(end)) == 130
+    assert cleanup(JOB, [pod(end)], 110).end == []
+    assert replaced_at(pod(end, initContainerStatuses=[{"name": "a", "state": RUNNING}])) == 105
+    assert replaced_at(pod(end, phase="Failed", reason="Evicted")) == 0
+    unready = {"type": "Ready", "status": "False", "lastTransitionTime": times.show(100)}
+    assert replaced_at(pod(exited(reason="ContainerStatusUnknown"), conditions=[unready])) == 130
 
 
-def test_the_outcome_survives_a_termination_message_cut_anywhere_after_it():
-    verdict = Verdict(
-        "ExitCode", "m" * MESSAGE_BYTES, 3, 1, 1, "gpu-17", 1, last_output="o" * OUTPUT_BYTES
-    )
-    whole = TerminationMessage(
-        Phase.FAILED, True, History(3, 3, 0, (verdict,)), f"no restarts left: {verdict}"
-    )
-    text = codec.dumps(whole)
-    assert len(text) < 1400
-    assert pod(exited(text)).termination_message == whole
-    for end in range(len('{"outcome":"Failed"'), len(text)):
-        note = pod(exited(text[:end])).termination_message
-        assert note.outcome == Phase.FAILED
-        assert (note.history.attempt, note.history.restarts) in [(3, 3), (-1, 0)]
+def test_kueue_never_sees_a_replacement_beside_a_pod_that_it_counts():
+    def planned(old):
+        [found] = pods_to_create(JOB, [in_gang("Kueue", old)], History(attempt=0))
+        return found.not_before, found.blocking_pod is old
 
-
-@pytest.mark.parametrize("text", ["", "Traceback {", '{"loss": 1}', '{"outcome": 3}', "{" * 4000])
-def test_other_last_words_are_no_note(text):
-    assert pod(exited(text)).termination_message is None
-
-
-def test_a_pod_with_copied_labels_is_not_adopted():
-    assert owned([pod().manifest], "another uid") == []
-
-
-def test_a_report_is_untrusted_text():
-    verdict = Verdict("ExitCode", "\x1b[2J" + "x" * 50_000, last_output="y" * 50_000)
-    report = Report(Phase.RUNNING, "two\nlines" + "z" * 50_000, History(1, 1, 0, (verdict,)))
-    written = status.ongoing(JOB, report, 0)
-    assert written.message.startswith("two lines")
-    assert written.failures[0].message.startswith("xxx")
-    assert len(written.model_dump_json()) < 4000
-
-
-def test_an_unchanged_job_gets_an_unchanged_status_and_no_events():
-    report = Report(Phase.RUNNING, "running", History(1, 1, 0, (Verdict("Signal", "killed"),)))
-    first = status.ongoing(JOB, report, 0)
-    job = stored(status=first.manifest())
-    history = status.gather_history(job.status, [], report)
-    assert status.ongoing(job, Report(Phase.RUNNING, "running", history), 99) == job.status
-    assert [it.reason for it in status.events(JOB.status, first)] == ["Signal", "Restarted"]
-    assert list(status.events(first, job.status)) == []
-
-
-def test_readiness_that_lags_behind_a_settled_attempt_invents_no_new_one():
-    ready = {"containerStatuses": [{"name": "trainer", "state": RUNNING, "ready": True}]}
-    settled = History(0, 0, 1, (Verdict("Disrupted"),))
-    successor = NewPod(0, 1, Handover(History(attempt=0)))
-    for new, history, expected in [
-        (NewPod(0), History(), (Phase.RUNNING, 0)),
-        (NewPod(0), settled, (Phase.RESTARTING, 0)),
-        (successor, settled, (Phase.RUNNING, 1)),
-    ]:
-        report = status.infer_report(JOB, {0: pod(new=new, **ready)}, history)
-        assert (report.phase, report.history.attempt) == expected
-
-
-def test_the_start_deadline_no_longer_applies_to_a_job_that_has_started():
-    job = stored(startDeadlineSeconds=10)
-    assert outcome.deadline(job, has_started=False)[0] == 11
-    assert outcome.deadline(job, has_started=True) is None
-
-
-def test_a_finished_job_ends_started_pods_deletes_the_others_and_waits_for_its_ttl():
-    finished = {"phase": "Failed", "completionTime": times.show(100)}
-    started, waiting, over = pod(RUNNING), pod(phase="Pending"), pod(exited(), phase="Failed")
-    chores = cleanup(stored(status=finished), [started, waiting, over], 100)
-    assert (chores.end, chores.delete, chores.again_at) == ([started], [waiting], math.inf)
-    job = stored(status=finished, ttlSecondsAfterFinished=50)
-    assert [cleanup(job, [], now).delete_job for now in (149, 150)] == [False, True]
+    assert planned(pod(exited(), phase="Failed")) == (0, False)
+    assert planned(pod(exited())) == (math.inf, True)  # until its sidecar has been ended
+    assert planned(pod({"running": {}}, deleted=30)) == (40, True)

@@ -38,7 +38,9 @@ def test_python_exec_names_the_interpreter():
 
 
 def test_every_flag_of_the_real_torchrun_is_in_the_docs_as_it_is_treated():
-    real = {it.dest.replace("_", "-") for it in get_args_parser()._actions if it.option_strings}
+    real = {
+        flag.dest.replace("_", "-") for flag in get_args_parser()._actions if flag.option_strings
+    }
     real |= {"log-line-prefix-template", "print-completion"}  # from 2.14, which tests/nccl has
     assert {*torchrun.HONOURED, *torchrun.IGNORED, *torchrun.REFUSED} == real - {"help"}
     page = (ROOT / "docs" / "launching.md").read_text()

@@ -1,31 +1,20 @@
-import math
-
 import pytest
 
-from rankwise.protocol.history import History
-from rankwise_operator.decide.cleanup import cleanup
-from rankwise_operator.decide.pod_failure import explain_failure
-from rankwise_operator.decide.replacement import pods_to_create
-from rankwise_operator.plan import gangs, names, objects
+from rankwise_operator.plan import gangs, objects
 from rankwise_operator.plan.cluster_config import ClusterConfig
 from tests.support.jobs import stored
-from tests.support.pods import JOB, exited, pod
+from tests.support.pods import JOB
 
 QUEUE = "kueue.x-k8s.io/queue-name"
 
 
 def planned(job, values=None):
     cluster_config = ClusterConfig.from_values(values or {})
-    return {it["kind"]: it for it in objects.all_objects(job, "token", cluster_config)}
+    return {made["kind"]: made for made in objects.all_objects(job, "token", cluster_config)}
 
 
 def labelled(job, **labels):
     return job.model_copy(update={"metadata": job.metadata.model_copy(update={"labels": labels})})
-
-
-def in_kueue(it):
-    it.manifest["metadata"]["annotations"][names.GANG_ANNOTATION] = "Kueue"
-    return it
 
 
 @pytest.mark.parametrize(
@@ -61,22 +50,6 @@ def test_a_pod_group_asks_for_all_of_the_job_and_the_template_wins():
     assert made["Pod"]["spec"]["schedulerName"] == "mine"
 
 
-def test_kueue_never_sees_a_replacement_beside_a_pod_that_it_counts():
-    def planned(old):
-        [found] = pods_to_create(JOB, [in_kueue(old)], History(attempt=0))
-        return found.not_before, found.blocking_pod is old
-
-    assert planned(pod(exited(), phase="Failed")) == (0, False)
-    assert planned(pod(exited())) == (math.inf, True)  # until its sidecar has been ended
-    assert planned(pod({"running": {}}, deleted=30)) == (40, True)
-
-
-def test_a_preemption_by_kueue_is_a_disruption_with_its_reason():
-    condition = {"type": "TerminationTarget", "status": "True", "reason": "Preempted"}
-    verdict = explain_failure(pod(exited(), deleted=30, conditions=[condition]))
-    assert (verdict.cause, verdict.message.endswith("Preempted")) == ("Disrupted", True)
-
-
 def test_autoscalers_are_told_to_keep_away_unless_the_user_says_otherwise():
     key = "karpenter.sh/do-not-disrupt"
     job = stored(template={"metadata": {"annotations": {key: "false"}}})
@@ -94,10 +67,3 @@ def test_a_network_policy_admits_the_job_the_operator_and_the_admins_choice():
     assert peers == {"from": [{"podSelector": made["NetworkPolicy"]["spec"]["podSelector"]}, extra]}
     assert operator["ports"] == [{"port": made["Service"]["spec"]["ports"][0]["port"]}]
     assert "ops" in operator["from"][0]["namespaceSelector"]["matchLabels"].values()
-
-
-def test_a_finished_job_does_not_leave_kueue_waiting_for_a_dead_machine():
-    job = stored(status={"phase": "Failed", "completionTime": "1970-01-01T00:00:00Z"})
-    stuck = in_kueue(pod({"running": {}}, deleted=30))
-    assert (cleanup(job, [stuck], 39).force_delete, cleanup(job, [stuck], 39).again_at) == ([], 40)
-    assert cleanup(job, [stuck], 40).force_delete == [stuck]

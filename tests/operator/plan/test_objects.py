@@ -20,12 +20,12 @@ def pod(node=0, **spec):
 
 
 def env(pod):
-    return {it["name"]: it.get("value") for it in trainer(pod)["env"]}
+    return {entry["name"]: entry.get("value") for entry in trainer(pod)["env"]}
 
 
 def shm(pod):
-    [mount] = [it for it in trainer(pod)["volumeMounts"] if it["mountPath"] == "/dev/shm"]
-    return next(it for it in pod["spec"]["volumes"] if it["name"] == mount["name"])
+    [mount] = [entry for entry in trainer(pod)["volumeMounts"] if entry["mountPath"] == "/dev/shm"]
+    return next(volume for volume in pod["spec"]["volumes"] if volume["name"] == mount["name"])
 
 
 def test_a_pod_shows_its_gpus_and_its_place():
@@ -59,7 +59,10 @@ def test_the_template_merges_by_key_and_wins():
     result = pod(gpusPerNode=1, env=variables, resources=limits, template=template)
 
     container = trainer(result)
-    assert [it["name"] for it in result["spec"]["containers"]] == ["trainer", "sidecar"]
+    assert [container["name"] for container in result["spec"]["containers"]] == [
+        "trainer",
+        "sidecar",
+    ]
     assert container["env"][-2:] == [template["spec"]["containers"][1]["env"][0], variables[1]]
     assert container["resources"]["limits"] == {"nvidia.com/gpu": "1", "memory": "2Gi", "cpu": 2}
     assert (container["image"], list(container["readinessProbe"])) == ("better", ["exec"])
@@ -78,7 +81,7 @@ def test_a_typo_in_the_template_is_kept_for_the_api_server_to_name():
 
 
 def test_entries_that_share_a_key_are_all_kept():
-    ports = [{"containerPort": 53, "protocol": it} for it in ("TCP", "UDP")]
+    ports = [{"containerPort": 53, "protocol": protocol} for protocol in ("TCP", "UDP")]
     assert merge({"ports": [{"containerPort": 53}]}, {"ports": ports}) == {"ports": ports}
 
 

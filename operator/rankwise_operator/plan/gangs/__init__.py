@@ -1,4 +1,8 @@
-"""Queues and gang schedulers. A new one is a file here, an entry below and a word in the spec."""
+"""Queues and gang schedulers.
+
+To add one, write a subclass of `Gang` in a file here, list it in `_GANGS`, and add its name to
+`Scheduling.gang` in `api/spec.py`.
+"""
 
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
@@ -14,11 +18,11 @@ _GANGS = {gang.name: gang for gang in (Kueue(), Volcano(), Coscheduling())}
 
 
 def of_job(job: TrainingJob) -> Gang:
-    """The one that a new placement would get."""
+    """The gang scheduler that a new placement of the job would get."""
     has_label = QUEUE_LABEL in (job.metadata.labels or {})
     return _GANGS.get(job.spec.scheduling.gang, _GANGS[Kueue.name] if has_label else Gang())
 
 
 def of_pod(pod: Manifest) -> Gang:
-    """The one that a pod or a template was made for. The job's label may have changed since."""
+    """The gang scheduler that a pod or a template was made for. The job may name another by now."""
     return _GANGS.get(pod["metadata"].get("annotations", {}).get(names.GANG_ANNOTATION), Gang())

@@ -10,35 +10,44 @@ from rankwise_operator.api.pod import trainer
 
 
 class Gang:
-    """This one is nobody: each pod is scheduled by itself."""
+    """How the operator works with one gang scheduler.
+
+    This base class stands for none: each pod is scheduled by itself.
+    """
 
     name = ""
-    # The object that stands for a placement's pods, and has its base_name for a name.
+    # The kind of the group: the object that stands for a placement's pods, and has its base name.
     kind = ""
     api_versions: tuple[str, ...] = ()  # any one will do
-    # With this it holds on to each pod until that is replaced. It deletes a replacement as one too
-    # many unless the old pod has failed or gone.
+    # The finalizer with which the scheduler keeps each pod until it is replaced. Such a scheduler
+    # deletes a replacement as one pod too many, unless the old pod has failed or is gone.
     finalizer: str | None = None
 
     def pod_layer(self, job: TrainingJob) -> Manifest:
-        """What every pod needs."""
+        """The labels, annotations and fields to merge into every pod."""
         return {}
 
     def group_spec(self, job: TrainingJob, template: Manifest) -> Manifest | None:
-        """None unless it is for the operator to create that object."""
+        """The spec of the group, or None if the operator is not the one to create it."""
         return None
 
     def queue(self, job: TrainingJob, pod: Manifest) -> str | None:
-        """Where this pod waits to be admitted, if it does."""
+        """Names the queue in which this pod waits to be admitted, if it does."""
         return None
 
     def no_more_replacements(self, pods: Sequence[Manifest]) -> tuple[str, Manifest] | None:
-        """A pod's name and a patch, if it has yet to learn that no replacement will come."""
+        """A pod's name and a patch that tell the scheduler that the job has finished.
+
+        It is None if the scheduler knows already, or has no need to.
+        """
         return None
 
 
 def pod_group(job: TrainingJob, template: Manifest) -> Manifest:
-    """The fields that both kinds of PodGroup have. Sidecars are left out: it is only a minimum."""
+    """The fields that Volcano's and coscheduling's PodGroups share.
+
+    `minResources` leaves out sidecars, since it is only a minimum.
+    """
     resources, nodes = trainer(template).get("resources", {}), job.spec.nodes
     amounts = resources.get("limits", {}) | resources.get("requests", {})
     totals = {name: _times(str(amount), nodes) for name, amount in amounts.items()}
@@ -46,4 +55,5 @@ def pod_group(job: TrainingJob, template: Manifest) -> Manifest:
 
 
 def _times(quantity: str, factor: int) -> str:
-    return re.sub(r"[0-9.]+", lambda it: f"{Decimal(it[0]) * factor:f}", quantity, count=1)
+    """Multiplies a Kubernetes quantity, and keeps its suffix."""
+    return re.sub(r"[0-9.]+", lambda number: f"{Decimal(number[0]) * factor:f}", quantity, count=1)

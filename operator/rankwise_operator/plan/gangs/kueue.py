@@ -41,9 +41,9 @@ class Kueue(Gang):
         return None
 
     def no_more_replacements(self, pods: Sequence[Manifest]) -> tuple[str, Manifest] | None:
-        """Until then it keeps its finalizers, and the quota, for the replacements."""
-        held = [it["metadata"] for it in pods]
-        held = [it for it in held if self.finalizer in it.get("finalizers", [])]
-        if not held or any(it["annotations"].get(_RETRIABLE) == "false" for it in held):
+        """Kueue keeps its finalizers and the quota until one pod is marked as not retriable."""
+        held = [pod["metadata"] for pod in pods]
+        held = [metadata for metadata in held if self.finalizer in metadata.get("finalizers", [])]
+        if not held or any(metadata["annotations"].get(_RETRIABLE) == "false" for metadata in held):
             return None
         return held[0]["name"], {"metadata": {"annotations": {_RETRIABLE: "false"}}}

@@ -1,0 +1,104 @@
+"""The top of the decisions: what one pass does about a job, in whichever state the job is."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from rankwise.protocol.messages import Phase, Report
+from rankwise_operator.api.job import TrainingJob
+from rankwise_operator.api.status import SUSPENDED
+from rankwise_operator.decide import outcome, placements, unreachable_pods
+from rankwise_operator.decide import status as statuses
+from rankwise_operator.decide.actions import DeletePlacement, GiveUpOnPod
+from rankwise_operator.decide.pods import Pod, current, gang_of, termination_messages
+from rankwise_operator.decide.status import Step
+from rankwise_operator.decide.upkeep import Upkeep, plan_upkeep
+from rankwise_operator.plan import command
+
+
+@dataclass(frozen=True)
+class CoordinatorView:
+    """What the operator knows of a job's coordinator at one moment."""
+
+    last_report: Report | None = None  # kept after the connection has broken
+    is_connected: bool = False
+    is_first_dial_pending: bool = False  # so having no report proves nothing yet
+
+    @property
+    def live_report(self) -> Report | None:
+        return self.last_report if self.is_connected else None
+
+
+def pods_to_give_up_on(
+    job: TrainingJob, pods: Sequence[Pod], coordinator: CoordinatorView | None
+) -> list[GiveUpOnPod]:
+    """The first decision of a pass. `next_step` must be given the pods with these annotations.
+
+    `pods` are the current placement's. `coordinator` is None if node 0 has no address to dial.
+    """
+    if not coordinator or coordinator.is_first_dial_pending or job.status.placed.releasing:
+        return []
+    lost = unreachable_pods.lost(current(pods), coordinator.live_report)
+    return [GiveUpOnPod(pod, reason) for pod, reason in lost]
+
+
+def next_step(
+    job: TrainingJob, pods: Sequence[Pod], coordinator: CoordinatorView | None, now: float
+) -> Step | Upkeep:
+    """The actions to take, and the status to write after them.
+
+    A job that should be running gets an `Upkeep`, since its status depends on how the actions go.
+    Each write of status causes another pass, so a step need only move the job on by one state.
+    """
+    status, coordinator = job.status, coordinator or CoordinatorView()
+    if status.is_final:
+        return Step(statuses.unchanged(job))
+    if status.placed.releasing:
+        return _release(job, pods, coordinator, now)
+    if status.phase == SUSPENDED:
+        transition = placements.suspended if job.spec.suspend else placements.resume
+        return Step(transition(job, now))
+    return _advance(job, pods, coordinator, now)
+
+
+def _release(
+    job: TrainingJob, pods: Sequence[Pod], coordinator: CoordinatorView, now: float
+) -> Step:
+    """Waits until no rank can be left, and then deletes the rest of the placement."""
+    status, gone_at = placements.releasing(job, pods, now), placements.gone_at(job, pods)
+    # Deleting the group may delete the pods, so their termination messages go into status first.
+    if status != job.status or now < gone_at:
+        return Step(status, again_at=max(gone_at, now))
+    # Node 0 cannot lose its own coordinator, so it trains on until its kubelet stops it.
+    report = coordinator.live_report
+    if coordinator.is_first_dial_pending or (report and report.phase == Phase.RUNNING):
+        return Step(status)
+    return Step(placements.released(job, now), (DeletePlacement(gang_of(job, pods)),))
+
+
+def _advance(
+    job: TrainingJob, pods: Sequence[Pod], coordinator: CoordinatorView, now: float
+) -> Step | Upkeep:
+    """Finishes the job, begins to suspend it, or keeps it running."""
+    messages, last_report = termination_messages(pods), coordinator.last_report
+    history = statuses.gather_history(job.status, messages, last_report)
+    result = outcome.from_agents(messages, last_report, history)
+    result = result or outcome.from_false_starts(job, pods)
+    if job.spec.suspend and not result:
+        return Step(placements.suspend(job, history, now))
+    if job.status.incarnations is None and (mistake := command.mistake(job.spec)):
+        result = outcome.from_mistake(mistake)
+    if result:
+        return Step(statuses.ended(job, result, history, now))
+
+    if coordinator.live_report:
+        report = replace(coordinator.live_report, history=history)
+    else:
+        report = statuses.infer_report(job, current(pods), history)
+    deadline = outcome.deadline(job, has_started=report.history.attempt >= 0)
+    if deadline and now >= deadline[0]:
+        return Step(statuses.ended(job, deadline[1], history, now))
+    deadline_at = deadline[0] if deadline else math.inf
+    if now < (retry_at := placements.retry_at(job)):
+        return Step(statuses.unchanged(job), again_at=min(retry_at, deadline_at))
+    return plan_upkeep(job, pods, report, now, deadline_at)

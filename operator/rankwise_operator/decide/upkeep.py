@@ -1,0 +1,131 @@
+"""One pass over a job that should be running: creates its missing pods, and says how it is."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from rankwise.protocol.messages import Phase, Report
+from rankwise_operator.api.base import Manifest
+from rankwise_operator.api.job import TrainingJob
+from rankwise_operator.decide import incarnations, outcome, pending_reasons, placements
+from rankwise_operator.decide import status as statuses
+from rankwise_operator.decide.actions import Action, CreatePods, Creation, ForceDeletePod, PatchPod
+from rankwise_operator.decide.pending_reasons import PendingReason
+from rankwise_operator.decide.pods import Pod, current
+from rankwise_operator.decide.replacement import pods_to_create
+from rankwise_operator.decide.status import Event, Step
+from rankwise_operator.plan import objects
+from rankwise_operator.plan.template import overruled
+
+# How often to look at a blocked job. No watch reports a raised quota or a new event.
+BLOCKED_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Upkeep:
+    """A decision in stages, because a running job's status depends on the API server's answers.
+
+    The controller carries out `actions`, and gives the result of any `CreatePods` to `after`. On
+    the `Upkeep` that this returns, it carries out `policy_updates`, reads the warning events of
+    `unexplained_pod`, and calls `conclude`.
+    """
+
+    job: TrainingJob
+    pods: tuple[Pod, ...]  # of the current placement, before this pass created any
+    report: Report
+    now: float
+    actions: tuple[Action, ...]
+    deadline_at: float  # when the job's start or active deadline runs out
+    next_pod_at: float  # when the first of the pods that are not due yet will be
+    creation: Creation
+
+    def after(self, creation: Creation | None) -> "Upkeep":
+        return replace(self, actions=(), creation=creation or self.creation)
+
+    def policy_updates(self) -> list[PatchPod]:
+        """Passes an edited `failurePolicy` to the coordinator, as an annotation on its pod."""
+        wanted, first = objects.policy_annotation(self.job), self._latest.get(0)
+        if self._cannot_start or not first or wanted.items() <= first.annotations.items():
+            return []
+        return [PatchPod(first.name, {"metadata": {"annotations": wanted}})]
+
+    def unexplained_pod(self) -> Pod | None:
+        """The pod whose events are worth a request, if nothing else says why the job waits."""
+        if self.report.phase == Phase.RUNNING or self._evident_reason:
+            return None
+        return pending_reasons.unexplained(self._latest.values())
+
+    def conclude(self, warnings: Sequence[Manifest] = ()) -> Step:
+        """The job's next status and events. `warnings` are the events of `unexplained_pod`."""
+        job, now, report, latest = self.job, self.now, self.report, self._latest.values()
+        refusal = self.creation.refusal
+        if refusal and self._cannot_start:
+            failed = statuses.ended(job, outcome.from_mistake(refusal.message), report.history, now)
+            return Step(failed, again_at=self.deadline_at)
+
+        pending = None if report.phase == Phase.RUNNING else self._pending_reason(warnings)
+        if pending:
+            report = replace(report, message=pending.message)
+        reason = pending.reason if pending else None
+        status = statuses.ongoing(job, report, now, reason)
+        status = placements.track_incomplete(job, status, latest, now)
+        if now >= (timeout_at := placements.timeout_at(job, status)):
+            requeued = placements.requeue(job, report, latest, now, reason)
+            return Step(requeued, again_at=self.deadline_at)
+        if self.creation.is_prepared:
+            counts = incarnations.count(job, latest)
+            status = status.model_copy(update={"incarnations": incarnations.encode(counts)})
+
+        events = []
+        if pending and status.message != job.status.message:
+            is_queued = pending_reasons.from_queue(job, latest) is not None
+            events.append(
+                Event("Queued" if is_queued else "Blocked", status.message, not is_queued)
+            )
+        if self.creation.is_prepared and job.status.incarnations is None:
+            events += [Event("Overruled", text, warning=True) for text in overruled(job)]
+        again_at = min(self.deadline_at, self.next_pod_at, timeout_at)
+        if refusal or pending_reasons.unexplained(latest):
+            again_at = min(again_at, now + BLOCKED_SECONDS)
+        return Step(status, events=tuple(events), again_at=again_at)
+
+    @cached_property
+    def _latest(self) -> dict[int, Pod]:
+        return current([*self.pods, *self.creation.pods])
+
+    @property
+    def _cannot_start(self) -> bool:
+        """Whether a malformed pod fails the job. One that has run before waits instead."""
+        refusal = self.creation.refusal
+        return bool(refusal and refusal.is_permanent) and self.report.history.attempt < 0
+
+    def _pending_reason(self, warnings: Sequence[Manifest]) -> PendingReason | None:
+        if pod := self.unexplained_pod():
+            return pending_reasons.from_events(self.job, pod, warnings)
+        return self._evident_reason
+
+    @cached_property
+    def _evident_reason(self) -> PendingReason | None:
+        """Why the job waits, as far as that can be told without reading events."""
+        if refusal := self.creation.refusal:
+            return PendingReason(refusal.reason, refusal.message)
+        latest = self._latest.values()
+        return pending_reasons.from_queue(self.job, latest) or pending_reasons.from_pods(latest)
+
+
+def plan_upkeep(
+    job: TrainingJob, pods: Sequence[Pod], report: Report, now: float, deadline_at: float
+) -> Upkeep:
+    """Asks for each pod that is due, after removing any pod that would block its creation."""
+    planned = pods_to_create(job, pods, report.history)
+    due = [entry for entry in planned if entry.not_before <= now]
+    actions: list[Action] = [
+        ForceDeletePod(entry.blocking_pod) for entry in due if entry.blocking_pod
+    ]
+    if due:
+        actions.append(CreatePods(tuple(entry.pod for entry in due)))
+    later = [entry.not_before for entry in planned if entry.not_before > now]
+    next_pod_at = min(later, default=math.inf)
+    earlier = Creation(is_prepared=job.status.incarnations is not None or bool(pods))
+    return Upkeep(job, tuple(pods), report, now, tuple(actions), deadline_at, next_pod_at, earlier)

@@ -1,0 +1,88 @@
+import math
+from dataclasses import replace
+
+import pytest
+
+from rankwise.protocol.history import History
+from rankwise.protocol.messages import Phase, Report
+from rankwise_operator.api.status import WaitingReason
+from rankwise_operator.decide import status, times
+from rankwise_operator.decide.actions import Creation, Refusal
+from rankwise_operator.decide.steps import next_step
+from rankwise_operator.decide.upkeep import BLOCKED_SECONDS, plan_upkeep
+from rankwise_operator.plan import names
+from rankwise_operator.plan.objects import NewPod
+from tests.support.jobs import stored
+from tests.support.pods import JOB, RUNNING, exited, in_gang, pod, summary, unplaced
+
+NEW = Report(Phase.PENDING, "starting", History())
+RESTARTING = Report(Phase.RESTARTING, "restarting", History(attempt=0))
+MALFORMED = Creation(True, refusal=Refusal("malformed", is_permanent=True))
+
+
+def upkeep(job, pods=(), report=NEW, now=0):
+    return plan_upkeep(job, pods, report, now, math.inf)
+
+
+@pytest.mark.parametrize(
+    ("pods", "now", "expected", "next_at"),
+    [
+        ([], 0, [("CreatePods", 0, 1)], math.inf),
+        ([pod(RUNNING)], 0, [("CreatePods", 1)], math.inf),
+        ([pod(RUNNING), pod(RUNNING, NewPod(1))], 0, [], math.inf),
+        ([pod(RUNNING), pod(exited(), NewPod(1))], 0, [("CreatePods", 1)], math.inf),
+        ([pod(RUNNING), pod(RUNNING, NewPod(1), deleted=30)], 39, [], 40),
+        (
+            [pod(RUNNING), in_gang("Kueue", pod(RUNNING, NewPod(1), deleted=30))],
+            40,
+            [("ForceDeletePod", 1), ("CreatePods", 1)],
+            math.inf,
+        ),
+    ],
+)
+def test_each_pod_is_created_when_due_and_after_any_that_blocks_it(pods, now, expected, next_at):
+    planned = upkeep(stored(nodes=2), pods, RESTARTING, now)
+    assert (summary(planned.actions), planned.next_pod_at) == (expected, next_at)
+
+
+@pytest.mark.parametrize(("report", "phase"), [(NEW, "Failed"), (RESTARTING, "Restarting")])
+def test_a_malformed_pod_fails_only_a_job_that_has_never_run(report, phase):
+    assert upkeep(JOB, report=report).after(MALFORMED).conclude().status.phase == phase
+
+
+def test_a_refusal_is_announced_once_and_tried_again():
+    refused = Creation(refusal=Refusal("no quota", WaitingReason.POD_COUNT_EXCEEDED))
+    step = upkeep(JOB).after(refused).conclude()
+    assert (step.status.waiting_reason, step.status.incarnations) == ("PodCountExceeded", None)
+    assert (step.events, step.again_at) == (
+        (status.Event("Blocked", "no quota", True),),
+        BLOCKED_SECONDS,
+    )
+    job = stored(status=step.status.manifest())
+    assert upkeep(job).after(refused).conclude().events == ()
+    assert upkeep(job).after(Creation(True, (unplaced(),))).conclude().status.waiting_reason is None
+
+
+def test_an_edited_failure_policy_goes_to_node_0_alone():
+    pods = [pod(RUNNING), pod(RUNNING, NewPod(1))]
+    assert upkeep(stored(nodes=2), pods).policy_updates() == []
+    [update] = upkeep(stored(nodes=2, failurePolicy={"maxRestarts": 77}), pods).policy_updates()
+    assert update.name == pods[0].name
+    assert "77" in update.patch["metadata"]["annotations"][names.POLICY_ANNOTATION]
+
+
+def test_events_are_read_only_if_nothing_else_explains_the_wait():
+    silent = pod(phase="Pending")
+    assert upkeep(JOB, [silent]).unexplained_pod() == silent
+    assert upkeep(JOB, [silent], replace(NEW, phase=Phase.RUNNING)).unexplained_pod() is None
+    assert upkeep(JOB, [silent]).after(MALFORMED).unexplained_pod() is None
+
+
+def test_a_requeued_job_keeps_its_waiting_reason():
+    job = stored(nodes=2, status={"placement": {"incompleteSince": times.show(0)}})
+    refused = Creation(True, refusal=Refusal("no quota", WaitingReason.POD_COUNT_EXCEEDED))
+    written = upkeep(job, [pod(RUNNING)], now=1000).after(refused).conclude().status
+    assert written.placed.releasing
+    for _ in ("the release ends", "the job waits for its retry"):
+        written = next_step(stored(nodes=2, status=written.manifest()), [], None, 1000).status
+    assert (written.placed.number, written.waiting_reason) == (1, "PodCountExceeded")
