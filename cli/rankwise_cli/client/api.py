@@ -1,4 +1,4 @@
-"""The API server in plain JSON, with each kind of trouble as one sentence and its remedy."""
+"""A plain JSON client for the API server, whose errors say what is wrong and what to do."""
 
 import contextlib
 import json
@@ -25,10 +25,15 @@ _JOBS = f"/apis/{API_VERSION}"
 
 
 class NotInstalled(ClusterError):
-    pass
+    """The cluster has no TrainingJob CRD."""
 
 
 class Api:
+    """Holds the pool of connections to one API server. Several threads may use it at once.
+
+    A request is never retried. One that fails raises `ClusterError`.
+    """
+
     def __init__(self, configuration: Configuration) -> None:
         configuration.retries, configuration.connection_pool_maxsize = False, MAX_CONNECTIONS
         configuration.keep_alive = True
@@ -39,6 +44,7 @@ class Api:
             return json.loads(response.data)
 
     def items(self, where: str, **query: object) -> Iterator[Manifest]:
+        """Yields every object of a list, fetching one page at a time."""
         while True:
             page = self.call("GET", where, None, limit=PAGE_SIZE, **query)
             yield from page["items"]
@@ -47,14 +53,14 @@ class Api:
             query["continue"] = more
 
     def lines(self, where: str, **query: object) -> Iterator[bytes]:
-        """Each as soon as it is whole."""
+        """Streams a response, and yields each complete line as it arrives."""
         with self._request("GET", where, None, query) as response:
             yield from (line for line in response if line.endswith(b"\n"))
 
     def forward(self, pod: str, port: int) -> socket.socket:
-        """A connection to a port of the pod at this path, as `kubectl port-forward` makes."""
+        """Connects to a port of the pod with this API path, as `kubectl port-forward` does."""
         _, url, headers, *_ = self._serialise("GET", f"{pod}/portforward", None, {"ports": port})
-        websocket.setdefaulttimeout(CONNECT_SECONDS)  # the library takes none of its own
+        websocket.setdefaulttimeout(CONNECT_SECONDS)  # portforward_call has no timeout argument
         try:
             tunnel = portforward_call(self._client.configuration, "GET", url, headers=headers)
         except ApiException as error:
@@ -68,7 +74,7 @@ class Api:
         return self._client.param_serialize(
             method,
             where,
-            query_params=[(name, it) for name, it in query.items() if it is not None],
+            query_params=[(name, value) for name, value in query.items() if value is not None],
             header_params={"Accept": "application/json, */*", "Content-Type": content},
             body=body,
             auth_settings=["BearerToken"],
@@ -81,8 +87,8 @@ class Api:
         _, url, headers, content, _ = self._serialise(method, where, body, query)
         try:
             # A followed log can be silent for days. TCP's keep-alive notices a dead connection.
-            patience = CONNECT_SECONDS, None if "follow" in query else READ_SECONDS
-            answer = self._client.call_api(method, url, headers, content, _request_timeout=patience)
+            timeouts = CONNECT_SECONDS, None if "follow" in query else READ_SECONDS
+            answer = self._client.call_api(method, url, headers, content, _request_timeout=timeouts)
             with contextlib.closing(answer.response) as response:
                 if response.status >= 300:
                     raise self._refusal(where, response.status, response.data)
@@ -95,9 +101,10 @@ class Api:
             ) from None
 
     def _refusal(self, where: str, status: int, data: bytes) -> ClusterError:
+        """Turns the API server's refusal into an error that gives the remedy."""
         try:
             words = str(json.loads(data)["message"])
-        except (ValueError, KeyError, TypeError):  # from a proxy on the way
+        except (ValueError, KeyError, TypeError):  # the answer of a proxy, not of the API server
             words = f"{status} {data.decode(errors='replace')}"
         words = one_line(words, 1000)
         if status == 401 or "system:anonymous" in words:
@@ -113,7 +120,7 @@ class Api:
                 status,
             )
         if status in (403, 404) and where.startswith(f"{_JOBS}/"):
-            self.call("GET", _JOBS)  # without the chart, nobody has rights to jobs either
+            self.call("GET", _JOBS)  # raises NotInstalled if a missing CRD is the real cause
         if status == 403 and " cannot " in words:
             words = words.rpartition("forbidden: ")[2]
             if "at the cluster scope" not in words:

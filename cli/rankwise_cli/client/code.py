@@ -26,20 +26,23 @@ _PRIVATE = GitIgnoreSpec.from_lines(
         *(".netrc", ".pypirc", ".npmrc", ".git-credentials", "kubeconfig", "*.kubeconfig"),
     ]
 )
-# Also as a cloud's service account keeps one, in JSON.
+# A PEM private key, also with its newlines escaped, as in a cloud service account's JSON file.
 _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(\s|\\n)+[\w+/:, -]{20}")
 _KEY_FILE_BYTES = 32 * 1024
 
-_Rules = Sequence[tuple[Path, GitIgnoreSpec]]  # each with its folder, the weakest first
+_Rules = Sequence[tuple[Path, GitIgnoreSpec]]  # with the folder of each; later ones win
 
 
 @dataclass(frozen=True)
 class Archive:
+    """A folder packed as a `.tar.gz`, with the relative paths of the files in it."""
+
     data: bytes
     files: tuple[str, ...]
-    withheld: tuple[str, ...]  # as secret
+    withheld: tuple[str, ...]  # files left out because they seem to hold credentials
 
     def parts(self) -> list[bytes]:
+        """The data in pieces that each fit into one Secret."""
         starts = range(0, len(self.data), CODE_PART_BYTES)
         return [self.data[start : start + CODE_PART_BYTES] for start in starts]
 
@@ -47,18 +50,23 @@ class Archive:
 def pack(
     folder: str | Path = ".", include: Iterable[str] = (), exclude: Iterable[str] = ()
 ) -> Archive:
-    """`include` has paths or globs to ship although ignored, and `exclude` .gitignore lines."""
+    """Packs a folder, without what git ignores, virtual environments and credentials.
+
+    `include` has paths or globs to ship anyway. `exclude` has more lines in .gitignore's syntax.
+    """
     root = Path(folder).resolve()
     try:
         excluded = [(root, _CLUTTER), (root, _parse(exclude, "--exclude"))]
         files = _at_most(_walk(root, _rules_above(root), excluded), root)
-        asked = {it for pattern in include for it in _matches(root, pattern)}
+        asked = {path for pattern in include for path in _matches(root, pattern)}
         for path in filter(_is_folder, asked):
             files |= _at_most(_walk(path, None, [(root, _CLUTTER)]), root)
-        asked = {it for it in asked if not _is_folder(it)}
-        withheld = {it for it in files - asked if _is_private(it, root)}
-        sizes = {str(it.relative_to(root)): it.lstat().st_size for it in (files | asked) - withheld}
-        names = (str(it.relative_to(root)) for it in withheld)
+        asked = {path for path in asked if not _is_folder(path)}
+        withheld = {path for path in files - asked if _is_private(path, root)}
+        sizes = {
+            str(path.relative_to(root)): path.lstat().st_size for path in (files | asked) - withheld
+        }
+        names = (str(path.relative_to(root)) for path in withheld)
         return Archive(_compress(root, sizes), tuple(sorted(sizes)), tuple(sorted(names)))
     except OSError as error:
         raise InputError(
@@ -80,12 +88,19 @@ def _read_rules(folder: Path, name: str = ".gitignore") -> _Rules:
 
 
 def _rules_above(root: Path) -> _Rules:
-    """Those of the repository that the folder is part of."""
-    if not (top := next((it for it in (root, *root.parents) if (it / ".git").exists()), None)):
+    """The ignore rules that the folder inherits from the git repository around it.
+
+    There are none if those rules ignore the folder itself, since it would then ship nothing.
+    """
+    if not (
+        top := next(
+            (parent for parent in (root, *root.parents) if (parent / ".git").exists()), None
+        )
+    ):
         return []
-    folders = [it for it in reversed(root.parents) if it.is_relative_to(top)]
+    folders = [parent for parent in reversed(root.parents) if parent.is_relative_to(top)]
     rules = [*_read_rules(top, ".git/info/exclude")]
-    rules += [rule for it in folders for rule in _read_rules(it)]
+    rules += [rule for parent in folders for rule in _read_rules(parent)]
     return [] if root != top and _is_ignored(root, True, rules) else rules
 
 
@@ -98,19 +113,20 @@ def _is_ignored(path: Path, is_folder: bool, rules: _Rules) -> bool:
 
 
 def _walk(folder: Path, inherited: _Rules | None, excluded: _Rules) -> Iterator[Path]:
-    """Files and links. Without `inherited`, no .gitignore counts."""
+    """Yields the files and links to ship. If `inherited` is None, no .gitignore applies."""
     rules = None if inherited is None else [*inherited, *_read_rules(folder)]
     for path in folder.iterdir():
         is_folder = _is_folder(path)
         if _is_ignored(path, is_folder, [*(rules or []), *excluded]):
             continue
-        if is_folder and not any((path / it).exists() for it in _ENVIRONMENT_MARKS):
+        if is_folder and not any((path / mark).exists() for mark in _ENVIRONMENT_MARKS):
             yield from _walk(path, rules, excluded)
         elif path.is_symlink() or path.is_file():
             yield path
 
 
 def _matches(root: Path, pattern: str) -> list[Path]:
+    """The paths that an `--include` names. Refuses one that lies outside the folder."""
     relative = os.path.relpath(root / pattern, root)
     if relative == "." or relative.split("/")[0] == "..":
         raise InputError(f"--include: {pattern} is not inside {root}; name something that is")
@@ -128,6 +144,7 @@ def _is_folder(path: Path) -> bool:
 
 
 def _at_most(paths: Iterable[Path], root: Path) -> set[Path]:
+    """Collects the paths, and raises as soon as there are more than `MAX_FILES`."""
     found = set()
     for path in paths:
         found.add(path)
@@ -140,6 +157,7 @@ def _at_most(paths: Iterable[Path], root: Path) -> set[Path]:
 
 
 def _is_private(path: Path, root: Path) -> bool:
+    """Whether a file's name or content suggests that it holds credentials."""
     if _PRIVATE.match_file(path.relative_to(root)):
         return True
     is_small = not path.is_symlink() and path.stat().st_size <= _KEY_FILE_BYTES
@@ -147,6 +165,8 @@ def _is_private(path: Path, root: Path) -> bool:
 
 
 class _Bounded(io.BytesIO):
+    """A buffer that raises `OverflowError` once, on the write that takes it past the limit."""
+
     def write(self, data: object) -> int:
         written = super().write(data)  # type: ignore[arg-type]
         if self.tell() - written <= MAX_PACKED_BYTES < self.tell():

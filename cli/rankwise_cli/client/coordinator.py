@@ -1,4 +1,4 @@
-"""Asks a job's coordinator, through a forwarded port and with the job's own token."""
+"""Queries a job's coordinator, through a forwarded port and with the job's own token."""
 
 import asyncio
 import base64
@@ -21,7 +21,7 @@ from rankwise_operator.plan.template import coordinator_port
 
 
 class Unreachable(Exception):
-    pass
+    """The coordinator cannot be queried. The message says why."""
 
 
 def fetch_stacks(client: Client, job: TrainingJob) -> list[Stack]:
@@ -32,7 +32,7 @@ def fetch_stacks(client: Client, job: TrainingJob) -> list[Stack]:
 
 
 def ask(client: Client, job: TrainingJob, first: Pod | None, query: Query) -> list[Message]:
-    """`first` is node 0's pod."""
+    """Returns the answers of the coordinator in `first`, which is node 0's pod."""
     if not first or not first.is_running:
         raise Unreachable("node 0 is not running")
     try:
@@ -48,6 +48,7 @@ def ask(client: Client, job: TrainingJob, first: Pod | None, query: Query) -> li
 
 
 async def send_query(connection: socket.socket, token: str, query: Query) -> list[Message]:
+    """Authenticates on an open connection, and collects the answers to one query."""
     channel = wire.Channel(
         *await asyncio.open_connection(sock=connection, limit=wire.MESSAGE_LIMIT)
     )

@@ -1,4 +1,4 @@
-"""What can be done with a job on a cluster."""
+"""Submits, reads, follows, suspends and deletes jobs on a cluster."""
 
 import base64
 import contextlib
@@ -27,12 +27,15 @@ from rankwise_operator.api.spec import CODE_KEY
 from rankwise_operator.decide.pods import Pod, owned
 from rankwise_operator.plan import names
 
-# For how long waiting and following outlast an API server that does not answer.
+# How long waiting and following keep trying while the API server does not answer.
 OUTAGE_SECONDS = 120
 
 
 class Client:
-    """The jobs of one namespace. Each argument's default is kubectl's."""
+    """Works with the jobs of one namespace. Each argument defaults as it does in kubectl.
+
+    `flags` holds the arguments that were given, as command-line flags, for suggested commands.
+    """
 
     def __init__(
         self,
@@ -57,10 +60,12 @@ class Client:
                 "change or remove its metadata.namespace"
             )
         manifest, stem = as_written(job), f"{name}-code-{secrets.token_hex(3)}"
-        parts = {f"{stem}-{number}": it for number, it in enumerate(code.parts() if code else [])}
+        parts = {
+            f"{stem}-{number}": part for number, part in enumerate(code.parts() if code else [])
+        }
         if parts:
             manifest["spec"]["code"] = {"secrets": list(parts)}
-        elif any(re.search(r"-code-[0-9a-f]{6}-\d+$", it) for it in job.spec.code.secrets):
+        elif any(re.search(r"-code-[0-9a-f]{6}-\d+$", secret) for secret in job.spec.code.secrets):
             raise InputError("spec.code is another job's, and goes with that; ship it with --code")
         # The job comes first, so that no Secret is ever without its owner.
         try:
@@ -87,6 +92,10 @@ class Client:
     def jobs(
         self, everywhere: bool = False, on_unreadable: Callable[[str], None] = lambda _: None
     ) -> list[TrainingJob]:
+        """Lists this namespace's jobs, or with `everywhere` those of all namespaces.
+
+        A job that cannot be parsed is left out, and `on_unreadable` is told why.
+        """
         found = []
         for stored in self.api.items(path(KIND, None if everywhere else self.namespace)):
             try:
@@ -96,11 +105,11 @@ class Client:
         return found
 
     def wait(self, job: str | TrainingJob, timeout: float = math.inf) -> TrainingJob:
-        """The job once it has succeeded or failed. Raises TimeoutError after so many seconds."""
-        return next(it for it in self.changes(job, timeout) if it.status.is_final)
+        """Returns the job once it has finished, or raises TimeoutError after `timeout` seconds."""
+        return next(latest for latest in self.changes(job, timeout) if latest.status.is_final)
 
     def changes(self, job: str | TrainingJob, timeout: float = math.inf) -> Iterator[TrainingJob]:
-        """The job now and after each change, up to its end."""
+        """Yields the job as it is now, and again after each change, until it has finished."""
         job, answered = self.status(job) if isinstance(job, str) else job, time.monotonic()
         deadline = answered + timeout
         yield job
@@ -129,11 +138,15 @@ class Client:
         tail: int | None = None,
         on_status: Callable[[TrainingJob], None] = lambda _: None,
     ) -> Iterator[Line]:
-        """All nodes' lines. While it follows, `on_status` gets the job at least each second."""
+        """Yields the log lines of all nodes, or of these ranks and this attempt.
+
+        With `follow`, it goes on until the job has finished, and calls `on_status` with the job
+        about once a second or more.
+        """
         changes = self.changes(job)
         found = next(changes)
         name = found.metadata.name
-        if beyond := [it for it in ranks if not 0 <= it < found.spec.world_size]:
+        if beyond := [rank for rank in ranks if not 0 <= rank < found.spec.world_size]:
             raise InputError(f"{name} has ranks 0 to {found.spec.world_size - 1}, not {beyond[0]}")
         if (attempt or 0) > (latest := found.status.attempt or 0) and not follow:
             raise InputError(f"the latest attempt of {name} is {latest}, not {attempt}")
@@ -143,7 +156,7 @@ class Client:
             yield from logs.follow(changes, on_status)
 
     def pods(self, job: TrainingJob) -> list[Pod]:
-        """Of every placement, the oldest first for each node."""
+        """The job's pods of every placement, with each node's oldest first."""
         selector = f"{names.UID_LABEL}={names.uid(job)}"
         listed = self.api.items(path("Pod", self.namespace), labelSelector=selector)
         return sorted(owned(listed, names.uid(job)), key=lambda pod: pod.placement)
@@ -155,7 +168,7 @@ class Client:
         self._set_suspend(name, False)
 
     def delete(self, name: str) -> None:
-        """With its pods, their logs and its code."""
+        """Deletes the job, and with it its pods, their logs and its code."""
         self._call("DELETE", name, {"propagationPolicy": "Background"})
 
     def _set_suspend(self, name: str, suspend: bool) -> None:
@@ -164,11 +177,14 @@ class Client:
         self._call("PATCH", name, {"spec": {"suspend": suspend}})
 
     def _watch(self, known: TrainingJob, seconds: int) -> Iterator[TrainingJob]:
-        """A watch, since a job's TTL can delete it between two looks."""
+        """Yields the job and its changes for this many seconds.
+
+        Polling could miss the outcome, since a job's TTL can delete it between two requests.
+        """
         name, selector = known.metadata.name, f"metadata.name={known.metadata.name}"
         deleted = ClusterError(f"the job {name} was deleted", 410)
         listed = self.api.call("GET", self._path(), fieldSelector=selector)
-        if [it["metadata"]["uid"] for it in listed["items"]] != [known.metadata.uid]:
+        if [item["metadata"]["uid"] for item in listed["items"]] != [known.metadata.uid]:
             raise deleted
         yield _read(listed["items"][0])
         query = {"resourceVersion": listed["metadata"]["resourceVersion"], "watch": True}
@@ -199,6 +215,7 @@ class Client:
 
 
 def _checked(name: str, kind: str) -> str:
+    """Returns the name if it is a legal one, and so safe to put into a URL."""
     if not re.fullmatch(DNS_NAME, name):
         raise InputError(f"{name!r} is no {kind}'s name; those have a-z, digits, '-' and '.'")
     return name
@@ -215,7 +232,7 @@ def _read(stored: Manifest) -> TrainingJob:
 
 def _secret(job: TrainingJob, name: str, part: bytes) -> Manifest:
     metadata = names.metadata(job, name)
-    del metadata["ownerReferences"][0]["blockOwnerDeletion"]  # it can take rights beyond `edit`
+    del metadata["ownerReferences"][0]["blockOwnerDeletion"]  # may need more than the edit role
     return {
         "apiVersion": "v1",
         "kind": "Secret",

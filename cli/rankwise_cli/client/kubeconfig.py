@@ -14,27 +14,29 @@ _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 def log_in(kubeconfig: str | None, context: str | None) -> tuple[Configuration, str]:
-    """The connection's settings, and the default namespace."""
+    """Returns the connection's settings and the default namespace."""
     configuration = Configuration()
     wanted = kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
-    paths = (Path(it).expanduser() for it in wanted.split(os.pathsep) if it)
-    files = [it for it in paths if it.is_file() and it.stat().st_size]
+    paths = (Path(name).expanduser() for name in wanted.split(os.pathsep) if name)
+    files = [path for path in paths if path.is_file() and path.stat().st_size]
     if kubeconfig and not files:
         raise InputError(f"{kubeconfig} is missing or empty; check --kubeconfig")
     try:
         if not files and not context and _OWN_NAMESPACE.exists():
             load_incluster_config(configuration)
             return configuration, _OWN_NAMESPACE.read_text().strip()
-        documents = [yaml.safe_load(it.read_bytes()) for it in files]
-        # In kubectl the first file wins, and in the library the last.
-        chosen = (it.get("current-context") for it in documents)
+        documents = [yaml.safe_load(file.read_bytes()) for file in files]
+        # Choose the context here: kubectl takes the first file's, but the library the last's.
+        chosen = (document.get("current-context") for document in documents)
         if not (context := context or next(filter(None, chosen), None)):
             raise NoCluster(
                 f"no cluster is chosen in {wanted}; set KUBECONFIG or give --context, "
                 "or use `rankwise run --local`"
             )
-        known = [entry for it in documents for entry in it.get("contexts") or []]
-        if not (entry := next((it for it in known if it["name"] == context), None)):
+        known = [entry for document in documents for entry in document.get("contexts") or []]
+        if not (
+            entry := next((candidate for candidate in known if candidate["name"] == context), None)
+        ):
             raise InputError(
                 f"{wanted} has no context {context}; see `kubectl config get-contexts`"
             )

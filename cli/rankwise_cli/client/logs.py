@@ -19,16 +19,21 @@ from rankwise_operator.api.pod import TRAINER
 from rankwise_operator.decide import times
 from rankwise_operator.decide.pods import Pod, current, in_placement
 
-# Each takes a thread here and a connection at the API server.
+# The most nodes whose logs are followed. Each takes a thread, and a connection to the API server.
 MAX_FOLLOWED = 512
-LOOK_SECONDS = 1.0
-# After the job's end, for a pod on a dead machine.
+POLL_SECONDS = 1.0
+# How long to wait for more lines after the job has finished. A dead machine's log never ends.
 QUIET_SECONDS = 10.0
-# Fetched beyond a tail, since headings are not shown and the two streams are not quite in order.
+# Extra lines for `--tail`, since headings are hidden and the streams are not quite in order.
 _SPARE_LINES = 100
 
 
 class _PodLog:
+    """How far one pod's log has been read, and the thread that follows it.
+
+    `is_complete` turns true after a read that began when the pod had already ended.
+    """
+
     def __init__(self, api: Api, job: TrainingJob, pod: Pod, wanted: Filter) -> None:
         self.is_complete = False
         self.thread = threading.Thread()
@@ -36,7 +41,7 @@ class _PodLog:
         self._where = f"{path('Pod', job.metadata.namespace, pod.name)}/log"
 
     def read(self, has_ended: bool, **query: object) -> Iterator[Line]:
-        """What is new since the last call."""
+        """Yields the lines that are new since the last call."""
         since = self._reader.latest and times.show(self._reader.latest.timestamp())
         query |= {"container": TRAINER, "timestamps": True, "sinceTime": since}
         try:
@@ -51,20 +56,26 @@ class _PodLog:
 
 
 class Logs:
+    """Reads the logs of one job for one command: first `so_far`, and then perhaps `follow`.
+
+    While it follows, one thread for each pod and one for the job's watch feed a bounded queue, and
+    only the caller's thread takes from it.
+    """
+
     def __init__(
         self, api: Api, job: TrainingJob, wanted: Filter, list_pods: Callable[[], list[Pod]]
     ) -> None:
         self._api, self._job, self._wanted, self._list_pods = api, job, wanted, list_pods
         self._logs: dict[str, _PodLog] = {}
-        self._news: queue.Queue[Line | TrainingJob | Exception] = queue.Queue(1000)
+        self._arrivals: queue.Queue[Line | TrainingJob | Exception] = queue.Queue(1000)
         self._is_closed = False
 
     def so_far(self, tail: int | None) -> Iterable[Line]:
-        """In the order of their times."""
+        """The lines that exist now, or the last `tail` of them, sorted by time."""
         last, is_whole = None if tail is None else tail + _SPARE_LINES, self._wanted == Filter()
 
         def read(pod: Pod) -> Iterable[Line]:
-            lines = self._of(pod).read(pod.has_ended, tailLines=last if is_whole else None)
+            lines = self._log_of(pod).read(pod.has_ended, tailLines=last if is_whole else None)
             return collections.deque(lines, last)
 
         with ThreadPoolExecutor(16) as pool:
@@ -74,30 +85,32 @@ class Logs:
     def follow(
         self, changes: Iterator[TrainingJob], on_status: Callable[[TrainingJob], None]
     ) -> Iterator[Line]:
-        """In the order of their arrival, until the job is over."""
+        """Yields new lines as they arrive, until the job has finished and its logs are read."""
         self._relay(changes)
-        heard, next_look, is_settled = time.monotonic(), 0.0, False
+        last_arrival, next_poll, has_all_readers = time.monotonic(), 0.0, False
         try:
-            while not (is_settled and self._job.status.is_final and self._is_over(heard)):
-                if (began := time.monotonic()) >= next_look:
+            while not (
+                has_all_readers and self._job.status.is_final and self._is_over(last_arrival)
+            ):
+                if (began := time.monotonic()) >= next_poll:
                     on_status(self._job)
-                    if not is_settled or self._has_a_break():
-                        is_settled = self._start_readers()
-                    # To list a large job's pods is hard on the API server.
-                    next_look = began + max(LOOK_SECONDS, 10 * (time.monotonic() - began))
+                    if not has_all_readers or self._has_stopped_reader():
+                        has_all_readers = self._start_readers()
+                    # Listing a large job's pods is hard on the API server, so do it less often.
+                    next_poll = began + max(POLL_SECONDS, 10 * (time.monotonic() - began))
                 try:
-                    news = self._news.get(timeout=0.1)
+                    arrival = self._arrivals.get(timeout=0.1)
                 except queue.Empty:
                     continue
-                if isinstance(news, Exception):
-                    raise news
-                if isinstance(news, Line):
-                    yield news
+                if isinstance(arrival, Exception):
+                    raise arrival
+                if isinstance(arrival, Line):
+                    yield arrival
                 else:
-                    is_settled &= _shape(news) == _shape(self._job)
-                    on_status(news)
-                    self._job = news
-                heard = time.monotonic()
+                    has_all_readers &= _pods_version(arrival) == _pods_version(self._job)
+                    on_status(arrival)
+                    self._job = arrival
+                last_arrival = time.monotonic()
         finally:
             self._is_closed = True
 
@@ -105,53 +118,58 @@ class Logs:
         nodes = {rank // self._job.spec.procs for rank in self._wanted.ranks}
         return [pod for pod in self._list_pods() if not nodes or pod.node in nodes]
 
-    def _of(self, pod: Pod) -> _PodLog:
+    def _log_of(self, pod: Pod) -> _PodLog:
         if pod.name not in self._logs:
             self._logs[pod.name] = _PodLog(self._api, self._job, pod, self._wanted)
         return self._logs[pod.name]
 
-    def _has_a_break(self) -> bool:
-        return any(not (it.is_complete or it.thread.is_alive()) for it in self._logs.values())
+    def _has_stopped_reader(self) -> bool:
+        """Whether a reader has stopped before the end of its log, and must be started again."""
+        return any(not (log.is_complete or log.thread.is_alive()) for log in self._logs.values())
 
-    def _is_over(self, heard: float) -> bool:
-        is_read = all(it.is_complete and not it.thread.is_alive() for it in self._logs.values())
-        return (is_read or time.monotonic() - heard > QUIET_SECONDS) and self._news.empty()
+    def _is_over(self, last_arrival: float) -> bool:
+        """Whether all logs are read, or nothing has arrived for `QUIET_SECONDS`."""
+        is_read = all(log.is_complete and not log.thread.is_alive() for log in self._logs.values())
+        is_quiet = time.monotonic() - last_arrival > QUIET_SECONDS
+        return (is_read or is_quiet) and self._arrivals.empty()
 
     def _start_readers(self) -> bool:
-        """Returns whether there is no pod whose log is yet to begin."""
+        """Starts a reader for each log that lacks one. Returns whether every log has begun."""
         try:
-            pods = [it for it in self._pods() if self._wanted.ranks or it.node < MAX_FOLLOWED]
+            pods = [pod for pod in self._pods() if self._wanted.ranks or pod.node < MAX_FOLLOWED]
         except ClusterError as error:
             if self._job.status.is_final or not error.may_pass:
                 raise
-            return False  # for as long as the job's watch puts up with it
+            return False  # try again; the job's watch gives up if the outage lasts
         names = {pod.name for pod in pods}
         self._logs = {
-            name: it for name, it in self._logs.items() if name in names or it.thread.is_alive()
+            name: log for name, log in self._logs.items() if name in names or log.thread.is_alive()
         }
         for pod in filter(_has_log, pods):
-            if not (log := self._of(pod)).is_complete and not log.thread.is_alive():
+            if not (log := self._log_of(pod)).is_complete and not log.thread.is_alive():
                 log.thread = self._relay(log.read(pod.has_ended, follow=True))
         waiting = [
-            it
-            for it in latest_pods(self._job, pods).values()
-            if it.holds_resources and not _has_log(it)
+            pod
+            for pod in latest_pods(self._job, pods).values()
+            if pod.holds_resources and not _has_log(pod)
         ]
         return self._job.status.is_final or not waiting
 
     def _relay(self, source: Iterator[Line | TrainingJob]) -> threading.Thread:
-        def tell(news: Line | TrainingJob | Exception) -> bool:
+        """Starts a thread that puts what `source` yields or raises into the queue."""
+
+        def put(arrival: Line | TrainingJob | Exception) -> bool:
             while not self._is_closed:
                 with contextlib.suppress(queue.Full):
-                    self._news.put(news, timeout=LOOK_SECONDS)
+                    self._arrivals.put(arrival, timeout=POLL_SECONDS)
                     return True
             return False
 
         def run() -> None:
             try:
-                all(map(tell, source))
+                all(map(put, source))
             except Exception as error:
-                tell(error)
+                put(error)
 
         thread = threading.Thread(target=run, daemon=True)
         thread.start()
@@ -159,6 +177,7 @@ class Logs:
 
 
 def latest_pods(job: TrainingJob, pods: Iterable[Pod]) -> dict[int, Pod]:
+    """Each node's latest pod in the job's current placement."""
     return current(in_placement(job, pods))
 
 
@@ -166,6 +185,6 @@ def _has_log(pod: Pod) -> bool:
     return "containerID" in pod.trainer
 
 
-def _shape(job: TrainingJob) -> object:
-    """Changes whenever a pod is added."""
+def _pods_version(job: TrainingJob) -> object:
+    """A value that changes whenever the job gets a new pod."""
     return job.status.phase, job.status.incarnations, job.status.placed.number

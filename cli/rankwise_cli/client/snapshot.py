@@ -38,6 +38,8 @@ _BY_ACTIVITY = {
 
 @dataclass(frozen=True)
 class Node:
+    """One node of a job, as `rankwise status` shows it."""
+
     index: int
     pod: str | None
     machine: str | None
@@ -51,6 +53,8 @@ class Node:
 
 @dataclass(frozen=True)
 class Snapshot:
+    """A job, each node's latest pod, and the coordinator's live view of each node."""
+
     job: TrainingJob
     pods: Mapping[int, Pod]
     views: Mapping[int, NodeView] = field(default_factory=dict)
@@ -61,15 +65,18 @@ class Snapshot:
         return [self._node(index) for index in range(self.job.spec.nodes)]
 
     def data(self) -> Manifest:
-        """The TrainingJob, and what is not in its status."""
-        live = {"nodes": [vars(it) for it in self.nodes()], "trend": dataclasses.asdict(self.trend)}
+        """For `-o json`: the TrainingJob, with the live details under `live`."""
+        live = {
+            "nodes": [vars(node) for node in self.nodes()],
+            "trend": dataclasses.asdict(self.trend),
+        }
         return self.job.manifest() | {"live": live | {"unreachable": self.unreachable}}
 
     def _node(self, index: int) -> Node:
         pod, view, procs = self.pods.get(index), self.views.get(index), self.job.spec.procs
         ranks = [self._state(pod, view)] * procs
         if view and view.is_connected and len(view.activities) == procs:
-            ranks = [_BY_ACTIVITY.get(it, STILL) for it in view.activities]
+            ranks = [_BY_ACTIVITY.get(activity, STILL) for activity in view.activities]
         for failure in (
             self.job.status.failures[-1:] if self.job.status.phase == Phase.FAILED else ()
         ):
@@ -82,6 +89,7 @@ class Snapshot:
         return Node(index, name, machine, gpus, tuple(ranks))
 
     def _state(self, pod: Pod | None, view: NodeView | None) -> str:
+        """The state to show for a node's ranks when the coordinator gives none for each."""
         phase = self.job.status.phase
         if phase in (Phase.SUCCEEDED, Phase.FAILED, SUSPENDED):
             return DONE if phase == Phase.SUCCEEDED else STOPPED

@@ -53,7 +53,9 @@ def _lacking_rights(client: Client) -> Iterator[str]:
         resource, _, part = name.partition("/")
         subject = {"namespace": client.namespace, "resource": resource, "subresource": part}
         subject["group"] = GROUP if name == PLURAL else ""
-        reviews = {it: {"spec": {"resourceAttributes": subject | {"verb": it}}} for it in verbs}
+        reviews = {
+            verb: {"spec": {"resourceAttributes": subject | {"verb": verb}}} for verb in verbs
+        }
         refused = [
             verb
             for verb, review in reviews.items()
@@ -64,7 +66,7 @@ def _lacking_rights(client: Client) -> Iterator[str]:
 
 
 def _operator(client: Client) -> Finding:
-    """Its own namespace is closed to users, so it is given a job that needs no pods."""
+    """Tests the operator with a suspended job, since users cannot look into its namespace."""
     name = f"rankwise-doctor-{secrets.token_hex(3)}"
     spec = {"suspend": True, "image": "none", "command": ["true"]}
     job = client.submit(
@@ -72,7 +74,7 @@ def _operator(client: Client) -> Finding:
     )
     try:
         with contextlib.suppress(TimeoutError):
-            if any(it.status.message for it in client.changes(job, OPERATOR_SECONDS)):
+            if any(latest.status.message for latest in client.changes(job, OPERATOR_SECONDS)):
                 return OK, "the operator is working in this namespace"
     finally:
         client.delete(name)
@@ -98,4 +100,6 @@ def _gpus(client: Client) -> Finding:
     )
     if not kinds:
         return NOTE, "no machine offers GPUs now; they need a device plugin, or resource claims"
-    return OK, "; ".join(f"{count(number, 'machine')} with {it}" for it, number in kinds.items())
+    return OK, "; ".join(
+        f"{count(number, 'machine')} with {kind}" for kind, number in kinds.items()
+    )

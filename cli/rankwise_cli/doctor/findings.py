@@ -14,6 +14,8 @@ class Severity(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Finding:
+    """One thing that the doctor has found, with where it was and what to do about it."""
+
     severity: Severity
     reason: str  # one CamelCase word, for programs
     message: str

@@ -21,6 +21,8 @@ def check_machine(ranks: int | None, granted: int) -> bool:
     if hardware.p2p_limitation and (settings := nccl.without_peer_to_peer(os.environ)):
         lines.append(f"note: a job here would be {nccl.explain(settings, hardware.p2p_limitation)}")
     findings = inspection.findings(ranks or len(hardware.gpus or ()) or 1, granted)
-    lines += [f"{it.cause or 'warning'}: this machine: {it.message}" for it in findings]
+    lines += [
+        f"{finding.cause or 'warning'}: this machine: {finding.message}" for finding in findings
+    ]
     print(plain("\n".join(lines if findings else [*lines, "no problems found"])))
     return not any(finding.cause for finding in findings)

@@ -10,6 +10,8 @@ Pair = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Outlier:
+    """Members of a job that are slower than the rest, with their speed and the usual one."""
+
     members: tuple[int, ...]
     speed: float
     usual: float

@@ -26,6 +26,8 @@ _STYLES = {Severity.NOTE: "dim", Severity.WARNING: "yellow", Severity.FAULT: "bo
 
 @dataclass(frozen=True)
 class Report:
+    """The test job, what its log has shown, and the findings that follow from those."""
+
     job: TrainingJob
     seen: Observations
     findings: Sequence[Finding]

@@ -1,4 +1,4 @@
-"""`rankwise import`. Another kind of job is one file here, and an entry in `_KINDS`."""
+"""`rankwise import`. To support another kind of job, add a file here and an entry in `_KINDS`."""
 
 import json
 import shlex
@@ -31,13 +31,17 @@ def import_file(
     connect: Callable[[str | None], Client],
     output: Format | None,
 ) -> str:
-    """What is not carried over is said, and stands in comments above each job."""
+    """Returns the file's jobs as TrainingJobs, in YAML or JSON.
+
+    Whatever cannot be carried over is reported on stderr, and in YAML also in comments above each
+    job.
+    """
     documents = read_objects(file)
-    kinds = [str(it.get("kind")) for it in documents]
+    kinds = [str(document.get("kind")) for document in documents]
     if _KINDS.keys().isdisjoint(kinds):
         found = ", ".join(kinds) or "nothing"
         raise InputError(f"{file}: expected a {' or a '.join(_KINDS)}, but found {found}")
-    if others := [it for it in kinds if it not in _KINDS and it not in trainjob.RUNTIMES]:
+    if others := [kind for kind in kinds if kind not in _KINDS and kind not in trainjob.RUNTIMES]:
         say(f"{file}: apply these as they are: {', '.join(others)}")
     at_hand = [*(read_objects(runtime) if runtime else []), *documents]
     try:
@@ -45,7 +49,11 @@ def import_file(
     except ValueError as error:
         raise InputError(f"--entrypoint: {error}") from None
     sources = Sources(words, lambda *wanted: _find(at_hand, connect, *wanted))
-    converted = [_convert(it, sources, file) for it in documents if str(it.get("kind")) in _KINDS]
+    converted = [
+        _convert(document, sources, file)
+        for document in documents
+        if str(document.get("kind")) in _KINDS
+    ]
     if output == Format.JSON:
         items = [job for job, _ in converted]
         whole = {"apiVersion": "v1", "kind": "List", "items": items} if items[1:] else items[0]
@@ -64,7 +72,7 @@ def _convert(document: Manifest, sources: Sources, file: str) -> tuple[Manifest,
             raise InputError(NO_IMAGE)
     except InputError as error:
         raise InputError(*(f"{file}: {problem}" for problem in error.args)) from None
-    notes = [one_line(it, 1000) for it in dict.fromkeys([*draft.notes, *overruled(job)])]
+    notes = [one_line(note, 1000) for note in dict.fromkeys([*draft.notes, *overruled(job)])]
     for note in notes:
         say(f"{job.metadata.name}: {note}")
     return as_written(job), notes
@@ -77,6 +85,7 @@ def _find(
     name: str,
     namespace: str | None,
 ) -> Manifest:
+    """Looks for an object among the documents, and then on the cluster."""
     for document in documents:
         match document:
             case {"kind": its_kind, "metadata": {"name": its_name}}:

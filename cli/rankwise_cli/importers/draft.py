@@ -1,4 +1,4 @@
-"""A TrainingJob in the making, with what could not be carried over."""
+"""A TrainingJob that an importer is building, with notes on what it could not carry over."""
 
 import json
 import re
@@ -22,12 +22,20 @@ _THEIR_LABELS = re.compile(
 
 @dataclass(frozen=True)
 class Sources:
+    """What an importer may need besides the manifest: `--entrypoint`, and other objects."""
+
     entrypoint: list[str]
     find: Callable[[str, str, str | None], Manifest]  # by kind, name and namespace
 
 
 @dataclass
 class Draft:
+    """Collects a TrainingJob's spec, and notes for the user, from another operator's job.
+
+    An importer calls `take_pod` and sets the rest of `spec`. `manifest` is called last and only
+    once, since it adds notes of its own.
+    """
+
     source: Object
     spec: Manifest = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -41,13 +49,15 @@ class Draft:
         return metadata.name or (metadata.generate_name or "").rstrip("-.")
 
     def take_pod(self, pod: Manifest, main: str, entrypoint: list[str]) -> list[str]:
-        """Fills in all that the pod says apart from its command, which it returns."""
+        """Copies a pod into the spec, except for the command of `main`, which it returns."""
         containers = pod["spec"].get("containers") or []
-        found = [it for it in containers if it["name"] == main] or containers[:1]
+        found = [container for container in containers if container["name"] == main]
+        found = found or containers[:1]
         if not found:
             raise InputError(f"the pod has no containers; add one named {main}")
-        trainer, others = dict(found[0]), [it for it in containers if it is not found[0]]
-        if any(it["name"] == TRAINER for it in others):
+        trainer = dict(found[0])
+        others = [container for container in containers if container is not found[0]]
+        if any(other["name"] == TRAINER for other in others):
             raise InputError(f"a sidecar is named {TRAINER}, as ours is; rename it")
         command, arguments = trainer.pop("command", None), trainer.pop("args", [])
         if not (command or entrypoint):
@@ -57,9 +67,9 @@ class Draft:
             )
         self.spec |= {name: trainer.pop(name) for name in _TOP_LEVEL if name in trainer}
         self._take_gpus()
-        ports = [it for it in trainer.pop("ports", []) if it.get("name") != "pytorchjob-port"]
+        ports = [port for port in trainer.pop("ports", []) if port.get("name") != "pytorchjob-port"]
         trainer = _filled(trainer | {"name": TRAINER, "ports": ports})
-        rest = {name: it for name, it in pod["spec"].items() if name != "restartPolicy"}
+        rest = {name: value for name, value in pod["spec"].items() if name != "restartPolicy"}
         rest["containers"] = [trainer, *others] if len(trainer) > 1 or others else None
         template = {"metadata": _filled(pod["metadata"]), "spec": _filled(rest)}
         self.spec["template"] = _filled(template)
@@ -70,7 +80,9 @@ class Draft:
 
     def manifest(self) -> Manifest:
         given = self.source.metadata
-        annotations = {name: it for name, it in given.annotations.items() if name != _LAST_APPLIED}
+        annotations = {
+            name: value for name, value in given.annotations.items() if name != _LAST_APPLIED
+        }
         metadata = {"name": self.name, "namespace": given.namespace, "labels": given.labels}
         text, name = json.dumps(self.spec), re.escape(self.name)
         if host := re.search(rf"\b{name}-(master|worker|node-0)-\d+", text):
@@ -91,6 +103,7 @@ class Draft:
         }
 
     def _take_gpus(self) -> None:
+        """Moves a request for whole GPUs from `resources` to `gpusPerNode`."""
         resources = self.spec.get("resources", {})
         amounts = resources.get("requests", {}) | resources.get("limits", {})
         for name, amount in amounts.items():
@@ -98,12 +111,13 @@ class Draft:
                 self.spec["gpusPerNode"] = int(amount)
                 self.spec["gpuResource"] = None if name == "nvidia.com/gpu" else name
                 rest = {
-                    part: _filled(it | {name: None}) if isinstance(it, dict) else it
-                    for part, it in resources.items()
+                    part: _filled(given | {name: None}) if isinstance(given, dict) else given
+                    for part, given in resources.items()
                 }
                 self.spec["resources"] = _filled(rest)
                 return
 
 
 def _filled(mapping: dict[str, Any]) -> dict[str, Any]:
-    return {name: it for name, it in mapping.items() if it not in (None, {}, [])}
+    """The mapping without its empty values."""
+    return {name: value for name, value in mapping.items() if value not in (None, {}, [])}

@@ -1,4 +1,8 @@
-"""Kubeflow runs a command once in each pod. This finds a launch with the same processes."""
+"""Chooses the command, `launch` and `procsPerNode` that start the same processes as Kubeflow.
+
+Kubeflow runs a job's command once in each pod, while Rankwise by default runs it once for each
+rank.
+"""
 
 import contextlib
 import re
@@ -11,7 +15,7 @@ from rankwise.launchers import torchrun
 from rankwise_cli.importers.draft import Draft
 
 _SHELLS = ("sh", "bash", "zsh", "dash")
-# Or what may hide one.
+# Signs of a launcher in a command, or of a script that may run one.
 _LAUNCHER = re.compile(
     r"torchrun|torch\.distributed\.(run|launch)|accelerate[ .-](commands\.)?launch"
     r"|(?<![-\w/=])deepspeed\s|mpirun|\.sh\b|PET_"
@@ -19,35 +23,40 @@ _LAUNCHER = re.compile(
 _VALUE = r"""[=\s]+["']?([^\s"']+)"""
 _PER_NODE = re.compile(rf"--(?:nproc[-_]per[-_]node|num_gpus){_VALUE}")
 _IN_ALL = re.compile(rf"--num[-_]processes{_VALUE}")
-# The spec says these now.
-_PLACING = re.compile("nnodes|nproc-per-node|node-rank|master-.*|rdzv-.*|standalone|local-addr")
+# The torchrun flags that the spec replaces.
+_TOPOLOGY_FLAGS = re.compile(
+    "nnodes|nproc-per-node|node-rank|master-.*|rdzv-.*|standalone|local-addr"
+)
 _SHARED = ("NNODES", "NPROC_PER_NODE", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT")
 
 
 @dataclass(frozen=True)
-class Habits:
-    """What the other operator would have told each pod."""
+class KubeflowLaunch:
+    """The process count and the variables that Kubeflow would have given each pod."""
 
-    procs: int | None  # if it is a number
+    procs: int | None  # None unless the manifest gives a number
     procs_on_cpu: int | None = None  # what `auto` comes to without GPUs, if that is known
-    variables: Mapping[str, str] = field(
-        default_factory=dict
-    )  # those that mean something else here
+    # Kubeflow's values of the variables that mean something else in Rankwise.
+    variables: Mapping[str, str] = field(default_factory=dict)
 
 
-def set_command(draft: Draft, words: list[str], habits: Habits) -> None:
-    spec, env = draft.spec, {it["name"]: it.get("value") or "" for it in draft.spec.get("env", [])}
-    aliases = {f"PET_{it}": f"$({it})" for it in _SHARED} | dict(habits.variables)
-    original, words = words, [_respell(word, aliases, env) for word in words]
-    settings = [f"{name}={value}" for name, value in habits.variables.items()]
+def set_command(draft: Draft, words: list[str], kubeflow: KubeflowLaunch) -> None:
+    """Unwraps torchrun if it can, keeps a single process as it is, or else launches per node."""
+    spec, env = (
+        draft.spec,
+        {entry["name"]: entry.get("value") or "" for entry in draft.spec.get("env", [])},
+    )
+    aliases = {f"PET_{name}": f"$({name})" for name in _SHARED} | dict(kubeflow.variables)
+    original, words = words, [_rewrite_references(word, aliases, env) for word in words]
+    settings = [f"{name}={value}" for name, value in kubeflow.variables.items()]
     text, gpus, wrapper = " ".join(words), spec.get("gpusPerNode", 0), None
     with contextlib.suppress(SetupError):  # then torchrun itself has to run
         wrapper = torchrun.unwrap(words)
     if wrapper:
         said = _number(wrapper.flags.get("nproc-per-node", ""), env)
-        procs = said or habits.procs or gpus or _on_cpu(draft, habits)
-        spec["command"] = _without_placing(draft, wrapper, env)
-    elif "RANK" in habits.variables and (habits.procs or 1) == 1 and _is_one_process(original):
+        procs = said or kubeflow.procs or gpus or _on_cpu(draft, kubeflow)
+        spec["command"] = _without_topology_flags(draft, wrapper, env)
+    elif "RANK" in kubeflow.variables and (kubeflow.procs or 1) == 1 and _is_one_process(original):
         procs, spec["command"] = 1, words  # its RANK and WORLD_SIZE are the same here
         if gpus > 1:
             draft.notes.append(
@@ -57,17 +66,20 @@ def set_command(draft: Draft, words: list[str], habits: Habits) -> None:
             )
     else:
         spec |= {"launch": "PerNode", "command": ["env", *settings, *words] if settings else words}
-        procs = _stated(text, env, spec["nodes"]) or habits.procs or 0
+        procs = _procs_in_command(text, env, spec["nodes"]) or kubeflow.procs or 0
         if not procs:
-            procs = gpus or habits.procs_on_cpu or 1
+            procs = gpus or kubeflow.procs_on_cpu or 1
             draft.notes.append(
                 f"procsPerNode is taken to be {procs}; it must be how many ranks the command starts"
             )
     spec["procsPerNode"] = None if procs == (gpus or 1) else procs
 
 
-def _respell(word: str, aliases: Mapping[str, str], env: Mapping[str, str]) -> str:
-    """Kubernetes reads every $$ as $, and Rankwise only before a variable that is set."""
+def _rewrite_references(word: str, aliases: Mapping[str, str], env: Mapping[str, str]) -> str:
+    """Rewrites the `$(NAME)` references and `$$` escapes in one word of a command.
+
+    Kubernetes reads every $$ as $, but Rankwise does so only before a variable that is set.
+    """
 
     def substitute(match: re.Match[str]) -> str:
         escaped, name = match["escaped"], match["name"]
@@ -79,6 +91,7 @@ def _respell(word: str, aliases: Mapping[str, str], env: Mapping[str, str]) -> s
 
 
 def _is_one_process(words: list[str]) -> bool:
+    """Whether the command seems to run Python directly, with no launcher."""
     if torchrun.python_target(words):
         return not _LAUNCHER.search(" ".join(words[:4])) or "-c" in words[:3]
     text = " ".join(words[1:])
@@ -86,27 +99,31 @@ def _is_one_process(words: list[str]) -> bool:
 
 
 def _number(text: str, env: Mapping[str, str]) -> int | None:
+    """The value of a number, or of a reference to a variable that holds one."""
     if variable := re.fullmatch(r"\$[({]?(\w+)[)}]?", text):
         text = env.get(variable[1], "")
     return int(text) if re.fullmatch(r"\d{1,9}", text) else None
 
 
-def _stated(text: str, env: Mapping[str, str], nodes: int) -> int | None:
+def _procs_in_command(text: str, env: Mapping[str, str], nodes: int) -> int | None:
     """How many ranks the command itself asks for on a node."""
-    if values := _PER_NODE.findall(text):  # any but the largest would only prepare something
-        return max(filter(None, (_number(it, env) for it in values)), default=None)
+    if values := _PER_NODE.findall(text):  # a smaller launch is taken to be a setup step
+        return max(filter(None, (_number(value, env) for value in values)), default=None)
     if (match := _IN_ALL.search(text)) and (in_all := _number(match[1], env)):
         return in_all // nodes
     return _number("$NPROC_PER_NODE", env)
 
 
-def _on_cpu(draft: Draft, habits: Habits) -> int:
-    if not habits.procs_on_cpu:
+def _on_cpu(draft: Draft, kubeflow: KubeflowLaunch) -> int:
+    if not kubeflow.procs_on_cpu:
         draft.notes.append("torchrun would start a rank for each CPU core; procsPerNode is 1")
-    return habits.procs_on_cpu or 1
+    return kubeflow.procs_on_cpu or 1
 
 
-def _without_placing(draft: Draft, wrapper: torchrun.Torchrun, env: Mapping[str, str]) -> list[str]:
+def _without_topology_flags(
+    draft: Draft, wrapper: torchrun.Torchrun, env: Mapping[str, str]
+) -> list[str]:
+    """The torchrun command without the flags that the spec replaces."""
     flags, nodes = wrapper.flags, draft.spec["nodes"]
     said = 1 if "standalone" in flags else _number(flags.get("nnodes", ""), env)
     if said not in (None, nodes):
@@ -116,7 +133,7 @@ def _without_placing(draft: Draft, wrapper: torchrun.Torchrun, env: Mapping[str,
     kept = [
         f"--{flag}={value}" if value else f"--{flag}"
         for flag, value in flags.items()
-        if not _PLACING.fullmatch(flag)
+        if not _TOPOLOGY_FLAGS.fullmatch(flag)
     ]
     start = (
         [*wrapper.python, "-m", "torch.distributed.run"] if wrapper.python else [wrapper.program]

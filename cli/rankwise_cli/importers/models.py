@@ -12,14 +12,18 @@ from rankwise_operator.api.base import Manifest, OpenModel
 from rankwise_operator.api.pod import Container, PodSpec
 
 
-class Theirs(OpenModel):
-    """To declare a field is to promise that it is carried over, named, or of no consequence."""
+class Foreign(OpenModel):
+    """A part of another operator's manifest. `leftovers` reports each undeclared field.
+
+    So declare a field only if the importer carries it over, writes a note on it, or can safely
+    ignore it.
+    """
 
 
-T = TypeVar("T", bound=Theirs)
+T = TypeVar("T", bound=Foreign)
 
 
-class Labelled(Theirs):
+class Labelled(Foreign):
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
 
@@ -37,7 +41,7 @@ class Metadata(Labelled):
     self_link: Any = None
 
 
-class Object(Theirs):
+class Object(Foreign):
     api_version: str
     kind: str
     metadata: Metadata
@@ -54,7 +58,7 @@ class Pod(PodSpec):
     containers: list[_Container] | None = None  # type: ignore[assignment]
 
 
-class Template(Theirs):
+class Template(Foreign):
     metadata: Labelled = Labelled()
     spec: Pod = Pod()
 
@@ -72,9 +76,9 @@ def read(model: type[T], document: Manifest) -> T:
 
 def leftovers(value: object, where: str = "") -> Iterator[str]:
     """The paths of the fields that no model declares."""
-    if isinstance(value, Theirs):
+    if isinstance(value, Foreign):
         extra = (value.model_extra or {}).items()
-        yield from (f"{where}{name}" for name, it in extra if it not in (None, {}, []))
+        yield from (f"{where}{name}" for name, item in extra if item not in (None, {}, []))
         for name, field in type(value).model_fields.items():
             yield from leftovers(getattr(value, name), f"{where}{field.alias}.")
     elif isinstance(value, dict | list):

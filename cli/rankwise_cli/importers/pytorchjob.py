@@ -10,29 +10,29 @@ from pydantic import Field
 from rankwise.text import clip
 from rankwise_cli.errors import InputError
 from rankwise_cli.importers.draft import Draft, Sources
-from rankwise_cli.importers.launch import Habits, set_command
-from rankwise_cli.importers.models import Object, Template, Theirs, read
+from rankwise_cli.importers.launch import KubeflowLaunch, set_command
+from rankwise_cli.importers.models import Foreign, Object, Template, read
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.plan.merge import merge
 
-# Under the restart policy ExitCode, only a signal's are tried again.
+# Under the restart policy ExitCode, Kubeflow retries only the exit codes of signals, from 128 up.
 _PERMANENT_CODES = list(range(1, 128))
 
 
-class _Replicas(Theirs):
+class _Replicas(Foreign):
     replicas: int = Field(default=1, ge=0)
     restart_policy: str = "OnFailure"
     template: Template
 
 
-class _Scheduling(Theirs):
+class _Scheduling(Foreign):
     queue: str | None = None
     priority_class: str | None = None
     min_available: int | None = None
     schedule_timeout_seconds: int | None = None
 
 
-class _RunPolicy(Theirs):
+class _RunPolicy(Foreign):
     backoff_limit: int | None = None
     active_deadline_seconds: int | None = None
     ttl_seconds_after_finished: int | None = None
@@ -41,15 +41,15 @@ class _RunPolicy(Theirs):
     scheduling_policy: _Scheduling | None = None
 
 
-class _Elastic(Theirs):
+class _Elastic(Foreign):
     min_replicas: int | None = None
     max_replicas: int | None = None
     max_restarts: int | None = None
     n_proc_per_node: int | None = None
-    rdzv_backend: str | None = None  # there is no need for one
+    rdzv_backend: str | None = None  # ignored, since Rankwise needs no rendezvous backend
 
 
-class _Spec(Theirs):
+class _Spec(Foreign):
     pytorch_replica_specs: Annotated[dict[str, _Replicas], Field(min_length=1)]
     nproc_per_node: str | int = "auto"
     elastic_policy: _Elastic | None = None
@@ -61,19 +61,20 @@ class _Job(Object):
 
 
 def convert(document: Manifest, sources: Sources) -> Draft:
+    """Converts each role, keeps the first, and notes where the Worker differs from the Master."""
     job = read(_Job, document)
-    roles = {name.capitalize(): it for name, it in job.spec.pytorch_replica_specs.items()}
+    roles = {name.capitalize(): role for name, role in job.spec.pytorch_replica_specs.items()}
     if unknown := roles.keys() - {"Master", "Worker"}:
         raise InputError(f"spec.pytorchReplicaSpecs: expected Master or Worker, not {min(unknown)}")
-    if not (roles := {name: it for name, it in sorted(roles.items()) if it.replicas}):
+    if not (roles := {name: role for name, role in sorted(roles.items()) if role.replicas}):
         raise InputError("spec.pytorchReplicaSpecs: has no replicas; give it at least one")
-    nodes, elastic = sum(it.replicas for it in roles.values()), job.spec.elastic_policy
+    nodes, elastic = sum(role.replicas for role in roles.values()), job.spec.elastic_policy
     procs = int(text) if (text := str(job.spec.nproc_per_node)).isdecimal() else None
-    # There RANK counts pods, and so does WORLD_SIZE unless nprocPerNode is a number.
+    # In a PyTorchJob, RANK counts pods, and so does WORLD_SIZE unless nprocPerNode is a number.
     variables = {"RANK": "$(NODE_RANK)", "WORLD_SIZE": str(nodes * (procs or 1))}
-    habits = Habits((elastic and elastic.n_proc_per_node) or procs)
-    habits = dataclasses.replace(habits, variables=variables if "Master" in roles else {})
-    draft, *others = [_convert(job, it, nodes, habits, sources) for it in roles.values()]
+    kubeflow = KubeflowLaunch((elastic and elastic.n_proc_per_node) or procs)
+    kubeflow = dataclasses.replace(kubeflow, variables=variables if "Master" in roles else {})
+    draft, *others = [_convert(job, role, nodes, kubeflow, sources) for role in roles.values()]
     for other in others:
         draft.notes += [
             f"every node is like the Master, but the Worker's {where} was {value}"
@@ -82,9 +83,11 @@ def convert(document: Manifest, sources: Sources) -> Draft:
     return draft
 
 
-def _convert(job: _Job, role: _Replicas, nodes: int, habits: Habits, sources: Sources) -> Draft:
+def _convert(
+    job: _Job, role: _Replicas, nodes: int, kubeflow: KubeflowLaunch, sources: Sources
+) -> Draft:
     draft, policy = Draft(job, {"nodes": nodes}), job.spec.run_policy
-    set_command(draft, draft.take_pod(role.template.pod(), "pytorch", sources.entrypoint), habits)
+    set_command(draft, draft.take_pod(role.template.pod(), "pytorch", sources.entrypoint), kubeflow)
     _set_restarts(draft, role.restart_policy, job.spec)
     if policy.scheduling_policy:
         _set_scheduling(draft, policy.scheduling_policy)
@@ -104,7 +107,7 @@ def _convert(job: _Job, role: _Replicas, nodes: int, habits: Habits, sources: So
 def _set_restarts(draft: Draft, restart_policy: str, spec: _Spec) -> None:
     in_place = spec.elastic_policy.max_restarts if spec.elastic_policy else None
     of_pods = 0 if restart_policy == "Never" else spec.run_policy.backoff_limit
-    limit = max((it for it in (in_place, of_pods) if it is not None), default=None)
+    limit = max((number for number in (in_place, of_pods) if number is not None), default=None)
     draft.spec["failurePolicy"] = {} if limit is None else {"maxRestarts": limit}
     if of_pods is None:
         draft.notes.append("without a backoffLimit it restarted for ever; now maxRestarts counts")
@@ -133,6 +136,7 @@ def _set_scheduling(draft: Draft, policy: _Scheduling) -> None:
 
 
 def _differences(ours: object, theirs: object, where: str = "") -> Iterator[tuple[str, str]]:
+    """Yields the path, and the value in `theirs`, of each field in which the two differ."""
     if isinstance(ours, dict) and isinstance(theirs, dict):
         for key in ours | theirs:
             yield from _differences(ours.get(key), theirs.get(key), f"{where}.{key}")

@@ -1,4 +1,4 @@
-"""Kubeflow Trainer's TrainJob, over its runtime."""
+"""Kubeflow Trainer's TrainJob, merged over the runtime that it names."""
 
 import functools
 import json
@@ -11,8 +11,8 @@ from pydantic import Field
 
 from rankwise_cli.errors import InputError
 from rankwise_cli.importers.draft import Draft, Sources
-from rankwise_cli.importers.launch import Habits, set_command
-from rankwise_cli.importers.models import Object, Pod, Template, Theirs, leftovers, read
+from rankwise_cli.importers.launch import KubeflowLaunch, set_command
+from rankwise_cli.importers.models import Foreign, Object, Pod, Template, leftovers, read
 from rankwise_operator.api.base import DNS_NAME, Manifest
 from rankwise_operator.api.pod import EnvVar, Resources
 from rankwise_operator.plan.merge import merge
@@ -23,18 +23,18 @@ _NODE = "node"  # the name of the replicated job that trains, and of its contain
 _INDEX = "JOB_COMPLETION_INDEX"
 
 
-class _JobSpec(Theirs):
+class _JobSpec(Foreign):
     template: Template = Template()
     backoff_limit: int | None = None
     active_deadline_seconds: int | None = None
 
 
-class _JobTemplate(Theirs):
+class _JobTemplate(Foreign):
     metadata: Any = None  # of a Job, which no pod inherits
     spec: _JobSpec = _JobSpec()
 
 
-class _Named(Theirs):
+class _Named(Foreign):
     name: str
 
 
@@ -42,38 +42,38 @@ class _ReplicatedJob(_Named):
     template: _JobTemplate = _JobTemplate()
 
 
-class _FailurePolicy(Theirs):
+class _FailurePolicy(Foreign):
     max_restarts: int | None = None
 
 
-class _JobSetSpec(Theirs):
+class _JobSetSpec(Foreign):
     replicated_jobs: list[_ReplicatedJob] = []
     failure_policy: _FailurePolicy = _FailurePolicy()
 
 
-class _JobSet(Theirs):
+class _JobSet(Foreign):
     spec: _JobSetSpec = _JobSetSpec()
 
 
-class _Torch(Theirs):
+class _Torch(Foreign):
     num_proc_per_node: str | int = "auto"
 
 
-class _MlPolicy(Theirs):
+class _MlPolicy(Foreign):
     num_nodes: int = Field(default=1, ge=1)
     torch: _Torch | None = None
 
 
-class _Coscheduling(Theirs):
+class _Coscheduling(Foreign):
     schedule_timeout_seconds: int | None = None
 
 
-class _PodGroupPolicy(Theirs):
+class _PodGroupPolicy(Foreign):
     coscheduling: _Coscheduling | None = None
-    volcano: Theirs | None = None
+    volcano: Foreign | None = None
 
 
-class _RuntimeSpec(Theirs):
+class _RuntimeSpec(Foreign):
     ml_policy: _MlPolicy = _MlPolicy()
     pod_group_policy: _PodGroupPolicy = _PodGroupPolicy()
     template: _JobSet
@@ -83,13 +83,13 @@ class _Runtime(Object):
     spec: _RuntimeSpec
 
 
-class _RuntimeRef(Theirs):
+class _RuntimeRef(Foreign):
     name: str = Field(pattern=f"^{DNS_NAME}$")
     kind: Literal["ClusterTrainingRuntime", "TrainingRuntime"] = "ClusterTrainingRuntime"
     api_group: str | None = None
 
 
-class _Trainer(Theirs):
+class _Trainer(Foreign):
     image: str | None = None
     command: list[str] | None = None
     args: list[str] | None = None
@@ -107,17 +107,17 @@ class _TemplateOverride(Template):
     target_jobs: list[_Named] = []
 
 
-class _RuntimeSpecPatch(Theirs):
+class _RuntimeSpecPatch(Foreign):
     template: _JobSet = _JobSet()
 
 
-class _RuntimePatch(Theirs):
+class _RuntimePatch(Foreign):
     manager: Any = None
     time: Any = None
     training_runtime_spec: _RuntimeSpecPatch = _RuntimeSpecPatch()
 
 
-class _Spec(Theirs):
+class _Spec(Foreign):
     runtime_ref: _RuntimeRef
     trainer: _Trainer = _Trainer()
     # Each release has had its own way to change the pod.
@@ -137,15 +137,17 @@ def convert(document: Manifest, sources: Sources) -> Draft:
     reference, trainer = job.spec.runtime_ref, job.spec.trainer
     runtime = read(_Runtime, sources.find(reference.kind, reference.name, job.metadata.namespace))
     policy, job_set = runtime.spec.ml_policy, runtime.spec.template.spec
-    node = next((it.template.spec for it in job_set.replicated_jobs if it.name == _NODE), None)
+    node = next(
+        (child.template.spec for child in job_set.replicated_jobs if child.name == _NODE), None
+    )
     if not node or (not policy.torch and policy.model_extra):
         raise InputError(f"the runtime {reference.name} is not PyTorch's, so it cannot be imported")
     draft = Draft(job, {"nodes": trainer.num_nodes or policy.num_nodes})
-    draft.notes += [f"the runtime's {it} is not carried over" for it in leftovers(runtime.spec)]
+    draft.notes += [f"the runtime's {path} is not carried over" for path in leftovers(runtime.spec)]
     draft.notes += [
-        f"the runtime's job {it.name} is not carried over; do its work first, or in prepare"
-        for it in job_set.replicated_jobs
-        if it.name != _NODE
+        f"the runtime's job {child.name} is not carried over; do its work first, or in prepare"
+        for child in job_set.replicated_jobs
+        if child.name != _NODE
     ]
     pod = functools.reduce(merge, _layers(job.spec), node.template.pod())
     words = draft.take_pod(pod, _NODE, sources.entrypoint)
@@ -153,10 +155,14 @@ def convert(document: Manifest, sources: Sources) -> Draft:
         raise InputError("Kubeflow writes torchtune's command itself; put the whole one in command")
     procs = str(trainer.num_proc_per_node or (policy.torch and policy.torch.num_proc_per_node) or 1)
     variables = {_INDEX: "$(NODE_RANK)"} if _INDEX in json.dumps(words) else {}
-    habits = Habits(int(procs) if procs.isdecimal() else None, _cores(draft.spec), variables)
-    set_command(draft, words, habits)
+    kubeflow = KubeflowLaunch(
+        int(procs) if procs.isdecimal() else None, _cores(draft.spec), variables
+    )
+    set_command(draft, words, kubeflow)
     limits = [
-        it for it in (job_set.failure_policy.max_restarts, node.backoff_limit) if it is not None
+        limit
+        for limit in (job_set.failure_policy.max_restarts, node.backoff_limit)
+        if limit is not None
     ]
     draft.spec |= {
         "failurePolicy": {"maxRestarts": max(limits)} if limits else None,
@@ -168,16 +174,16 @@ def convert(document: Manifest, sources: Sources) -> Draft:
 
 
 def _layers(spec: _Spec) -> Iterator[Manifest]:
-    """What the job changes in its runtime's pod."""
+    """The job's changes to its runtime's pod, in the order in which to merge them."""
     for override in spec.pod_spec_overrides:
-        if _NODE in (it.name for it in override.target_jobs):
+        if _NODE in (target.name for target in override.target_jobs):
             yield {"spec": merge(override.manifest(), {"targetJobs": None})}
     for template in spec.pod_template_overrides:
-        if _NODE in (it.name for it in template.target_jobs):
+        if _NODE in (target.name for target in template.target_jobs):
             yield template.pod()
     for patch in spec.runtime_patches:
         jobs = patch.training_runtime_spec.template.spec.replicated_jobs
-        yield from (it.template.spec.template.pod() for it in jobs if it.name == _NODE)
+        yield from (job.template.spec.template.pod() for job in jobs if job.name == _NODE)
     given = spec.trainer.manifest()
     container = {name: given[name] for name in ("image", "command", "args", "env") if name in given}
     yield {"spec": {"containers": [{"name": _NODE, **container}]}}

@@ -22,7 +22,11 @@ from rankwise_operator.plan.template import AGENT_FLAGS
 
 
 class Agents:
-    """Agents get sessions of their own, so that Ctrl-C reaches the ranks once and in order."""
+    """Holds a local job's agent processes, and the threads that relay their output.
+
+    Each agent has a session of its own, so that Ctrl-C reaches only the CLI, which then stops the
+    ranks in order. The supervisor calls `start` for each node, and must call `close` at the end.
+    """
 
     def __init__(self, on_exit: Callable[[], None], on_line: Callable[[int, str], None]) -> None:
         """`on_line` gets each line of output with its stream's number, from several threads."""
@@ -31,8 +35,8 @@ class Agents:
         self._loop, self._on_exit = asyncio.get_running_loop(), on_exit
         self._agents: list[subprocess.Popen[bytes]] = []
         self._threads: list[threading.Thread] = []
-        # Only we hold the writing end, so agents see it close however we die.
-        self._parent_pipe, self._held = os.pipe()
+        # Only this process holds the writing end, so agents see it close however the CLI dies.
+        self._parent_pipe, self._writing_end = os.pipe()
 
     @property
     def exit_codes(self) -> Sequence[int | None]:
@@ -68,19 +72,20 @@ class Agents:
             thread.start()
 
     def stop(self) -> None:
-        """Not by a signal, which an entrypoint might keep to itself."""
-        os.close(self._held)
+        """Asks the agents to stop, by closing their pipe. An entrypoint might swallow a signal."""
+        os.close(self._writing_end)
 
     def send(self, number: int) -> None:
+        """Sends a signal to each agent that is still running."""
         for agent in self._agents:
             if agent.returncode is None:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(agent.pid, number)
 
-    def close(self, patience: float | None) -> None:
+    def close(self, output_timeout: float | None) -> None:
         """Kills what is left, such as a killed agent's ranks, and writes the last output.
 
-        `patience` bounds the wait for a reader of that output.
+        `output_timeout` bounds the wait for a reader of that output.
         """
         self.send(signal.SIGKILL)
         for agent in self._agents:
@@ -92,14 +97,14 @@ class Agents:
                     pass
             time.sleep(0.01)
         for thread in self._threads:
-            thread.join(patience)
+            thread.join(output_timeout)
 
     def _wait(self, agent: subprocess.Popen[bytes]) -> None:
         agent.wait()
         self._loop.call_soon_threadsafe(self._on_exit)
 
     def _relay(self, source: IO[bytes], stream: int) -> None:
-        """Line by line, so that two nodes' lines never run into each other."""
+        """Passes output on one line at a time, so that two nodes' lines never mix."""
         with source:
             for line in source:
                 self._on_line(stream, line.decode(errors="replace"))

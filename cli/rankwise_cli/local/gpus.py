@@ -13,7 +13,7 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 def share_gpus(spec: Spec, env: Mapping[str, str]) -> list[dict[str, str]]:
-    """Each node's variables. As on a cluster, a node sees only what it asked for."""
+    """The variables that show each node only its own GPUs, as on a cluster."""
     each, available = spec.gpus_per_node, _available(env) if spec.gpus_per_node else []
     if each and not available:
         say(f"this machine has no GPU, so the same {count(spec.world_size, 'rank')} run on CPU")
@@ -31,7 +31,7 @@ def share_gpus(spec: Spec, env: Mapping[str, str]) -> list[dict[str, str]]:
 
 
 def _available(env: Mapping[str, str]) -> list[str]:
-    """As entries of CUDA_VISIBLE_DEVICES, in the caller's own terms if it has set that."""
+    """The GPUs to share, as entries of CUDA_VISIBLE_DEVICES: the user's own, if that is set."""
     inventory, chosen = take_inventory(env), env.get(_VISIBLE)
     if chosen is None:
         if inventory.gpus is None:

@@ -16,6 +16,7 @@ MACHINE = "localhost"
 
 
 def write_config(folder: Path, pod: Manifest, job: JobConfig, token: str) -> None:
+    """Writes the files that a pod's configuration volume would hold."""
     annotations = pod["metadata"]["annotations"]
     folder.mkdir(mode=0o700)
     (folder / config.WORKER_FILE).write_bytes(worker_zip())
@@ -29,7 +30,7 @@ def write_config(folder: Path, pod: Manifest, job: JobConfig, token: str) -> Non
 
 
 def resolve_env(pod: Manifest, caller: Mapping[str, str]) -> dict[str, str]:
-    """The trainer's own variables. What only a cluster could supply comes from the caller's."""
+    """Resolves the trainer's variables. Any that needs a cluster is taken from `caller`."""
     env: dict[str, str] = {}
     for variable in trainer(pod)["env"]:
         name, source = variable["name"], variable.get("valueFrom")
@@ -50,6 +51,8 @@ def resolve_env(pod: Manifest, caller: Mapping[str, str]) -> dict[str, str]:
 
 
 def expand(value: str, earlier: Mapping[str, str]) -> str:
+    """Expands `$(NAME)` and `$$` as Kubernetes does."""
+
     def substitute(match: re.Match[str]) -> str:
         return "$" if match[0] == "$$" else earlier.get(match[1], match[0])
 
@@ -57,6 +60,7 @@ def expand(value: str, earlier: Mapping[str, str]) -> str:
 
 
 def _field(pod: Manifest, path: object) -> str | None:
+    """The value of a downward API field, or None if it has none in local mode."""
     metadata = pod["metadata"]
     fields = {
         "metadata.name": metadata["name"],

@@ -31,7 +31,7 @@ MAX_RANKS = 256
 def run_locally(job: TrainingJob, file: str, hooks: Hooks) -> Supervisor:
     """Runs the job to its end. The result holds the final job, and any signals that stopped it."""
     _check(job, file)
-    # A closed standard stream would lend its number to a socket that the agents inherit.
+    # Open any closed standard stream, or a socket that the agents inherit could get its number.
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(spare)
@@ -78,7 +78,7 @@ def _prepare_nodes(job: TrainingJob, root: Path, port: int, token: str) -> list[
     config = dataclasses.replace(
         objects.job_config(job, template),
         working_dir=_working_dir(job.spec),
-        gpus=0,  # nobody granted any, and share_gpus has counted
+        gpus=0,  # skips the agent's check of the GPU count, which share_gpus has made
         pod_grace_seconds=job.spec.failure_policy.stop_grace_seconds,
     )
     kubelet.write_config(root / "config", pods[0], config, token)
@@ -89,7 +89,7 @@ def _prepare_nodes(job: TrainingJob, root: Path, port: int, token: str) -> list[
         here = {
             Variable.CONFIG: str(root / "config"),
             Variable.HOME: str(home),
-            Variable.TERMINATION_MESSAGE: str(home / "note.json"),
+            Variable.TERMINATION_MESSAGE: str(home / "termination-message.json"),
             Variable.PORT: str(port),
             Variable.READY_PORT: "",
             **gpus,
@@ -109,7 +109,7 @@ def _working_dir(spec: Spec) -> str | None:
 
 
 def _entrypoint(spec: Spec) -> list[str]:
-    """An image's own entrypoint is seldom on this machine, but `uv run` may be."""
+    """The spec's entrypoint, if this machine has its program, as it may have `uv`."""
     if spec.entrypoint and not shutil.which(spec.entrypoint[0]):
         say(f"this machine has no {spec.entrypoint[0]}, so entrypoint is not used")
         return []
@@ -130,6 +130,7 @@ def _tidy(job: TrainingJob, root: Path) -> None:
 
 
 def _is_new(job: TrainingJob, work: Path, path: Path) -> bool:
+    """Whether the job wrote or changed this file."""
     if not path.is_file() or "__pycache__" in path.parts:
         return False
     given = job.spec.files.get(str(path.relative_to(work)))

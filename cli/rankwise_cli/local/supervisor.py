@@ -24,7 +24,7 @@ from rankwise_operator.decide import status as statuses
 from rankwise_operator.decide.outcome import Outcome
 from rankwise_operator.observer import Observer
 
-# Beyond the ranks' own grace, for agents to kill them and write out their output.
+# The time that agents get, after the ranks' grace period, to kill them and write their output.
 EXIT_MARGIN_SECONDS = 15
 
 
@@ -38,6 +38,12 @@ class Hooks:
 
 
 class Supervisor:
+    """Starts a local job's agents, keeps `job` up to date, and decides when the job has ended.
+
+    It uses the operator's own decisions, but replaces no node. `run` is called once. Afterwards
+    `job` has the final status, and `signals` holds the signals that the user sent.
+    """
+
     def __init__(
         self,
         job: TrainingJob,
@@ -57,17 +63,17 @@ class Supervisor:
         signals.handle(stop=self._interrupt, forward=agents.send)
         observer = Observer(LOOPBACK, listener.getsockname()[1], token, self._changed.set)
         with contextlib.ExitStack() as undo:
-            undo.callback(lambda: agents.close(patience=0.5 if self.signals else None))
+            undo.callback(lambda: agents.close(output_timeout=0.5 if self.signals else None))
             undo.callback(observer.close)
             with listener:
                 for node, env in enumerate(self._envs):
                     agents.start(self._entrypoint, env, listener if node == 0 else None)
-            while not (ending := self._look(agents, observer.report)):
+            while not (result := self._update(agents, observer.report)):
                 self._hooks.on_status(self.job)
                 await self._wait()
-            status = statuses.ended(self.job, ending, self._history, time.time())
+            status = statuses.ended(self.job, result, self._history, time.time())
             self.job = self.job.model_copy(update={"status": status})
-            if ending.phase != Phase.SUCCEEDED:
+            if result.phase != Phase.SUCCEEDED:
                 agents.stop()
             grace = self.job.spec.failure_policy.stop_grace_seconds
             give_up = time.monotonic() + grace + EXIT_MARGIN_SECONDS
@@ -88,34 +94,35 @@ class Supervisor:
                 await self._changed.wait()
         self._changed.clear()
 
-    def _look(self, agents: Agents, report: Report | None) -> Outcome | None:
+    def _update(self, agents: Agents, report: Report | None) -> Outcome | None:
+        """Updates the job's status, and returns its outcome once it has one."""
         exits = {node: code for node, code in enumerate(agents.exit_codes) if code is not None}
-        notes = {node: note for node in exits if (note := self._note(node))}
-        self._history = statuses.gather_history(self.job.status, notes.values(), report)
+        messages = {node: written for node in exits if (written := self._termination_message(node))}
+        self._history = statuses.gather_history(self.job.status, messages.values(), report)
         if report and report.phase not in FINAL_PHASES:
             status = statuses.ongoing(self.job, report, time.time())
             self.job = self.job.model_copy(update={"status": status})
-        # Another node's note can come before node 0's report, which has more verdicts.
+        # Another node may exit before node 0's report arrives. Wait, since that has more verdicts.
         is_complete = 0 in exits or self._history.attempt <= 0
-        if ending := outcome.from_agents(
-            notes.values() if is_complete else [], report, self._history
+        if result := outcome.from_agents(
+            messages.values() if is_complete else [], report, self._history
         ):
-            return ending
+            return result
         if self.signals:
             name = signal.Signals(self.signals[0]).name
             return Outcome(Phase.FAILED, "Interrupted", f"interrupted by {name}")
         for node, code in exits.items():
-            if not (note := notes.get(node, TerminationMessage())).outcome:
+            if not (written := messages.get(node, TerminationMessage())).outcome:
                 message = f"its agent died with code {code}, and local mode replaces no node"
-                verdict = note.unfit or Verdict(Cause.NODE_LOST.value, message, node_index=node)
-                last = self._history.last_failure  # which a lost GPU has become already
+                verdict = written.unfit or Verdict(Cause.NODE_LOST.value, message, node_index=node)
+                last = self._history.last_failure  # a GPU fault may be on record already
                 is_known = last and last.cause == verdict.cause == Cause.GPU_FAULT
-                news = None if is_known else verdict
-                return Outcome(Phase.FAILED, str(verdict.cause), verdict.with_hint, news)
+                new_verdict = None if is_known else verdict
+                return Outcome(Phase.FAILED, str(verdict.cause), verdict.with_hint, new_verdict)
         deadline = outcome.deadline(self.job, has_started=self._history.attempt >= 0)
         return deadline[1] if deadline and time.time() >= deadline[0] else None
 
-    def _note(self, node: int) -> TerminationMessage | None:
+    def _termination_message(self, node: int) -> TerminationMessage | None:
         try:
             return codec.loads(
                 TerminationMessage,

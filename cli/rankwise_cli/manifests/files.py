@@ -22,15 +22,17 @@ MAX_VALUES = 200_000  # with every alias expanded
 
 
 def read_objects(file: str) -> list[Manifest]:
-    """`-` is standard input."""
+    """Every object in a YAML or JSON file, with lists flattened. `-` is standard input."""
     return list(_objects(_parse(file, _read(file)), file))
 
 
 def read_jobs(file: str) -> list[TrainingJob]:
-    """At least one."""
+    """The file's jobs, validated. It is an error if there is none."""
     documents = read_objects(file)
-    wanted = [it for it in documents if _is_meant_as_job(it)]
-    others = ", ".join(str(it.get("kind")) for it in documents if not _is_meant_as_job(it))
+    wanted = [document for document in documents if _is_meant_as_job(document)]
+    others = ", ".join(
+        str(document.get("kind")) for document in documents if not _is_meant_as_job(document)
+    )
     if not wanted:
         found = f"only {others}" if others else "nothing"
         if "PyTorchJob" in others or "TrainJob" in others:
@@ -99,7 +101,7 @@ def _syntax_problem(error: yaml.MarkedYAMLError, data: bytes) -> str:
     mark = error.problem_mark
     place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
     problem = ", ".join(filter(None, [error.context, error.problem]))
-    if ";" in problem or not mark:  # it has its own remedy
+    if ";" in problem or not mark:  # the message already gives the remedy
         return f"{place}{problem}"
     # The cause is often on the line before, and repr shows a tab or a no-break space.
     lines = data.decode(errors="replace").splitlines()[max(mark.line - 1, 0) : mark.line + 1]
@@ -108,6 +110,7 @@ def _syntax_problem(error: yaml.MarkedYAMLError, data: bytes) -> str:
 
 
 def _check_values(documents: list[Any]) -> None:
+    """Refuses values that JSON cannot hold, and aliases that expand to too much."""
     characters = 0
     for number, value in enumerate(_walk(documents)):
         if isinstance(value, str):

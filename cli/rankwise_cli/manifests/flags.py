@@ -19,6 +19,8 @@ from rankwise_operator.plan.template import overruled
 
 @dataclass(frozen=True)
 class Flags:
+    """The flags of `rankwise run` that describe a job, as the user gave them."""
+
     command: list[str] = field(default_factory=list)
     image: str | None = None
     nodes: int | None = None
@@ -37,6 +39,7 @@ class Flags:
     max_restarts: int | None = None
 
     def job(self, file: str | None, name: str | None) -> TrainingJob:
+        """The job from these flags, or else from the manifest `file`. The two cannot be mixed."""
         if file is None:
             job = validate(self._manifest(name), "the flags")
             for warning in overruled(job):
@@ -63,15 +66,17 @@ class Flags:
             raise InputError(f"--memory: {self.memory} is next to nothing; write 512Mi or 64Gi")
         claims = list(map(_volume, self.volume))
         mounts = [mount for mount, _ in claims]
-        if len({it["mountPath"] for it in mounts}) < len(mounts):
+        if len({mount["mountPath"] for mount in mounts}) < len(mounts):
             raise InputError("--volume: two have the same path; give each its own")
         trainer = _given(
-            envFrom=[{"secretRef": {"name": _secret(it)}} for it in self.secret if "=" not in it],
+            envFrom=[
+                {"secretRef": {"name": _secret(flag)}} for flag in self.secret if "=" not in flag
+            ],
             volumeMounts=mounts,
         )
         pod = _given(
             containers=trainer and [{"name": TRAINER, **trainer}],
-            volumes=list({it["name"]: it for _, it in claims}.values()),
+            volumes=list({volume["name"]: volume for _, volume in claims}.values()),
         )
         gang = self.gang.capitalize() if self.gang else self.queue and "Kueue"
         spec = _given(
@@ -82,7 +87,7 @@ class Flags:
             command=self.command,
             launch="PerNode" if self.per_node else None,
             prepare=self.prepare,
-            env=[*map(_variable, self.env), *(_key(it) for it in self.secret if "=" in it)],
+            env=[*map(_variable, self.env), *(_key(flag) for flag in self.secret if "=" in flag)],
             resources=_given(limits=_given(cpu=self.cpu, memory=self.memory)),
             profile=self.profile,
             template=_given(spec=pod),
@@ -94,11 +99,14 @@ class Flags:
 
 
 def _given(**values: object) -> Manifest:
+    """The arguments that are set and not empty, as a mapping."""
     return {name: value for name, value in values.items() if value not in (None, [], {})}
 
 
 def _new_name(command: list[str]) -> str:
-    script = next((Path(it).stem for it in command if it.endswith((".py", ".sh"))), Path.cwd().name)
+    script = next(
+        (Path(word).stem for word in command if word.endswith((".py", ".sh"))), Path.cwd().name
+    )
     stem = re.sub("[^a-z0-9]+", "-", script.lower())[:30].strip("-")
     return f"{stem or 'job'}-{secrets.token_hex(2)}"
 
@@ -118,7 +126,10 @@ def _secret(name: str) -> str:
 
 
 def _key(flag: str) -> Manifest:
-    """No message quotes the flag, in case somebody gave it the secret value itself."""
+    """The variable for `--secret NAME=SECRET/KEY`.
+
+    No error quotes the flag, in case somebody gave it the secret value itself.
+    """
     name, _, source = flag.partition("=")
     secret, _, key = source.partition("/")
     if not re.fullmatch(r"[\w.-]+", key):
@@ -127,7 +138,7 @@ def _key(flag: str) -> Manifest:
 
 
 def _volume(flag: str) -> tuple[Manifest, Manifest]:
-    """The mount and the volume."""
+    """Returns the mount and the volume for a `--volume`."""
     if not (match := re.fullmatch(f"(?P<claim>{DNS_NAME}):(?P<path>/[^:]+)(?P<ro>:ro)?", flag)):
         raise InputError(
             f"--volume: expected a PersistentVolumeClaim and an absolute path, as in data:/data "

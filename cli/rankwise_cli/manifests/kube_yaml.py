@@ -24,7 +24,10 @@ _TAG = "tag:yaml.org,2002:"
 
 
 class _Loader(Composer, yaml.CSafeLoader):
-    """libyaml parses, as its Go port does in kubectl. Python composes, so depth cannot crash it."""
+    """Parses with libyaml, whose Go port kubectl uses, and builds the nodes in Python.
+
+    Deep nesting then raises `RecursionError`, where the C code would crash the process.
+    """
 
     yaml_implicit_resolvers: dict[Any, Any] = {}
 
@@ -54,6 +57,8 @@ class _Loader(Composer, yaml.CSafeLoader):
 
 
 class _Dumper(yaml.SafeDumper):
+    """Writes a repeated value out in full, never as an alias."""
+
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
@@ -91,5 +96,5 @@ def load_all(data: bytes) -> list[Any]:
 
 
 def dump_all(documents: Iterable[Any]) -> str:
-    """Quotes whatever either kubectl or PyYAML would not read as text."""
+    """Writes YAML, quoting each string that kubectl or PyYAML would read as something else."""
     return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, width=math.inf)

@@ -1,4 +1,4 @@
-"""The end of `rankwise run`: its last words, and `--result`."""
+"""The end of `rankwise run`: reports the job's outcome, and writes `--result`."""
 
 import json
 import os
@@ -11,6 +11,7 @@ from rankwise_operator.api.job import TrainingJob
 
 
 def check_result_path(result: Path | None, file: str | None) -> None:
+    """Refuses a `--result` that cannot be written, before the job is started."""
     if not result:
         return
     target = result if result.exists() else result.parent
@@ -21,7 +22,7 @@ def check_result_path(result: Path | None, file: str | None) -> None:
 
 
 def report_outcome(job: TrainingJob, result: Path | None) -> bool:
-    """Returns whether the job has succeeded."""
+    """Prints the outcome and writes `result`. Returns whether the job has succeeded."""
     has_succeeded = job.status.phase == Phase.SUCCEEDED
     for failure in job.status.failures if has_succeeded else ():
         verdict = failure.verdict()

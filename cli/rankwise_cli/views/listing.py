@@ -10,12 +10,12 @@ from rankwise_cli.views.status import age, phase_of
 from rankwise_cli.views.terminal import words
 from rankwise_operator.api.job import TrainingJob
 
-_HEADS = ("NAMESPACE", "NAME", "PHASE", "RANKS", "RESTARTS", "STEP", "AGE", "MESSAGE")
+_HEADINGS = ("NAMESPACE", "NAME", "PHASE", "RANKS", "RESTARTS", "STEP", "AGE", "MESSAGE")
 
 
 def view(jobs: Sequence[TrainingJob], everywhere: bool, now: float, width: int) -> RenderableType:
-    """A line for each job. Only its end is ever cut, so a name can be copied."""
-    table = [[Text(it, "bold") for it in _HEADS], *(_row(job, now) for job in jobs)]
+    """One line for each job. A long line is cut at its end, so names stay whole."""
+    table = [[Text(heading, "bold") for heading in _HEADINGS], *(_row(job, now) for job in jobs)]
     table = [row[0 if everywhere else 1 :] for row in table]
     for column in list(zip(*table, strict=True))[:-1]:
         widest = max(cell.cell_len for cell in column)

@@ -27,27 +27,31 @@ _MARKS = {
 
 
 def view(nodes: Sequence[Node]) -> Iterator[RenderableType]:
+    """A row for each node, or for a large job a map, and rows for the unusual nodes."""
     tally = collections.Counter(state for node in nodes for state in node.ranks)
-    legend = (_marks([it]) + f" {tally[it]} {it}" for it in STATES if it in tally)
+    legend = (_marks([state]) + f" {tally[state]} {state}" for state in STATES if state in tally)
     yield Text("  ").join([Text("Ranks", "bold"), *legend])
     if len(nodes) <= MAX_ROWS:
         yield rows(map(_row, nodes))
         return
     yield from _map(nodes)
     usual = collections.Counter(node.state for node in nodes).most_common(1)[0][0]
-    odd = sorted((it for it in nodes if it.state != usual), key=lambda it: STATES.index(it.state))
+    odd = sorted(
+        (node for node in nodes if node.state != usual), key=lambda node: STATES.index(node.state)
+    )
     if odd:
         yield rows(map(_row, odd[:MAX_ODD_ROWS]))
     if more := odd[MAX_ODD_ROWS:]:
         yield indented(
-            Text(f"and {ranges(it.index for it in more)}; -o json has every node", "dim")
+            Text(f"and {ranges(node.index for node in more)}; -o json has every node", "dim")
         )
 
 
 def _map(nodes: Sequence[Node]) -> Iterator[RenderableType]:
+    """A grid with one mark for each node or run of nodes, which shows its worst state."""
     each = math.ceil(len(nodes) / (MAP_WIDTH * MAX_ROWS))
     cells = [
-        _worst(it.state for it in nodes[start : start + each])
+        _worst(node.state for node in nodes[start : start + each])
         for start in range(0, len(nodes), each)
     ]
     yield rows(
@@ -75,10 +79,10 @@ def _worst(states: Iterable[str]) -> str:
 
 
 def _marks(states: Iterable[str]) -> Text:
-    return Text.assemble(*(_MARKS[it] for it in states))
+    return Text.assemble(*(_MARKS[state] for state in states))
 
 
 def _gpus(names: Iterable[str]) -> str:
-    """By model. A name may end in the card's UUID."""
-    models = collections.Counter(it.partition(",")[0].removeprefix("NVIDIA ") for it in names)
+    """Counts GPUs by model, without the UUID in which a name may end."""
+    models = collections.Counter(name.partition(",")[0].removeprefix("NVIDIA ") for name in names)
     return ", ".join(f"{number} x {model}" for model, number in models.items())

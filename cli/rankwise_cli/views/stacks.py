@@ -22,8 +22,9 @@ _DOING = {
 
 
 def view(stacks: Sequence[Stack], world_size: int) -> RenderableType:
+    """Each group of ranks with its stack. The first group, the smallest, is highlighted."""
     parts = []
-    if silent := set(range(world_size)).difference(*(it.ranks for it in stacks)):
+    if silent := set(range(world_size)).difference(*(stack.ranks for stack in stacks)):
         parts += [Text(f"{_who(sorted(silent))}: no answer", "bold red"), Text()]
     for stack in stacks:
         is_odd = stack is stacks[0] and len(stacks) > 1

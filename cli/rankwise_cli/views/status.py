@@ -24,6 +24,7 @@ _BARS = "▁▂▃▄▅▆▇█"
 
 
 def phase_of(status: Status) -> str:
+    """The phase to show: the job's own, or `Stalled`."""
     return STALLED if is_true(status, STALLED) else status.phase
 
 
@@ -53,12 +54,13 @@ def view(snapshot: Snapshot, now: float) -> RenderableType:
 
 
 def chart(values: Sequence[float], from_zero: bool = False) -> str:
+    """A sparkline of the values, averaged to fit `CHART_WIDTH`."""
     width = min(len(values), CHART_WIDTH)
     edges = [len(values) * column // width for column in range(width + 1)] if values else []
     means = [statistics.mean(values[a:b]) for a, b in itertools.pairwise(edges)]
     low, high = 0 if from_zero else min(means, default=0), max(means, default=0)
-    # Halves, since the span of two finite numbers may be infinite.
-    shares = ((it / 2 - low / 2) / (high / 2 - low / 2 or 1) for it in means)
+    # Halve each term, since the difference of two finite floats can overflow.
+    shares = ((mean / 2 - low / 2) / (high / 2 - low / 2 or 1) for mean in means)
     return "".join(_BARS[round(max(share, 0) * (len(_BARS) - 1))] for share in shares)
 
 
@@ -71,7 +73,11 @@ def _progress(snapshot: Snapshot) -> Iterator[RenderableType]:
     facts += [f"charts cover {duration(snapshot.trend.seconds)}"] if series else []
     yield Text.assemble(("Progress", "bold"), "  ", ", ".join(facts))
     rate = {} if progress.steps_per_second is None else {STEP_RATE: progress.steps_per_second}
-    latest = rate | (progress.metrics or {}) | {name: it[-1] for name, it in series.items() if it}
+    latest = (
+        rate
+        | (progress.metrics or {})
+        | {name: values[-1] for name, values in series.items() if values}
+    )
     yield rows(
         (
             words(clip(name, 24)),
@@ -100,7 +106,10 @@ def _attempts(status: Status, now: float) -> Iterator[RenderableType]:
 
 
 def _gap(first: int, following: int) -> list[list[Text]]:
-    """Status keeps only ten failures, and nothing of an attempt that was suspended."""
+    """A row for the attempts from `first` up to `following`, of which status has no record.
+
+    Status keeps only ten failures, and nothing of an attempt that was suspended.
+    """
     label = str(first) if following == first + 1 else f"{first}-{following - 1}"
     what = Text("suspended, or no longer on record", "dim")
     return [[Text(label), Text(), what]] if first < following else []

@@ -38,7 +38,7 @@ def show(view: RenderableType) -> None:
 
 
 def animate(views: Iterable[RenderableType]) -> None:
-    """In place, or in a pipe one after the other."""
+    """Redraws each view in place, or in a pipe prints one after the other."""
     if not sys.stdout.isatty():
         for view in views:
             show(view)
@@ -57,12 +57,12 @@ def dump(data: object, form: Format, is_first: bool = True) -> None:
 
 
 def invocation(client: Client, command: str, *arguments: str) -> str:
-    """A command for the user to type, on the same cluster."""
+    """A command for the user to type, with the flags that select the same cluster."""
     return f"rankwise {command} {shlex.join([*arguments, *client.flags])}".rstrip()
 
 
 def words(text: object, style: str = "") -> Text:
-    """Never markup, nor a command to the terminal."""
+    """Untrusted text, made safe to print: without markup or terminal escape sequences."""
     return Text(plain(str(text)).encode(errors="replace").decode(), style)
 
 
@@ -75,7 +75,7 @@ def indented(view: RenderableType) -> Padding:
 
 
 def rows(cells: Iterable[Iterable[RenderableType]]) -> RenderableType:
-    """Aligned, and only the last column wraps."""
+    """An indented table in which only the last column wraps."""
     table = Table.grid(padding=(0, 2, 0, 0))
     for row in cells:
         table.add_row(*row)
@@ -85,7 +85,7 @@ def rows(cells: Iterable[Iterable[RenderableType]]) -> RenderableType:
 
 
 def duration(seconds: float) -> str:
-    """As kubectl writes an age."""
+    """A short duration such as `90s` or `3h`, as kubectl writes an age."""
     for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
         if seconds >= 2 * size:
             return f"{seconds // size:.0f}{unit}"
@@ -93,7 +93,7 @@ def duration(seconds: float) -> str:
 
 
 def ranges(numbers: Iterable[int], most: int = 8) -> str:
-    """Such as 0-4, 6."""
+    """Writes numbers as at most `most` ranges, such as `0-4, 6`."""
     runs: list[list[int]] = []
     for number in sorted(numbers):
         if runs and runs[-1][1] == number - 1:

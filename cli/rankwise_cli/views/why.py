@@ -1,4 +1,4 @@
-"""`rankwise why`."""
+"""`rankwise why`: explains why a job waits, stalls or has failed, and what to do about it."""
 
 import dataclasses
 import re
@@ -53,6 +53,8 @@ _ADVICE_BY_TEXT = {
 
 @dataclass(frozen=True)
 class Answer:
+    """What `rankwise why` has found, to be shown as text or as data."""
+
     job: TrainingJob
     message: str
     advice: str | None
@@ -65,12 +67,12 @@ class Answer:
             "message": self.message,
             "advice": self.advice,
             "failure": self.failure and self.failure.manifest(),
-            "stacks": [dataclasses.asdict(it) for it in self.stacks],
+            "stacks": [dataclasses.asdict(stack) for stack in self.stacks],
         }
 
 
 def explain(job: TrainingJob, found: Sequence[Stack], invoke: Callable[..., str]) -> Answer:
-    """`invoke` spells out a command of ours."""
+    """Builds the answer. `invoke` spells out a `rankwise` command for the user to type."""
     status, name = job.status, job.metadata.name
     phase, message = phase_of(status), status.message
     failure, advice = status.failures[-1] if status.failures else None, None
@@ -86,6 +88,7 @@ def explain(job: TrainingJob, found: Sequence[Stack], invoke: Callable[..., str]
     elif phase != Phase.RUNNING:
         advice = advice_for(status)
     if failure and phase == Phase.FAILED:
+        # The verdict is shown in full below, so leave it out of the title.
         message = message.partition(f": {failure.verdict()}")[0]
         if status.attempt is not None and failure.attempt <= status.attempt:
             rank = "" if failure.rank is None else f" --rank {failure.rank}"
@@ -112,7 +115,7 @@ def view(answer: Answer) -> RenderableType:
     if answer.failure:
         parts += [Text(), *_failure(answer.failure, job.status.failures[0])]
     if answer.stacks:
-        rest = tuple(rank for it in answer.stacks[MAX_STACKS:] for rank in it.ranks)
+        rest = tuple(rank for stack in answer.stacks[MAX_STACKS:] for rank in stack.ranks)
         parts += [Text(), stacks.view(answer.stacks[:MAX_STACKS], 0)]
         parts += [words(f"\n{len(rest)} more ranks are elsewhere", "dim")] if rest else []
     if answer.advice:
@@ -121,22 +124,23 @@ def view(answer: Answer) -> RenderableType:
 
 
 def _failure(failure: Failure, first: Failure) -> Iterator[RenderableType]:
+    """Describes the latest failure, and the job's first one too if that was different."""
     yield Text.assemble(
         (f"Attempt {failure.attempt} failed", "bold"), "  ", words(failure.cause, "red")
     )
     place = {"rank": failure.rank, "node": failure.node_index, "machine": failure.node_name}
     is_new = (first.cause, first.location) != (failure.cause, failure.location)
     facts = {
-        "who": ", ".join(f"{word} {it}" for word, it in place.items() if it is not None),
+        "who": ", ".join(f"{word} {value}" for word, value in place.items() if value is not None),
         "where": failure.location,
         "what": failure.message,
         "hint": failure.hint,
         "at first": is_new and f"attempt {first.attempt}, {first.cause}: {first.verdict()}",
     }
     yield rows(
-        (Text(name, "dim"), words(it, "yellow" if name == "hint" else ""))
-        for name, it in facts.items()
-        if it
+        (Text(name, "dim"), words(fact, "yellow" if name == "hint" else ""))
+        for name, fact in facts.items()
+        if fact
     )
     for text in filter(None, [failure.traceback, failure.last_output]):
         yield from (Text(), indented(words(text.rstrip())))

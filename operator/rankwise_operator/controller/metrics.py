@@ -38,6 +38,8 @@ _CAUSES, _OTHER = frozenset(map(str, Cause)), "Other"
 
 @dataclass(frozen=True)
 class _Facts:
+    """One job's phase, and the value of each of its gauges, by the keys of `_PER_JOB`."""
+
     phase: str
     values: dict[str, float | None]
 

@@ -77,7 +77,7 @@ def test_a_folder_arrives_whole_and_files_go_on_top(tmp_path):
     parts = pack(folder).parts()
     assert list(map(len, parts[:-1])) == [2**20] * 2
     work = unpacked(tmp_path / "home", parts, **{"c.py": "new"})
-    assert sorted(it.name for it in work.iterdir()) == ["a", "blob", "c.py", "data", "run.sh"]
+    assert sorted(path.name for path in work.iterdir()) == ["a", "blob", "c.py", "data", "run.sh"]
     assert ((work / "blob").read_bytes(), (work / "c.py").read_text()) == (blob, "new")
     assert (os.readlink(work / "data"), (work / "run.sh").stat().st_mode & 0o777) == (
         "/volume",

@@ -17,12 +17,12 @@ LOG = [
 
 def stamped(lines, minute=0):
     return [
-        f"1970-01-01T00:{minute:02}:00.{n:06}000Z {it}\n".encode() for n, it in enumerate(lines)
+        f"1970-01-01T00:{minute:02}:00.{n:06}000Z {line}\n".encode() for n, line in enumerate(lines)
     ]
 
 
 def texts(raw, failures=(), **wanted):
-    return [it.text for it in Reader(pod(), failures, Filter(**wanted)).read(raw)]
+    return [line.text for line in Reader(pod(), failures, Filter(**wanted)).read(raw)]
 
 
 def test_each_line_belongs_to_its_attempt_in_whatever_order_the_streams_come():
@@ -38,9 +38,9 @@ def test_a_log_that_has_lost_its_start_goes_by_the_time_of_the_failures():
 
 
 def test_a_stream_that_is_opened_again_repeats_nothing():
-    reader, raw = Reader(pod(), [], Filter()), stamped(f"[rank 0] {it}" for it in range(5))
+    reader, raw = Reader(pod(), [], Filter()), stamped(f"[rank 0] {number}" for number in range(5))
     lines = [*reader.read(raw[:3]), *reader.read(raw[1:])]
-    assert [it.text[-1] for it in lines] == list("01234")
+    assert [line.text[-1] for line in lines] == list("01234")
 
 
 def test_a_launchers_lines_are_all_of_its_ranks_and_strays_get_their_node():

@@ -43,7 +43,7 @@ def test_without_a_cluster_the_remedy_is_one_sentence(rankwise, tmp_path, closed
 
 
 def test_of_two_kubeconfigs_the_first_chooses_the_context(rankwise, tmp_path, closed, monkeypatch):
-    files = (kubeconfig(tmp_path, it, f"{closed}/{it}") for it in ("first", "second"))
+    files = (kubeconfig(tmp_path, name, f"{closed}/{name}") for name in ("first", "second"))
     monkeypatch.setenv("KUBECONFIG", ":".join(files))
     assert f"{closed}/first" in rankwise("list", code=2).stderr
     assert f"{closed}/second" in rankwise("--context=second", "list", code=2).stderr

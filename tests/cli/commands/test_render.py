@@ -36,10 +36,10 @@ def last_pod(result):
 
 def test_the_default_profile_lies_under_the_users_own_settings(render):
     pod = last_pod(render(gpusPerNode=8, env=[{"name": "NCCL_DEBUG", "value": "INFO"}]))
-    env = {it["name"]: it.get("value") for it in trainer(pod)["env"]}
+    env = {entry["name"]: entry.get("value") for entry in trainer(pod)["env"]}
     assert (env["FI_PROVIDER"], env["NCCL_DEBUG"]) == ("efa", "INFO")
     assert trainer(pod)["resources"]["limits"].keys() == {"nvidia.com/gpu", "vpc.amazonaws.com/efa"}
-    assert {it["name"] for it in pod["spec"]["containers"]} == {"trainer", "fabric"}
+    assert {container["name"] for container in pod["spec"]["containers"]} == {"trainer", "fabric"}
 
 
 def test_an_empty_name_asks_for_none(render):

@@ -187,7 +187,7 @@ JOBS = {"replicatedJobs": [{"name": "node", "template": {"spec": {"template": {"
 def test_a_trainjob_lies_over_its_runtime(imported, override):
     spec, notes = imported(trainjob(trainer={"resourcesPerNode": GPUS}, **override))
     assert (spec["image"], spec["gpusPerNode"], notes) == ("stock", 4, "")
-    assert [it["name"] for it in spec["env"]] == ["A", "B"]
+    assert [entry["name"] for entry in spec["env"]] == ["A", "B"]
     assert spec["template"] == {"spec": {"nodeSelector": {"a": "b"}}}
 
 

@@ -30,7 +30,7 @@ def four_gpus(tmp_path, monkeypatch):
 )
 def test_each_node_sees_only_its_share(each, env, shares):
     nodes = share_gpus(stored(nodes=2, gpusPerNode=each).spec, {**os.environ, **env})
-    assert [it["CUDA_VISIBLE_DEVICES"] for it in nodes] == shares
+    assert [env["CUDA_VISIBLE_DEVICES"] for env in nodes] == shares
     assert ("CUDA_DEVICE_ORDER" in nodes[0]) == (shares[0] == "0,1")
 
 

@@ -119,8 +119,10 @@ def test_run_refuses_before_it_starts_anything(cli, content, flags, cause):
 
 
 def test_render_quotes_what_kubectl_would_read_as_another_type(cli):
-    env = [{"name": f"V{n}", "value": it} for n, it in enumerate(["y", "3e-4", "0o17", "12:30"])]
+    env = [
+        {"name": f"V{n}", "value": value} for n, value in enumerate(["y", "3e-4", "0o17", "12:30"])
+    ]
     text = cli(json.dumps(manifest(nodes=2, env=env))).stdout
-    assert all(f"value: '{it['value']}'" in text for it in env)
-    kinds = [it["kind"] for it in yaml.safe_load_all(text)]
+    assert all(f"value: '{entry['value']}'" in text for entry in env)
+    kinds = [document["kind"] for document in yaml.safe_load_all(text)]
     assert kinds == ["Service", "ConfigMap", "Secret", "Pod", "Pod"]

@@ -27,8 +27,8 @@ def test_status_fits_a_screen_and_shows_the_odd_node(nodes, procs):
     job = stored(nodes=nodes, gpusPerNode=procs, status=written | {"progress": progress})
     gpus = ("NVIDIA H100 80GB HBM3, GPU-1",) * procs
     views = {
-        it: NodeView(it, True, gpus, None, (RankActivity.IN_COLLECTIVE,) * procs)
-        for it in range(nodes)
+        node: NodeView(node, True, gpus, None, (RankActivity.IN_COLLECTIVE,) * procs)
+        for node in range(nodes)
     }
     views[1] = NodeView(
         1, True, gpus, None, (RankActivity.BUSY, *(RankActivity.IN_COLLECTIVE,) * (procs - 1))
@@ -74,12 +74,41 @@ def test_why_has_an_answer_for_each_state(written, words):
     assert (words in text, "\x1b" in text) == (True, False)
 
 
+@pytest.mark.parametrize(
+    ("reason", "words"),
+    [
+        ("Queued", "once its queue admits"),
+        ("CodeMissing", "once that is uploaded"),
+        ("PodCountExceeded", "have the quota raised"),
+        ("SchedulerMissing", "without that queue"),
+        ("ProfileUnusable", "name another"),
+        ("ImageNotPulled", "check the image's name"),
+    ],
+)
+def test_advice_follows_the_waiting_reason_whatever_the_message_says(reason, words):
+    written = {"waitingReason": reason, "message": "waiting in vain: Insufficient cpu"}
+    assert words in why.advice_for(stored(status=written).status)
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        {"waitingReason": "Queued", "phase": "Failed"},  # it will not be admitted any more
+        {"waitingReason": "PodNotRunning"},
+        {"waitingReason": "OneOfALaterRelease"},
+    ],
+)
+def test_a_reason_without_advice_of_its_own_leaves_it_to_the_details(written):
+    job = stored(status=written | {"message": "0/3 nodes are available: Insufficient cpu"})
+    assert "no machine has that much free" in why.advice_for(job.status)
+
+
 def test_equal_stacks_are_one_and_the_odd_rank_is_first():
     waiting = [
-        Stack((it,), RankActivity.IN_COLLECTIVE, "a.py:1", "Stack\nwait") for it in (0, 1, 2, 5)
+        Stack((rank,), RankActivity.IN_COLLECTIVE, "a.py:1", "Stack\nwait") for rank in (0, 1, 2, 5)
     ]
     found = grouped([*waiting, Stack((3,), RankActivity.BUSY, "a.py:2", "Stack\nwork")])
-    assert [it for it in shown(stacks.view(found, 6)).splitlines() if it] == [
+    assert [line for line in shown(stacks.view(found, 6)).splitlines() if line] == [
         "rank 4: no answer",
         "rank 3 at a.py:2",
         "work",

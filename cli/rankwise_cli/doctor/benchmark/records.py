@@ -48,6 +48,8 @@ class SumCheck:
 
 @dataclass(frozen=True)
 class Matmul:
+    """The speed of one rank's matrix multiplications."""
+
     KIND: ClassVar[str] = "matmul"
     rank: int
     dtype: str
