@@ -95,9 +95,9 @@ async def echo(port: int, nodes: int) -> float:
             await reader.readline()
 
     ends = [await asyncio.open_connection("127.0.0.1", port) for _ in range(nodes)]
-    await asyncio.gather(*(agent(*it, times=1) for it in ends))
+    await asyncio.gather(*(agent(*streams, times=1) for streams in ends))
     start = time.perf_counter()
-    await asyncio.gather(*(agent(*it, times=ROUNDS) for it in ends))
+    await asyncio.gather(*(agent(*streams, times=ROUNDS) for streams in ends))
     return time.perf_counter() - start
 
 
@@ -119,9 +119,12 @@ def main() -> None:
         pairs = [
             (measure(coordinate, restart, nodes), measure(relay, echo, nodes)) for _ in range(RUNS)
         ]
-        ours, bare = (sorted(1000 * it for it in times) for times in zip(*pairs, strict=True))
+        ours, bare = (
+            sorted(1000 * seconds for seconds in times) for times in zip(*pairs, strict=True)
+        )
         shown = [
-            f"{statistics.median(it):.0f} ms ({it[0]:.0f} to {it[-1]:.0f})" for it in (ours, bare)
+            f"{statistics.median(runs):.0f} ms ({runs[0]:.0f} to {runs[-1]:.0f})"
+            for runs in (ours, bare)
         ]
         print(f"{nodes} agents: {shown[0]}; bare sockets: {shown[1]}")
 

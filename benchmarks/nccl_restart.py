@@ -38,19 +38,21 @@ CASES = {
 
 
 def recovery_seconds(source: str, number: int) -> float:
-    """Until every rank has taken a step again."""
+    """The time from sending rank 3 this signal until every rank has taken a step again."""
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.closing(LocalRuns(Path(folder))) as runs,
     ):
         gpus = StandIn(NEWEST_TORCH, Path(folder))
         run = runs.start(jobs.script(source, nodes=2, gpusPerNode=2), **gpus.env).logs(READY, 2)
-        pid, struck = ddp.first_steps(run.output, attempt=0)[3][0], time.time()
+        pid, signalled_at = ddp.first_steps(run.output, attempt=0)[3][0], time.time()
         os.kill(pid, number)
         [failure] = run.finish().status["failures"]
         assert (failure["rank"], failure["warm"]) == (3, True), failure
         assert re.search("SIGKILL|bad batch", failure["message"]), failure
-        return max(when for _, when in ddp.first_steps(run.output, attempt=1).values()) - struck
+        return (
+            max(when for _, when in ddp.first_steps(run.output, attempt=1).values()) - signalled_at
+        )
 
 
 def main() -> None:
@@ -65,4 +67,5 @@ def main() -> None:
         print(f"{name}: {median:.2f} s ({spread}), {median / baseline:.1f} times the first")
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -47,7 +47,7 @@ def pods(nodes: int) -> list[Manifest]:
     model = TrainingJob.model_validate(job("raw", nodes))
     template = pod_template(model, "10.0.0.1")
     made = [objects.pod(model, template, NewPod(node)) for node in range(nodes)]
-    return [it | {"metadata": it["metadata"] | {"labels": {}}} for it in made]
+    return [pod | {"metadata": pod["metadata"] | {"labels": {}}} for pod in made]
 
 
 async def timed(work: Awaitable[object]) -> float:
@@ -99,6 +99,8 @@ def clear() -> None:
 
 
 class Operator:
+    """Reads a running operator's memory, CPU time and metrics."""
+
     def __init__(self, pid: int, session: aiohttp.ClientSession) -> None:
         self._folder, self._session = Path(f"/proc/{pid}"), session
 
@@ -120,7 +122,7 @@ class Operator:
         with contextlib.suppress(aiohttp.ClientError):
             async with self._session.get(f"http://127.0.0.1:{PORT}/metrics") as response:
                 lines = (await response.text()).splitlines()
-                return all(it in lines for it in samples)
+                return all(sample in lines for sample in samples)
         return False
 
 
@@ -153,18 +155,20 @@ async def huge_job(kube: Kube, nodes: int) -> None:
     print(f"{nodes} nodes: {ours:.2f} s, {ours / raw:.2f} times raw calls ({raw:.2f} s)")
     print(f"  memory grew by {grown:.0f} MB from {idle:.0f}")
     if small:
-        print(f"  small jobs meanwhile: {', '.join(f'{it:.2f}' for it in small)} s")
+        print(f"  small jobs meanwhile: {', '.join(f'{seconds:.2f}' for seconds in small)} s")
     if nodes == min(SIZES):
         print(f"  the Job controller: {await timed(apply_batch_job(kube, nodes)):.1f} s")
         clear()
 
 
 def writes() -> int:
-    """To anything that the operator could write, by anybody. It cannot write events.k8s.io."""
+    """How many writes the API server has had, from anybody, to kinds that the operator writes."""
     kinds, verbs = "pods|trainingjobs|services|configmaps|secrets|events", "POST|PUT|PATCH|DELETE"
     labels = rf'group="(?:|{GROUP})",resource="({kinds})".*verb="({verbs})"'
     pattern = rf"^apiserver_request_total.*{labels}.* (\d+)$"
-    return sum(int(it[2]) for it in re.findall(pattern, kubectl("get", "--raw", "/metrics"), re.M))
+    return sum(
+        int(match[2]) for match in re.findall(pattern, kubectl("get", "--raw", "/metrics"), re.M)
+    )
 
 
 async def fleet(kube: Kube) -> None:
@@ -202,4 +206,5 @@ async def main() -> None:
         kubectl("delete", "namespace", NAMESPACE, "--wait=false")
 
 
-asyncio.run(main())
+if __name__ == "__main__":
+    asyncio.run(main())

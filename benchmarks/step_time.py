@@ -20,7 +20,7 @@ from rankwise.protocol.samples import SAMPLE_SECONDS
 SCRIPT = """
 import os, sys, time, torch, torch.distributed as dist
 dist.init_process_group("gloo")
-layers = [it for _ in range(4) for it in (torch.nn.Linear(256, 256), torch.nn.ReLU())]
+layers = [layer for _ in range(4) for layer in (torch.nn.Linear(256, 256), torch.nn.ReLU())]
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
 optimizer, batch = torch.optim.AdamW(model.parameters()), torch.randn(256, 256)
 def step():

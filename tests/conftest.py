@@ -1,3 +1,5 @@
+"""The options and fixtures that all tests share."""
+
 import os
 import sys
 from pathlib import Path
@@ -51,7 +53,7 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session")
 def lacking(request):
-    """Call it with what this machine lacks, if anything."""
+    """A function that skips the test if given any missing programs, or fails it in CI."""
 
     def give_up(missing):
         if missing:
@@ -63,6 +65,7 @@ def lacking(request):
 
 @pytest.fixture
 def local(tmp_path):
+    """Runs commands and local jobs in the test's folder."""
     runs = LocalRuns(tmp_path)
     yield runs
     runs.close()

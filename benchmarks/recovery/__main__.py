@@ -11,7 +11,7 @@ from tests.support.cluster import Cluster
 from tests.support.jobs import ROOT
 
 ROUNDS = int(sys.argv[1]) if sys.argv[1:] else 5
-BEST = next(iter(TORCHRUNS))  # at killed ranks, which all of them are measured on
+BEST = next(iter(TORCHRUNS))  # the quickest of them to recover from a killed rank
 START, KILL = "Apply to first step", "Killed rank"
 CASES = {
     KILL: (["ddp.py"], Trial.kill_a_rank, [RANKWISE, *TORCHRUNS]),
@@ -44,7 +44,7 @@ def measure(cluster: Cluster) -> Figures:
 
 
 def summary(runs: list[float | None]) -> str:
-    if not (values := [it for it in runs if it is not None]):
+    if not (values := [run for run in runs if run is not None]):
         return f"no recovery in {len(runs)} runs"
     text = f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
     return f"{text}, no recovery in {runs.count(None)} of {len(runs)}" if None in runs else text
@@ -58,11 +58,15 @@ def main() -> None:
         for launcher, runs in launchers.items():
             print(f"{name}; {launcher}: {summary(runs)}")
     compared = {
-        name: {it: [run for run in figures[name][it] if run] for it in (RANKWISE, BEST)}
+        name: {
+            launcher: [run for run in figures[name][launcher] if run]
+            for launcher in (RANKWISE, BEST)
+        }
         for name in (*CASES, START)
         if BEST in figures[name]
     }
     chart.draw(compared, ROOT / "docs" / "recovery.svg")
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -24,6 +24,8 @@ MB = 10**6
 
 
 class Trial:
+    """Starts a job and waits until it is ready for a fault. Its methods then take a measure."""
+
     def __init__(self, ns: Namespace, launcher: str, words: Sequence[str], out: Path) -> None:
         self._ns, self._marks, self._launcher = ns, out / "first-steps", launcher
         self._marks.touch()
@@ -40,9 +42,11 @@ class Trial:
     def kill_a_rank(self) -> float | None:
         """The seconds until every rank has stepped again, unless that never happens."""
         pid = next(pid for rank, pid, _ in self._first_steps() if rank == RANKS - 1)
-        # The c10d rendezvous orders the nodes by itself.
-        namesakes = filter(None, (mishaps.processes(self._pod(it)).get(pid) for it in (1, 0)))
-        victim = next(it for it in namesakes if b"\0RANK=3\0" in _environment(it))
+        # Either pod can have this rank, since the c10d rendezvous orders the nodes by itself.
+        candidates = filter(None, (mishaps.processes(self._pod(node)).get(pid) for node in (1, 0)))
+        victim = next(
+            host_pid for host_pid in candidates if b"\0RANK=3\0" in _environment(host_pid)
+        )
         killed = time.time()
         os.kill(victim, signal.SIGKILL)
         return self._recovery(killed)
@@ -53,8 +57,8 @@ class Trial:
         return self._recovery(deleted)
 
     def footprint(self) -> dict[str, float]:
-        """Under Rankwise, node 0's launcher is the coordinator too."""
-        nodes, found = [mishaps.processes(self._pod(it)) for it in (0, 1)], {}
+        """The CPU and memory that launchers and standbys use. Node 0's includes the coordinator."""
+        nodes, found = [mishaps.processes(self._pod(node)) for node in (0, 1)], {}
         before = [_cpu_seconds(pids[1]) for pids in nodes]
         time.sleep(REST_SECONDS)
         for node, pids in enumerate(nodes):
@@ -76,10 +80,11 @@ class Trial:
 
     def _first_steps(self) -> list[tuple[int, int, float]]:
         lines = [line.split() for line in self._marks.read_text().splitlines()]
-        return sorted(((int(a), int(b), float(c)) for a, b, c in lines), key=lambda it: it[2])
+        steps = [(int(rank), int(pid), float(when)) for rank, pid, when in lines]
+        return sorted(steps, key=lambda step: step[2])
 
     def _pod(self, node: int) -> Manifest:
-        return sorted(self._ns.get("pods"), key=lambda it: it["metadata"]["name"])[node]
+        return sorted(self._ns.get("pods"), key=lambda pod: pod["metadata"]["name"])[node]
 
     def _logs(self) -> str:
         return self._ns.kubectl("logs", "-l", "app=job", check=False).stdout
@@ -105,7 +110,7 @@ def _environment(pid: int) -> bytes:
 
 def _cpu_seconds(pid: int) -> float:
     threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
-    return sum(int(it.read_text().split()[0]) for it in threads) / 1e9
+    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
 
 
 def _resident(pid: int) -> int:

@@ -10,8 +10,8 @@ SLEEP = "if due: time.sleep(600)  # here"
 SEGFAULT = "if due: ctypes.string_at(0)  # here"
 KILL = "if due: os.kill(os.getpid(), signal.SIGKILL)"
 SAME_CALLS = "the same calls"
-# Longer than ranks can be apart as they start on a loaded machine, or that would be the hang.
-PATIENCE = 10
+# On a loaded machine, ranks start seconds apart. A shorter timeout would take that for the hang.
+HANG_TIMEOUT = 10
 SHORT_TIMEOUT = "group = dist.new_group(timeout=datetime.timedelta(seconds=4))"
 TORCHRUN = {"launch": "PerNode", "command": "torchrun train.py"}
 
@@ -91,7 +91,7 @@ FAULTS = {
                     dist.destroy_process_group()
         """,
     ),
-    "exception that looks like an echo": Fault(
+    "exception that looks like a secondary failure": Fault(
         "Exception",
         "Connection reset by peer",
         body="if due: raise ConnectionResetError(104, 'Connection reset by peer')  # here",
@@ -183,39 +183,39 @@ FAULTS = {
         setup="Data.size -= 2 * bad",
     ),
     "a sleep": Fault(
-        "Hang", "no progress, while ranks .* waited at", body=SLEEP, patience=PATIENCE
+        "Hang", "no progress, while ranks .* waited at", body=SLEEP, hang_timeout=HANG_TIMEOUT
     ),
     "a loop that holds the GIL": Fault(
         "Hang",
         "GIL held",
-        patience=PATIENCE,
+        hang_timeout=HANG_TIMEOUT,
         body="if due: re.match('(a+)+$', 'a' * 64 + 'b')  # here",
     ),
     "a hang inside a subgroup": Fault(
         "Hang",
         "no progress",
-        patience=PATIENCE,
+        hang_timeout=HANG_TIMEOUT,
         setup="pair = [dist.new_group([0, 1]), dist.new_group([2, 3])][rank // 2]",
         body=f"{SLEEP}\ndist.all_reduce(total, group=pair)",
     ),
     "a rank that never reaches init": Fault(
         "Hang",
         "did not reach init_process_group",
-        patience=PATIENCE,
+        hang_timeout=HANG_TIMEOUT,
         before="if bad: time.sleep(600)  # here",
     ),
     "a stopped process": Fault(
         "Hang",
         "stopped by a signal",
         line=None,
-        patience=PATIENCE,
+        hang_timeout=HANG_TIMEOUT,
         body="if due: os.kill(os.getpid(), signal.SIGSTOP)",
     ),
     "a stale build lock": Fault(
         "Hang",
         "build lock",
         hint="delete the file `lock`",
-        patience=PATIENCE,
+        hang_timeout=HANG_TIMEOUT,
         setup="from torch.utils.file_baton import FileBaton",
         body="if due: FileBaton('train.py').wait()  # here",
     ),
@@ -228,7 +228,7 @@ FAULTS = {
     "a hang before the first collective": Fault(
         "Hang",
         "^made no progress, while ranks .* waited at",
-        patience=PATIENCE,
+        hang_timeout=HANG_TIMEOUT,
         setup="if bad: time.sleep(600)  # here",
     ),
 }

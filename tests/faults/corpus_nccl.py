@@ -1,8 +1,8 @@
-"""Faulty scripts that need a GPU, or whose fault takes a course of its own on NCCL."""
+"""Faulty scripts that need a GPU, or whose fault behaves differently on NCCL."""
 
 from dataclasses import replace
 
-from tests.faults.corpus import FAULTS, KILL, PATIENCE, SAME_CALLS, SLEEP
+from tests.faults.corpus import FAULTS, KILL, HANG_TIMEOUT, SAME_CALLS, SLEEP
 from tests.faults.fault import DDP, Fault
 
 EAGER = 'device_id=torch.device("cuda", torch.cuda.current_device())'
@@ -13,7 +13,11 @@ BREAK_GPU = "if due: open(f'{{os.environ[\"GPUSIM_STATE\"]}}/fault-{{rank}}', 'w
 
 
 def breaking(kind, then=""):
-    """One line, since PyTorch's watchdog may meet the error first. The pause lets it arise."""
+    """Source that breaks the rank's GPU, waits for the fault to take effect, and runs `then`.
+
+    It is all one line, so the verdict names the same line if PyTorch's watchdog thread sees the
+    error before the script does.
+    """
     return f"{BREAK_GPU.format(kind=kind)}; time.sleep(0.1); {then}"
 
 
@@ -71,7 +75,7 @@ NCCL_FAULTS = {
         "^got no answer from its GPU, while ranks .* waited",
         "wait",
         hint="have the machine checked",
-        patience=PATIENCE,
+        hang_timeout=HANG_TIMEOUT,
         breaks_gpu=True,
         body=breaking("stuck"),
     ),
@@ -90,7 +94,7 @@ NCCL_FAULTS = {
     "a hang before DDP": Fault(
         "Hang",
         "^made no progress, while ranks .* waited at",
-        patience=PATIENCE,
+        hang_timeout=HANG_TIMEOUT,
         loop=DDP,
         before="import torch._dynamo  # or DDP() would spend the first seconds on that",
         setup=SLEEP_FIRST,
@@ -98,14 +102,14 @@ NCCL_FAULTS = {
     "a hang after an eager set-up": Fault(
         "Hang",
         "^made no progress, while ranks .* waited at",
-        patience=PATIENCE,
+        hang_timeout=HANG_TIMEOUT,
         options=EAGER,
         setup=f"{SLEEP_FIRST}\ndist.barrier()",
     ),
     "a hang before DTensor's first collective": Fault(
         "Hang",
         "^made no progress, while ranks .* waited at",
-        patience=PATIENCE,
+        hang_timeout=HANG_TIMEOUT,
         before=FUNCTIONAL,
         setup=f"{SLEEP_FIRST}\n"
         "functional.all_reduce(torch.ones(1, device=device), 'sum', dist.group.WORLD).item()",
@@ -113,7 +117,7 @@ NCCL_FAULTS = {
     "a hang in a mesh of groups": Fault(
         "Hang",
         "^made no progress, while ranks .* waited",
-        patience=PATIENCE,
+        hang_timeout=HANG_TIMEOUT,
         options=EAGER,
         setup="""
             row, _ = dist.new_subgroups_by_enumeration([[0, 1], [2, 3]])
@@ -124,7 +128,7 @@ NCCL_FAULTS = {
     "a hang in a ring of sends": Fault(
         "Hang",
         "^made no progress, while ranks .* waited",
-        patience=PATIENCE,
+        hang_timeout=HANG_TIMEOUT,
         setup="dist.barrier()",
         body=f"""
             {SLEEP}

@@ -65,6 +65,8 @@ dist.destroy_process_group()  # end
 
 @dataclass(frozen=True)
 class Fault:
+    """The expected verdict (up to `hint`), and then the parts of the script and of its job."""
+
     cause: str
     says: str  # a pattern for the message
     line: str | None = "here"  # the comment that marks it
@@ -78,7 +80,7 @@ class Fault:
     after: str = ""
     command: str = "python train.py"
     launch: str = "PerRank"
-    patience: int | None = None  # hangTimeoutSeconds
+    hang_timeout: int | None = None  # hangTimeoutSeconds
     options: str = ""  # for init_process_group
     selects_gpu: bool = True
     breaks_gpu: bool = False  # which only the stand-in allows
@@ -87,9 +89,11 @@ class Fault:
     on_nccl: dict = field(default_factory=dict)  # the fields that differ there
 
     def on(self, backend):
+        """The same fault on another backend."""
         return replace(self, backend=backend, **(self.on_nccl if backend == "nccl" else {}))
 
     def source(self, culprit):
+        """The script, in which the rank `culprit` has the fault."""
         names = ("top", "before", "setup", "after", "options", "backend")
         parts = {name: textwrap.dedent(getattr(self, name)) for name in names}
         parts["device"] = "cuda" if self.backend == "nccl" else "cpu"
@@ -113,17 +117,18 @@ class Fault:
                 "maxRestarts": 0,
                 "maxDisruptions": 0,
                 "stopGraceSeconds": 1,
-                "hangTimeoutSeconds": self.patience,
+                "hangTimeoutSeconds": self.hang_timeout,
             },
         )
 
     def check(self, status, culprit):
+        """Asserts that the job's status has one verdict, and that it is the expected one."""
         [verdict] = status["failures"]
         lines = enumerate(self.source(culprit).splitlines(), start=1)
-        marked = [f"train.py:{number}" for number, it in lines if it.endswith(f"# {self.line}")]
+        marked = [f"train.py:{number}" for number, line in lines if line.endswith(f"# {self.line}")]
         assert len(marked) == (self.line is not None)
         where = (culprit, culprit // PROCS) if self.blames else (None, None)
-        found = [verdict.get(it) for it in ("cause", "rank", "nodeIndex", "location")]
+        found = [verdict.get(key) for key in ("cause", "rank", "nodeIndex", "location")]
         assert found == [self.cause, *where, next(iter(marked), None)], verdict
         assert re.search(self.says, verdict["message"]), verdict
         assert self.hint in verdict.get("hint", "") if self.hint else "hint" not in verdict, verdict

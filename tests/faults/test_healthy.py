@@ -19,7 +19,14 @@ def ddp():
     return model, torch.optim.SGD(model.parameters(), lr=0.01)
 """
 INIT = "dist.init_process_group(BACKEND)\n"
-END = "\none.item()\ndist.is_initialized() and dist.destroy_process_group()\n"
+# Only a rank's probe can carry its metric to the job's status. The metric comes last, so it shows
+# that the probe was running until the end, and hides none of the script's pauses.
+END = """
+one.item()
+dist.is_initialized() and dist.destroy_process_group()
+import rankwise
+rankwise.report(**{f"rank {RANK} was probed": 1})
+"""
 
 # In these, some ranks wait for long enough that their collectives are compared.
 WAITING = {
@@ -135,7 +142,7 @@ WAITING = {
     """,
 }
 # These last longer than their hangTimeoutSeconds, and must not look stalled at all.
-PATIENCE = 10
+HANG_TIMEOUT = 10
 MOVING = {
     "a point-to-point pipeline": """
         for _ in range(12):
@@ -170,7 +177,7 @@ MOVING = {
 }
 
 
-# On NCCL, where each takes three times the CPU, the others run only with --extended.
+# These run on NCCL in a usual run. The others run there only with --extended.
 USUAL_ON_NCCL = {
     "a long evaluation on rank 0",
     "a second world that one node reaches long before the other",
@@ -189,6 +196,7 @@ EXTENDED_ON_GLOO = {
 
 
 def on_both_backends(scripts):
+    """Parametrizes a test with the `body` of each script, on each `backend`."""
     params = []
     for name, body in scripts.items():
         on_gloo = [pytest.mark.extended] * (name in EXTENDED_ON_GLOO)
@@ -199,25 +207,30 @@ def on_both_backends(scripts):
 
 
 @pytest.fixture
-def run_whole(local, backend, backend_env):
+def run_healthy_job(local, backend, backend_env):
+    """Runs a script on 2 nodes x 2 ranks, and checks that it was watched and was left alone."""
+
     def run(source, **policy):
         spec = {"nodes": 2, "procsPerNode": 2, "gpusPerNode": 2 * (backend == "nccl")}
         job = jobs.script(source, failurePolicy={"maxRestarts": 0, **policy}, **spec)
-        assert local.run(job, BACKEND=backend, **backend_env).status["failures"] == []
+        status = local.run(job, BACKEND=backend, **backend_env).status
+        assert status["failures"] == []
+        metrics = (status.get("progress") or {}).get("metrics")
+        assert metrics == {f"rank {rank} was probed": 1 for rank in range(4)}
 
     return run
 
 
 @on_both_backends(WAITING)
-def test_a_long_wait_is_no_deadlock(run_whole, body):
-    run_whole(HEAD + INIT + textwrap.dedent(body) + END)
+def test_a_long_wait_is_no_deadlock(run_healthy_job, body):
+    run_healthy_job(HEAD + INIT + textwrap.dedent(body) + END)
 
 
 @on_both_backends({"before init_process_group": "time.sleep(LONG * (RANK == 2))\n"})
-def test_a_long_start_is_no_deadlock(run_whole, body):
-    run_whole(HEAD + body + INIT + "dist.barrier()" + END)
+def test_a_long_start_is_no_deadlock(run_healthy_job, body):
+    run_healthy_job(HEAD + body + INIT + "dist.barrier()" + END)
 
 
 @on_both_backends(MOVING)
-def test_slow_progress_is_no_hang(run_whole, body):
-    run_whole(HEAD + INIT + textwrap.dedent(body) + END, hangTimeoutSeconds=PATIENCE)
+def test_slow_progress_is_no_hang(run_healthy_job, body):
+    run_healthy_job(HEAD + INIT + textwrap.dedent(body) + END, hangTimeoutSeconds=HANG_TIMEOUT)

@@ -6,8 +6,8 @@ from tests.faults.corpus import FAULTS
 from tests.faults.corpus_nccl import NCCL_FAULTS
 from tests.faults.fault import NODES, PROCS
 
-# Of the scripts for both backends, these take a course of their own on NCCL. The others run there
-# only with --extended.
+# Of the scripts for both backends, these behave differently on NCCL. The others run there only
+# with --extended.
 DIFFER_ON_NCCL = {
     "exception after the group is destroyed",
     "exception before a barrier in a finally block",
@@ -30,6 +30,7 @@ VARIANTS = {
 
 
 def cases():
+    """Yields the name, the fault and the pytest marks of each script on each backend."""
     for name, fault in FAULTS.items():
         yield name, fault, []
         is_usual = name in DIFFER_ON_NCCL
@@ -43,6 +44,7 @@ def cases():
 
 
 def pytest_generate_tests(metafunc):
+    """Repeats each case --rounds times, and moves the fault to the next rank each time."""
     params = []
     for turn in range(metafunc.config.getoption("--rounds")):
         for index, (name, fault, marks) in enumerate(cases()):

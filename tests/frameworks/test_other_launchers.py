@@ -37,7 +37,8 @@ def test_a_rank_gets_everything_that_torchrun_would_give_it(local, tmp_path):
 
     for rank in range(4):
         expected, ours = (
-            json.loads((tmp_path / f"{it}-{rank}.json").read_text()) for it in ("theirs", "ours")
+            json.loads((tmp_path / f"{whose}-{rank}.json").read_text())
+            for whose in ("theirs", "ours")
         )
         del expected["TORCHELASTIC_SIGNALS_TO_HANDLE"]  # a note from torchrun to itself
         assert expected.keys() - ours.keys() == set()
@@ -69,7 +70,9 @@ def under_torchrun(local, tmp_path, source=PRETENDS_TO_HAVE_GPUS, **env):
     return run
 
 
-def test_init_spreads_one_machines_flaw_and_accepts_one_gpu_shown_to_each_rank(local, tmp_path):
+def test_init_spreads_one_machines_nccl_flags_and_accepts_one_gpu_shown_to_each_rank(
+    local, tmp_path
+):
     old = nvidia.machine([RTX_4090] * 2, "535.183.01")
     path = nvidia.install(tmp_path, nvidia.machine([H100] * 2), nodes={"1": old})
     output = under_torchrun(local, tmp_path, PATH=path).finish().output

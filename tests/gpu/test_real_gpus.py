@@ -20,7 +20,9 @@ def test_the_preflight_sees_what_cuda_sees():
     inspection = preflight.inspect(os.environ)
     uuids = {f"GPU-{torch.cuda.get_device_properties(index).uuid}" for index in range(GPUS)}
     assert {gpu.uuid for gpu in inspection.gpus} == uuids
-    assert [it for it in inspection.findings(ranks=GPUS, granted=GPUS) if it.cause] == []
+    assert [
+        finding for finding in inspection.findings(ranks=GPUS, granted=GPUS) if finding.cause
+    ] == []
 
 
 def test_data_parallel_fails_on_a_model_left_on_the_cpu_and_wrap_prevents_it():
@@ -55,7 +57,7 @@ def test_an_nccl_job_restarts_after_a_crash(local):
     """
     run = local.run(jobs.script(source, nodes=GPUS, gpusPerNode=1))
     assert run.said(f"nccl {GPUS}") == [*range(GPUS)]
-    assert [it["cause"] for it in run.status["failures"]] == ["Signal"]
+    assert [failure["cause"] for failure in run.status["failures"]] == ["Signal"]
 
 
 def test_a_local_rank_past_the_gpus_never_reaches_cuda(local):
@@ -106,7 +108,9 @@ def test_different_nccl_collectives_are_a_deadlock(local):
         torch.cuda.synchronize()
     """
     job = jobs.script(source, gpusPerNode=2, failurePolicy={"maxRestarts": 0})
-    assert [it["cause"] for it in local.run(job, code=1).status["failures"]] == ["Deadlock"]
+    assert [failure["cause"] for failure in local.run(job, code=1).status["failures"]] == [
+        "Deadlock"
+    ]
 
 
 def test_an_nccl_job_restarts_warm_and_its_standby_holds_no_gpu_memory(local):

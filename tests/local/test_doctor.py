@@ -16,7 +16,7 @@ def doctor(local, flags, *more, **env):
 
 
 def report_of(run):
-    """Progress goes to stderr, which the run's output holds too."""
+    """The JSON report, which follows the progress messages in the run's output."""
     return json.loads(run.output[run.output.index("\n{\n") :])
 
 

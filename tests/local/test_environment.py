@@ -1,3 +1,5 @@
+"""The variables, arguments, working folder and output of a local job's ranks."""
+
 import json
 import re
 from pathlib import Path
@@ -17,8 +19,8 @@ def test_processes_are_counted_and_not_pods(local):
     names = ("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "NNODES")
     places = ["".join(envs[rank][name] for name in names) for rank in range(4)]
     assert places == ["000422", "110422", "201422", "311422"]
-    assert len({(it["MASTER_ADDR"], it["MASTER_PORT"]) for it in envs.values()}) == 1
-    assert len({it["TORCHELASTIC_ERROR_FILE"] for it in envs.values()}) == 4
+    assert len({(env["MASTER_ADDR"], env["MASTER_PORT"]) for env in envs.values()}) == 1
+    assert len({env["TORCHELASTIC_ERROR_FILE"] for env in envs.values()}) == 4
 
 
 def test_the_users_variables_win_except_for_identity(local):

@@ -87,7 +87,7 @@ def test_a_failed_prepare_shows_its_output_and_is_tried_again(local):
     assert (run.status["attempt"], run.status["restarts"]) == (0, 0)
 
 
-def test_a_prepare_that_keeps_failing_fails_the_job_with_its_last_words(local):
+def test_a_prepare_that_keeps_failing_fails_the_job_with_its_last_output(local):
     prepare = '[ "$NODE_RANK" = 0 ] || { echo no such package; exit 3; }'
     job = jobs.script("print('ran')", nodes=2, prepare=prepare, failurePolicy={"maxRestarts": 1})
     run = local.run(job, code=1)
@@ -102,7 +102,7 @@ def test_the_entrypoint_goes_in_front_of_the_agent(local):
     assert run.said("entrypoint-1") == [1]
 
 
-def test_a_missing_working_folder_is_a_mistake(local):
+def test_a_missing_working_folder_is_a_setup_error(local):
     run = local.run(jobs.script("pass", workingDir="nowhere"), code=1)
     [failure] = run.status["failures"]
     assert (failure["cause"], "working folder" in failure["message"]) == ("Setup", True)

@@ -1,3 +1,5 @@
+"""When a local job restarts, and when it ends."""
+
 import os
 import signal
 
@@ -26,7 +28,7 @@ def test_max_restarts_is_exact(local, limit):
     assert run.said("try").count(1) == limit + 1
     status = run.status
     assert (status["phase"], status["restarts"]) == ("Failed", limit)
-    assert [it["attempt"] for it in status["failures"]] == [*range(limit + 1)]
+    assert [failure["attempt"] for failure in status["failures"]] == [*range(limit + 1)]
     who = "rank 1 on node 1 (localhost) at train.py:4"
     assert f"{who}: exited with code 3; last output: try" in status["message"]
 
@@ -41,7 +43,10 @@ def test_a_signal_is_named(local):
 def test_a_missing_command_is_not_retried(local):
     status = local.run(jobs.manifest(nodes=2, command=["python train.py"]), code=1).status
     assert "the command 'python train.py' was not found" in status["message"]
-    assert (status["restarts"], [it["cause"] for it in status["failures"]]) == (0, ["Setup"])
+    assert (status["restarts"], [failure["cause"] for failure in status["failures"]]) == (
+        0,
+        ["Setup"],
+    )
 
 
 def test_files_that_cannot_be_unpacked_fail_the_job(local):

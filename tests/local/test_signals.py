@@ -1,3 +1,5 @@
+"""How signals reach a local job's ranks, and that no process outlives the job."""
+
 import signal
 
 import pytest

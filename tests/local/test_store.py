@@ -64,7 +64,7 @@ def test_a_script_may_share_the_store_and_a_program_without_a_probe_may_follow_i
     assert run.said("arrival 1 total 2") == [0, 0, 1, 1]
 
 
-def test_a_rank_that_is_still_in_its_first_program_has_not_deserted_the_second(local, gpus):
+def test_a_rank_that_is_still_in_its_first_program_is_not_blamed_by_the_second(local, gpus):
     source = """
     dist.init_process_group(BACKEND)
     if sys.argv[1] == "train":

@@ -41,7 +41,7 @@ HINTED = {
     ("CUDA out of memory",): "smaller batch",
     ("Failed to CUDA calloc",): "smaller batch",
 }
-ECHOES = {
+SECONDARY_FAILURES = {
     "Watchdog caught collective operation timeout": SecondaryFailure.TIMED_OUT,
     "retrieving ncclUniqueId from [0] via c10d key-value store": SecondaryFailure.LOST_PEER,
     "NCCL communicator was aborted on rank": SecondaryFailure.LOST_PEER,
@@ -59,6 +59,7 @@ SETTINGS = ["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "TORCH_NCCL_BLOCKING_WAIT"]
 
 
 def holds(libraries, text):
+    """Whether one of these shared libraries contains the text."""
     for path in libraries:
         with (
             Path(path).open("rb") as file,
@@ -71,6 +72,7 @@ def holds(libraries, text):
 
 @pytest.fixture
 def installed(local, gpus):
+    """The CUDA build's shared libraries, CUDA's error texts and torchrun's flags."""
     local.spawn("python", "-c", ASK, **gpus.env).finish()
     return json.loads((local.folder / "installed.json").read_text())
 
@@ -83,11 +85,9 @@ def test_hints_match_the_libraries_own_words(installed):
     for wordings, advice in HINTED.items():
         [wording] = [text for text in wordings if holds(libraries, text)]
         assert advice in hints.look_up(wording).text
-    for text, echo in ECHOES.items():
-        assert (holds(libraries, text), hints.secondary_failure_in(text).secondary) == (
-            True,
-            echo,
-        ), text
+    for text, kind in SECONDARY_FAILURES.items():
+        assert holds(libraries, text), text
+        assert hints.secondary_failure_in(text).secondary == kind, text
     for text in STOCK_PHRASES:
         assert (holds(libraries, text), condense(text)) == (True, text.partition(" ")[0]), text
     assert [text for text in [*SETTINGS, "CUDA driver error: "] if not holds(libraries, text)] == []

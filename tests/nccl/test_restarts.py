@@ -12,7 +12,7 @@ pytestmark = pytest.mark.timeout(720)
 
 SHAPE = {"nodes": 2, "gpusPerNode": 2}
 KILLED_EARLY = "now: blocked in NCCL"
-# A grace that the test would not outlast, should it be waited out.
+# So long that the test fails by its timeout if an agent waits for the grace period to end.
 ENDLESS_GRACE = {"stopGraceSeconds": 600}
 JOIN = 'dist.init_process_group("nccl")'
 FIND_STORE = """
@@ -27,12 +27,8 @@ def kill_rank_3_once_warm(run):
     os.kill(ddp.first_steps(run.output, attempt=0)[3][0], signal.SIGKILL)
     run.finish()
     [failure] = run.status["failures"]
-    assert [failure[key] for key in ("cause", "rank", "nodeIndex", "warm")] == [
-        "Signal",
-        3,
-        1,
-        True,
-    ]
+    assert [failure[key] for key in ("cause", "rank", "nodeIndex")] == ["Signal", 3, 1]
+    assert failure["warm"] is True
 
 
 def test_a_killed_rank_is_named_and_the_job_restarts_warm_without_waiting_for_blocked_ranks(

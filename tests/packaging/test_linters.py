@@ -32,11 +32,15 @@ def test_the_chart_passes_helm_lint(tool):
 def test_the_charts_alerts_and_the_dashboards_queries_pass_promtool(tool, tmp_path):
     settings = "monitoring.alerts=true,monitoring.dashboard=true,monitoring.serviceMonitor=true"
     done = tool("helm", "template", "charts/rankwise", "--set", settings)
-    objects = {it["kind"]: it for it in yaml.safe_load_all(done.stdout) if it}
+    objects = {
+        manifest["kind"]: manifest for manifest in yaml.safe_load_all(done.stdout) if manifest
+    }
     [endpoint] = objects["ServiceMonitor"]["spec"]["endpoints"]
     assert endpoint["port"] == objects["Service"]["spec"]["ports"][0]["name"]
     panels = json.loads((ROOT / "charts/rankwise/files/dashboard.json").read_text())["panels"]
-    queries = [{"record": f"panel{it['id']}", "expr": it["targets"][0]["expr"]} for it in panels]
+    queries = [
+        {"record": f"panel{panel['id']}", "expr": panel["targets"][0]["expr"]} for panel in panels
+    ]
     groups = [*objects["PrometheusRule"]["spec"]["groups"], {"name": "panels", "rules": queries}]
     (tmp_path / "rules.yaml").write_text(json.dumps({"groups": groups}))
     done = tool("promtool", "check", "rules", tmp_path / "rules.yaml")
@@ -65,7 +69,9 @@ def test_every_value_reaches_the_deployment(tool):
         "tolerations[0].key=busy,imagePullSecrets[0].name=pull,podAnnotations.note=hi,debug=true"
     )
     done = tool("helm", "template", "charts/rankwise", "--set", settings)
-    objects = {it["kind"]: it for it in yaml.safe_load_all(done.stdout) if it}
+    objects = {
+        manifest["kind"]: manifest for manifest in yaml.safe_load_all(done.stdout) if manifest
+    }
     assert "Secret" not in objects
     pod = yaml.safe_dump(objects["Deployment"]["spec"]["template"])
     for text in (

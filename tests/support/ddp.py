@@ -18,12 +18,13 @@ SCRIPT = """
             print(f"attempt {ATTEMPT} on {dist.get_backend()} pid {os.getpid()} at {time.time()}")
     dist.destroy_process_group()
 """
-# As Lightning's does, it leaves the rest to a training loop that will never get that far.
+# A SIGTERM handler that does not exit. Lightning's is like this: it leaves stopping to the training
+# loop, which cannot stop while it waits for a dead peer.
 HANDLER = "\n    signal.signal(signal.SIGTERM, lambda *_: None)"
 
 
 def first_steps(output, attempt):
-    """By rank: its pid, and when it had taken its first step."""
+    """Maps each rank of an attempt to its pid and the time of its first step."""
     pattern = rf"^\[rank (\d+)\] attempt {attempt} on nccl pid (\d+) at (\S+)$"
     found = re.findall(pattern, output, re.MULTILINE)
     return {int(rank): (int(pid), float(when)) for rank, pid, when in found}

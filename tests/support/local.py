@@ -13,6 +13,12 @@ from tests.support.waiting import until
 
 
 class Run:
+    """One command that has been started, with its output and the job's final status.
+
+    Its processes inherit a variable with a unique value, by which they can all be found. The word
+    `{result}` in the command is replaced by the file from which `status` is read.
+    """
+
     def __init__(self, command, folder, env):
         self._mark = str(uuid.uuid4())
         self.log = folder / f"{self._mark}.log"
@@ -42,14 +48,17 @@ class Run:
         return sorted(map(int, re.findall(rf"^\[rank (\d+)\] (?:{pattern})$", self.output, re.M)))
 
     def wait_for(self, pattern, times=1):
+        """Waits until ranks have written this many lines that match the pattern."""
         until(lambda: len(self.said(pattern)) >= times, 120, lambda: self.output)
         return self
 
     def logs(self, text, times=1, seconds=120):
+        """Waits until the output, from ranks or from Rankwise, has the text this many times."""
         until(lambda: self.output.count(text) >= times, seconds, lambda: self.output)
         return self
 
     def finish(self, code=0):
+        """Waits for the command, and checks its exit code and that it has left no process."""
         assert self.process.wait(240) == code, self.output
         assert self.processes() == []
         return self
@@ -68,20 +77,25 @@ class Run:
 
 
 class LocalRuns:
+    """Starts commands in one test's folder, and on `close` kills what is left of them."""
+
     def __init__(self, folder):
         self.folder = folder
         self._runs = []
 
     def spawn(self, *command, **env):
+        """Starts any command, with these variables added to the environment."""
         self._runs.append(Run(command, self.folder, env))
         return self._runs[-1]
 
     def start(self, manifest, **env):
+        """Starts a job with `rankwise run --local`."""
         file = self.folder / f"job-{len(self._runs)}.yaml"
         file.write_text(json.dumps(manifest))
         return self.spawn("rankwise", "run", "--local", "-f", file, "--result", "{result}", **env)
 
     def run(self, manifest, code=0, **env):
+        """Runs a job to its end, and checks the exit code."""
         return self.start(manifest, **env).finish(code)
 
     def close(self):
@@ -94,4 +108,5 @@ class LocalRuns:
 
 
 def losses(output):
+    """The losses that rank 0 has printed, in order."""
     return [float(loss) for loss in re.findall(r"^\[rank 0\] step \d+ loss (\S+)$", output, re.M)]

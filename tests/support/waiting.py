@@ -1,8 +1,10 @@
+"""Waiting for a condition, which tests do instead of sleeping."""
+
 import time
 
 
 def until(condition, seconds=60, describe=lambda: ""):
-    """The first true value that `condition` returns."""
+    """Returns the first true value of `condition`, or fails with the text from `describe`."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting after {seconds} s\n{describe()}"

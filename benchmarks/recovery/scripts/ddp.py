@@ -12,7 +12,7 @@ is_stubborn = "--stubborn" in sys.argv
 if is_stubborn:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
 dist.init_process_group("gloo")
-layers = [it for _ in range(4) for it in (torch.nn.Linear(64, 64), torch.nn.ReLU())]
+layers = [layer for _ in range(4) for layer in (torch.nn.Linear(64, 64), torch.nn.ReLU())]
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
 optimizer = torch.optim.AdamW(model.parameters())
 try:

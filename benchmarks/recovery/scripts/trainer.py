@@ -20,6 +20,6 @@ arguments = TrainingArguments(
     "/out", max_steps=10**6, save_strategy="no", disable_tqdm=True, use_cpu=True
 )
 model = GPT2LMHeadModel(GPT2Config(vocab_size=256, n_embd=64, n_layer=2, n_head=2))
-data = [{"input_ids": [it] * 16, "labels": [it] * 16} for it in range(256)]
+data = [{"input_ids": [token] * 16, "labels": [token] * 16} for token in range(256)]
 checkpoint = get_last_checkpoint("/out")
 Trainer(model, arguments, train_dataset=data, callbacks=[Pace()]).train(checkpoint)

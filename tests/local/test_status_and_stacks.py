@@ -15,6 +15,7 @@ from tests.support.waiting import until
 
 
 def ask(local, run, query):
+    """Sends a query to the coordinator of a local run, and returns the answer's messages."""
     environments = (Path(f"/proc/{pid}/environ").read_text() for pid in run.processes())
     port = int(re.findall(r"RANKWISE_PORT=(\d+)", "".join(environments))[0])
     [token] = local.folder.glob("*/config/token")
@@ -40,14 +41,14 @@ def test_stacks_cover_ranks_that_cannot_answer_and_harm_none(local):
 
     def stacks():
         found = ask(local, run, Query(wants_stacks=True))
-        return [(it.ranks, it.activity) for it in found]
+        return [(stack.ranks, stack.activity) for stack in found]
 
     wanted = [((1,), "Stopped"), ((2,), "HoldsGil"), ((3,), "Exited"), ((0, 4, 5), "Busy")]
     until(lambda: stacks() == wanted, 60, lambda: str(stacks()))
     assert "failed" not in run.output
 
 
-def test_a_rank_that_waits_inside_backward_is_not_the_odd_one(local):
+def test_a_rank_that_waits_inside_backward_is_shown_as_waiting(local):
     source = """
         import torch, torch.distributed as dist
         dist.init_process_group("gloo")
@@ -60,22 +61,24 @@ def test_a_rank_that_waits_inside_backward_is_not_the_odd_one(local):
     run = local.start(jobs.script(source, nodes=2)).wait_for("up", 2)
 
     def seen():
-        stacks = [(it.ranks, it.activity) for it in ask(local, run, Query(wants_stacks=True))]
-        return stacks, [it.activities for it in ask(local, run, Query()) if type(it) is NodeView]
+        stacks = [
+            (stack.ranks, stack.activity) for stack in ask(local, run, Query(wants_stacks=True))
+        ]
+        return stacks, [
+            view.activities for view in ask(local, run, Query()) if type(view) is NodeView
+        ]
 
     wanted = [((1,), "Busy"), ((0,), "Calling")], [("Calling",), ("Busy",)]
     until(lambda: seen() == wanted, 60, lambda: str(seen()))
 
 
 def test_a_long_jobs_trend_fits_in_a_message_and_keeps_its_start():
-    chronicle = TrendRecorder()
+    recorder = TrendRecorder()
     for second in range(20_000):
-        metrics = {f"{it:40}": -1e-100 * second / 7 for it in range(MAX_METRICS)}
-        chronicle.record(Progress(second, float(second), 1.0, metrics), second)
-    rates = chronicle.trend().series["steps/s"]
-    assert (rates[0], MAX_POINTS / 2 < len(rates) <= MAX_POINTS, rates[-1] > 19_500) == (
-        0,
-        True,
-        True,
-    )
-    assert len(channel.encode(chronicle.trend())) < channel.MESSAGE_LIMIT
+        metrics = {f"{index:40}": -1e-100 * second / 7 for index in range(MAX_METRICS)}
+        recorder.record(Progress(second, float(second), 1.0, metrics), second)
+    rates = recorder.trend().series["steps/s"]
+    assert MAX_POINTS / 2 < len(rates) <= MAX_POINTS
+    assert rates[0] == 0
+    assert rates[-1] > 19_500
+    assert len(channel.encode(recorder.trend())) < channel.MESSAGE_LIMIT
