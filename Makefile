@@ -16,13 +16,17 @@ FAULTS ?= 50
 TORCH ?= 2.14.1
 TORCH_VERSIONS ?= 2.6.0 2.9.0 2.14.1
 
+# Some machines set this. Each process of each test would then compile PyTorch's source again.
+unexport PYTHONDONTWRITEBYTECODE
+
+UNIT_TESTS := tests/worker tests/operator tests/cli tests/release tests/packaging/test_docs.py
 IN_VENV := PATH="$(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$$PATH"
 TEST_BED := tests/cluster/cluster.sh
 TORCH_VENV := .tools/torch-$(TORCH)
 GPUSIM_SOURCES := tests/gpusim/build.sh $(shell find tests/gpusim/src -type f)
 BUILD = $(or $(ENGINE),$(error install Docker, Podman or Buildah)) build $(BUILD_FLAGS)
 
-.PHONY: help demo test test-nccl test-versions lint gpusim gpusim-if-possible bench pictures soak generate
+.PHONY: help demo check test test-nccl test-versions lint gpusim gpusim-if-possible bench pictures soak generate
 .PHONY: images operator-image worker-image example-image push
 
 help: ## List these targets
@@ -30,6 +34,9 @@ help: ## List these targets
 
 demo: .venv/.demo ## Run the quick start on this machine
 	$(IN_VENV) rankwise run --local -f examples/quickstart.yaml
+
+check: lint ## Lint, and run the unit tests; under a minute
+	$(IN_VENV) pytest -q -n 3 --dist loadgroup $(UNIT_TESTS) $(PYTEST_FLAGS)
 
 test: ## Lint and test; the NCCL and cluster tests run if this machine can
 	$(MAKE) --no-print-directory -j 2 lint gpusim-if-possible

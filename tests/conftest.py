@@ -17,6 +17,9 @@ TOOLS = Path(__file__).parents[1] / ".tools" / "bin"
 os.environ["PATH"] = os.pathsep.join(
     [str(Path(sys.executable).parent), str(TOOLS), os.environ["PATH"]]
 )
+# The stand-in's PyTorch is installed without bytecode. With this variable, each rank would compile
+# it again, which takes three times the CPU of the import itself.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 def pytest_addoption(parser):

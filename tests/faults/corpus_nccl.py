@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tests.faults.corpus import FAULTS, KILL, HANG_TIMEOUT, SAME_CALLS, SLEEP
+from tests.faults.corpus import FAULTS, HANG_TIMEOUT, KILL, SAME_CALLS, SLEEP
 from tests.faults.fault import DDP, Fault
 
 EAGER = 'device_id=torch.device("cuda", torch.cuda.current_device())'

@@ -16,6 +16,7 @@ grep -Ev '^(torch|sympy)==' "$root/constraints.txt" >"$venv/constraints.txt"
 
 # Shows that they work together. It also compiles the modules that tests import, which is much
 # quicker than letting pip compile them all.
+unset PYTHONDONTWRITEBYTECODE
 "$venv/bin/python" -c '
 import lightning, torch, torch._dynamo, torch.distributed.fsdp, torch.distributed.pipelining
 from transformers import Trainer
