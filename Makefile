@@ -10,6 +10,8 @@ WORKER_BASE ?=
 IMAGES ?= operator worker example
 BUILD_FLAGS ?=
 PYTEST_FLAGS ?=
+# How many tests run at once. Many spend half their time waiting, so this is more than the 2 cores.
+WORKERS ?= 4
 ROUNDS ?= 20
 FAULTS ?= 50
 # The PyTorch that runs on the GPU stand-in, and all those that test-versions tries.
@@ -26,7 +28,7 @@ TORCH_VENV := .tools/torch-$(TORCH)
 GPUSIM_SOURCES := tests/gpusim/build.sh $(shell find tests/gpusim/src -type f)
 BUILD = $(or $(ENGINE),$(error install Docker, Podman or Buildah)) build $(BUILD_FLAGS)
 
-.PHONY: help demo check test test-nccl test-versions lint gpusim gpusim-if-possible bench pictures soak generate
+.PHONY: help demo check unit-tests test test-nccl test-versions lint gpusim gpusim-if-possible bench pictures soak generate
 .PHONY: images operator-image worker-image example-image push
 
 help: ## List these targets
@@ -35,12 +37,15 @@ help: ## List these targets
 demo: .venv/.demo ## Run the quick start on this machine
 	$(IN_VENV) rankwise run --local -f examples/quickstart.yaml
 
-check: lint ## Lint, and run the unit tests; under a minute
+check: ## Lint, and run the unit tests; under a minute
+	$(MAKE) --no-print-directory -j 2 lint unit-tests
+
+unit-tests: .venv/.test
 	$(IN_VENV) pytest -q -n 3 --dist loadgroup $(UNIT_TESTS) $(PYTEST_FLAGS)
 
 test: ## Lint and test; the NCCL and cluster tests run if this machine can
 	$(MAKE) --no-print-directory -j 2 lint gpusim-if-possible
-	$(IN_VENV) pytest -n 3 --dist loadgroup --torch $(TORCH) $(PYTEST_FLAGS)
+	$(IN_VENV) pytest -n $(WORKERS) --dist loadgroup --torch $(TORCH) $(PYTEST_FLAGS)
 
 test-nccl: .venv/.test gpusim ## Run all NCCL tests on the GPU stand-in, with the PyTorch version TORCH
 	$(IN_VENV) pytest -n 2 --dist loadgroup -m nccl --torch $(TORCH) --extended $(PYTEST_FLAGS)

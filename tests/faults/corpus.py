@@ -16,7 +16,9 @@ SHORT_TIMEOUT = "group = dist.new_group(timeout=datetime.timedelta(seconds=4))"
 TORCHRUN = {"launch": "PerNode", "command": "torchrun train.py"}
 
 FAULTS = {
-    "exception in the loop": Fault("Exception", "^ValueError: bad batch$", body=RAISE),
+    "exception in the loop": Fault(
+        "Exception", "^ValueError: bad batch$", body=RAISE, warm_restart=True
+    ),
     "exception in the model": Fault(
         "Exception", "cannot be multiplied", "model", loop=DDP, body="if due: batch = batch[:, :3]"
     ),
@@ -31,7 +33,11 @@ FAULTS = {
         """,
     ),
     "exception on import": Fault(
-        "Exception", "No module named 'apex'", hint="install", top="if bad: import apex  # here"
+        "Exception",
+        "No module named 'apex'",
+        hint="install",
+        top="if bad: import apex  # here",
+        warm_restart=True,
     ),
     "exception before init": Fault(
         "Exception", "FileNotFound", hint="every node", before="if bad: open('shard.bin')  # here"
@@ -42,6 +48,7 @@ FAULTS = {
         blames=False,
         hint="install",
         before="import apex  # here",
+        warm_restart=True,
     ),
     "exception on every rank's step": Fault(
         "Exception",
@@ -181,9 +188,14 @@ FAULTS = {
         hint=SAME_CALLS,
         loop=DDP,
         setup="Data.size -= 2 * bad",
+        warm_restart=True,
     ),
     "a sleep": Fault(
-        "Hang", "no progress, while ranks .* waited at", body=SLEEP, hang_timeout=HANG_TIMEOUT
+        "Hang",
+        "no progress, while ranks .* waited at",
+        body=SLEEP,
+        warm_restart=True,
+        hang_timeout=HANG_TIMEOUT,
     ),
     "a loop that holds the GIL": Fault(
         "Hang",

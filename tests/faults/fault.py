@@ -85,6 +85,9 @@ class Fault:
     selects_gpu: bool = True
     breaks_gpu: bool = False  # which only the stand-in allows
     culprit: int | None = None  # where the fault needs a particular rank
+    # These jobs never restart, so preparing for a warm one would only cost CPU. A few faults turn
+    # it on, to show that recording the imports does not change a verdict.
+    warm_restart: bool = False
     backend: str = "gloo"
     on_nccl: dict = field(default_factory=dict)  # the fields that differ there
 
@@ -117,6 +120,7 @@ class Fault:
                 "maxRestarts": 0,
                 "maxDisruptions": 0,
                 "stopGraceSeconds": 1,
+                "warmRestart": self.warm_restart,
                 "hangTimeoutSeconds": self.hang_timeout,
             },
         )

@@ -176,6 +176,9 @@ MOVING = {
     """,
 }
 
+# These jobs never restart, and standbys would double their CPU time. One script keeps them, to show
+# that standbys which load beside the ranks cause no verdict.
+BESIDE_STANDBYS = {MOVING["no optimizer"]}
 
 # These run on NCCL in a usual run. The others run there only with --extended.
 USUAL_ON_NCCL = {
@@ -207,12 +210,13 @@ def on_both_backends(scripts):
 
 
 @pytest.fixture
-def run_healthy_job(local, backend, backend_env):
+def run_healthy_job(local, backend, backend_env, body):
     """Runs a script on 2 nodes x 2 ranks, and checks that it was watched and was left alone."""
 
     def run(source, **policy):
         spec = {"nodes": 2, "procsPerNode": 2, "gpusPerNode": 2 * (backend == "nccl")}
-        job = jobs.script(source, failurePolicy={"maxRestarts": 0, **policy}, **spec)
+        policy |= {"maxRestarts": 0, "warmRestart": body in BESIDE_STANDBYS}
+        job = jobs.script(source, failurePolicy=policy, **spec)
         status = local.run(job, BACKEND=backend, **backend_env).status
         assert status["failures"] == []
         metrics = (status.get("progress") or {}).get("metrics")
