@@ -79,7 +79,7 @@ def _read(file: str) -> bytes:
 def _parse(file: str, data: bytes) -> list[Any]:
     try:
         try:
-            documents = [json.loads(data)]
+            documents = [json.loads(data, parse_float=_json_number)]
         except ValueError:
             documents = kube_yaml.load_all(data)
         _check_values(documents)
@@ -95,6 +95,12 @@ def _parse(file: str, data: bytes) -> list[Any]:
     except (ValueError, TypeError, AttributeError) as error:  # PyYAML's, for a wrong explicit tag
         raise InputError(f"{file}: {error}") from None
     return documents
+
+
+def _json_number(text: str) -> float:
+    """Reads `2.0` as the integer 2, as the YAML reader does."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
 
 
 def _syntax_problem(error: yaml.MarkedYAMLError, data: bytes) -> str:

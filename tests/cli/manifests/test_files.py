@@ -47,6 +47,7 @@ SAME = {
     "nulls": CLEAN + "  env:\n  template:\n",
     "a tab before a comment": CLEAN.replace("nodes: 2", "nodes:\t2\t# two"),
     "a whole float": CLEAN.replace("nodes: 2", "nodes: 2.0"),
+    "a whole float in JSON": json.dumps(DATA).replace('"nodes": 2', '"nodes": 2.0'),
     "an old status": CLEAN + "status: {phase: Failed}\n",
 }
 
