@@ -24,6 +24,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 def pytest_addoption(parser):
     parser.addoption("--rounds", type=int, default=1, help="how often to run each faulty script")
+    parser.addoption("--seeds", type=int, default=30, help="simulated histories for each test")
     group = parser.getgroup("NCCL tests")
     group.addoption("--real-gpus", action="store_true", help="use 4 real GPUs, not the stand-in")
     group.addoption("--torch", default=NEWEST_TORCH, help="the version to run on the stand-in")

@@ -6,10 +6,13 @@ from collections.abc import Callable
 
 from rankwise.protocol import channel as wire
 from rankwise.protocol.messages import Heartbeat, Observe, Report
+from rankwise.protocol.timing import LEASE_SECONDS
 
-# After this much silence the observer sends a heartbeat, and after twice this it hangs up. That is
-# sooner than the other pods turn unready when node 0 has gone silent.
-QUIET_SECONDS = 8.0
+# Heartbeats tell a coordinator that it has not been replaced, which it needs to hear once a lease.
+HEARTBEAT_SECONDS = LEASE_SECONDS / 3
+# The observer hangs up after this long, which is before the other pods of a silent node 0 turn
+# unready.
+SILENCE_SECONDS = LEASE_SECONDS + 1
 MAX_REDIAL_SECONDS = 5.0
 # A pause after each message, so that a flood from one job cannot take all the operator's time.
 PAUSE_SECONDS = 0.02
@@ -48,21 +51,22 @@ class Observer:
             delay = min(delay * 1.5, MAX_REDIAL_SECONDS)
 
     async def _listen(self, channel: wire.Channel) -> None:
-        """Takes reports until the connection breaks or a heartbeat goes unanswered."""
+        """Takes reports until the connection breaks or falls silent."""
         channel.send(Observe())
-        asked = False
-        while not self._task.cancelling():
-            try:
-                async with asyncio.timeout(QUIET_SECONDS):
+        heartbeats = asyncio.create_task(_send_heartbeats(channel))
+        try:
+            while not self._task.cancelling():
+                async with asyncio.timeout(SILENCE_SECONDS):
                     message = await channel.receive()
-            except TimeoutError:
-                if asked:
-                    raise
-                channel.send(Heartbeat(0))
-                asked = True
-                continue
-            asked = False
-            if isinstance(message, Report):
-                self.report, self.is_connected, self.has_tried = message, True, True
-                self._on_change()
-            await asyncio.sleep(PAUSE_SECONDS)
+                if isinstance(message, Report):
+                    self.report, self.is_connected, self.has_tried = message, True, True
+                    self._on_change()
+                await asyncio.sleep(PAUSE_SECONDS)
+        finally:
+            heartbeats.cancel()
+
+
+async def _send_heartbeats(channel: wire.Channel) -> None:
+    while True:
+        await asyncio.sleep(HEARTBEAT_SECONDS)
+        channel.send(Heartbeat(0))

@@ -27,6 +27,7 @@ PYTHON_NAMES = {
     "echo": "secondary",
     "flaw": "p2p_limitation",
     "inquest": "triage",
+    "lines": "writes",
     "marks": "progress_key",
     "ousted": "asked_to_leave",
     "pulse": "progress",

@@ -659,6 +659,10 @@ spec:
                 description: 'How many pods each node has had, run-length encoded: `1x3,2x1` is one each
                   for three nodes, then two for the fourth. It keeps a replacement pod from reusing a
                   name.'
+              longestStopGraceSeconds:
+                type: integer
+                description: The highest `stopGraceSeconds` that the job's present pods have had. A pod
+                  that is cut off hears of no edit, so this is how long its ranks may take to stop.
               placement:
                 type: object
                 description: The operator's records of suspensions and of waits for machines. A placement
@@ -675,6 +679,13 @@ spec:
                   releasing:
                     description: Whether the job's pods are being stopped, in order to release them all.
                     type: boolean
+                  stoppingPods:
+                    description: How many pods may have had ranks when the release began.
+                    type: integer
+                  stopDeadline:
+                    type: string
+                    description: When those ranks must have stopped. The release waits until then if one
+                      of the pods has vanished, as after a deletion by force.
                   retryTime:
                     type: string
                     description: When the job gets new pods, after it released them for `scheduling.timeoutSeconds`.

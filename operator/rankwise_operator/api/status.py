@@ -100,6 +100,11 @@ class Placement(_Written):
     """Since when only some of the job's pods have had a machine."""
     releasing: bool = False
     """Whether the job's pods are being stopped, in order to release them all."""
+    stopping_pods: int = 0
+    """How many pods may have had ranks when the release began."""
+    stop_deadline: str | None = None
+    """When those ranks must have stopped. The release waits until then if one of the pods has
+    vanished, as after a deletion by force."""
     retry_time: str | None = None
     """When the job gets new pods, after it released them for `scheduling.timeoutSeconds`."""
     has_secret: bool = False
@@ -153,6 +158,9 @@ class Status(_Written):
     incarnations: str | None = None
     """How many pods each node has had, run-length encoded: `1x3,2x1` is one each for three nodes,
     then two for the fourth. It keeps a replacement pod from reusing a name."""
+    longest_stop_grace_seconds: int | None = None
+    """The highest `stopGraceSeconds` that the job's present pods have had. A pod that is cut off
+    hears of no edit, so this is how long its ranks may take to stop."""
     placement: Placement | None = None
     """The operator's records of suspensions and of waits for machines. A placement is one set of
     the job's pods, from their creation until all are released. Absent while there is nothing to

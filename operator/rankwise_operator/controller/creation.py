@@ -1,23 +1,20 @@
 """Creates a job's pods and the objects that they need, and classifies any refusal."""
 
 import re
-from collections.abc import Sequence
 
-from rankwise.protocol.config import Variable
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.paths import path
-from rankwise_operator.api.pod import trainer
 from rankwise_operator.api.status import WaitingReason
 from rankwise_operator.controller.kube import ApiError, Kube, for_each
-from rankwise_operator.decide.actions import Creation, Refusal
+from rankwise_operator.decide.actions import CreatePods, Creation, Refusal
 from rankwise_operator.decide.pods import Pod
 from rankwise_operator.plan import gangs, names, objects
 from rankwise_operator.plan.cluster_config import ClusterConfig
 from rankwise_operator.plan.merge import merge
 from rankwise_operator.plan.objects import NewPod
 from rankwise_operator.plan.profiles import ProfileError
-from rankwise_operator.plan.template import pod_template
+from rankwise_operator.plan.template import coordinator_address, pod_template
 
 # The API server's own words for a malformed pod. The status code is not enough: webhooks and
 # admission policies also refuse with 400 and 422, and an admin can lift their refusals.
@@ -35,7 +32,7 @@ async def create(
     job: TrainingJob,
     token: str,
     cluster_config: ClusterConfig,
-    wanted: Sequence[NewPod],
+    wanted: CreatePods,
 ) -> Creation:
     """Stops at the first refusal and returns it. Errors that call for a new pass are raised."""
     is_prepared, refusal = False, None
@@ -46,9 +43,10 @@ async def create(
 
     try:
         template = await _ensure_service_and_config_map(kube, job, cluster_config, wanted)
-        await _ensure_secret_policy_and_group(kube, job, token, cluster_config, template)
+        if wanted.pods:
+            await _ensure_secret_policy_and_group(kube, job, token, cluster_config, template)
         is_prepared = True
-        await for_each(wanted, create_pod)
+        await for_each(wanted.pods, create_pod)
     except ProfileError as error:
         refusal = Refusal(str(error), WaitingReason.PROFILE_UNUSABLE)
     except _SchedulerMissing as error:
@@ -70,9 +68,12 @@ def _classify(answer: str) -> Refusal:
 
 
 async def _ensure_service_and_config_map(
-    kube: Kube, job: TrainingJob, cluster_config: ClusterConfig, wanted: Sequence[NewPod]
+    kube: Kube, job: TrainingJob, cluster_config: ClusterConfig, wanted: CreatePods
 ) -> Manifest:
-    """Creates whichever of the two is missing, and returns the ConfigMap's pod template."""
+    """Creates whichever of the two is missing, and returns the ConfigMap's pod template.
+
+    It also points the Service at node 0's latest pod.
+    """
     namespace, name = job.metadata.namespace, names.base_name(job)
     stored = await kube.get(path("ConfigMap", namespace, name))
     template = stored and objects.stored_template(stored)
@@ -86,20 +87,21 @@ async def _ensure_service_and_config_map(
     if not template:
         profile = cluster_config.profiles.choose(job)
         draft = objects.service(job, pod_template(job, "", profile))
+        if wanted.address:
+            draft["spec"]["clusterIP"] = wanted.address
         service = service or await kube.create(draft)
         template = pod_template(job, service["spec"]["clusterIP"], profile)
         await kube.create(objects.config_map(job, template))
     elif not service:
         # Somebody deleted the Service, and the running agents still dial its old address.
-        address = {"spec": {"clusterIP": _coordinator_address(template)}}
+        address = {"spec": {"clusterIP": coordinator_address(template)}}
         service = await kube.create(merge(objects.service(job, template), address))
-    # Point the Service at node 0's new pod. Its port can be out of date too, if the profile
-    # changed between the creation of the Service and that of the ConfigMap.
-    for new in (new for new in wanted if new.node == 0):
-        spec = objects.service(job, template)["spec"]
-        spec["selector"] = names.pod_labels(job, new.node, new.incarnation)
-        if new.incarnation or service["spec"]["ports"][0]["port"] != spec["ports"][0]["port"]:
-            await kube.patch(path("Service", namespace, name), {"spec": spec})
+    spec = objects.service(job, template)["spec"]
+    spec["selector"] = names.pod_labels(job, 0, wanted.coordinator_incarnation)
+    # The port is out of date if the profile changed between the Service and the ConfigMap.
+    has_port = service["spec"]["ports"][0]["port"] == spec["ports"][0]["port"]
+    if not has_port or service["spec"].get("selector") != spec["selector"]:
+        await kube.patch(path("Service", namespace, name), {"spec": spec})
     return template
 
 
@@ -121,8 +123,3 @@ async def _ensure_secret_policy_and_group(
             # refuses even one that exists already, so ignore that if it should exist by now.
             if error.status != 409 and is_needed:
                 raise
-
-
-def _coordinator_address(template: Manifest) -> str:
-    env = trainer(template)["env"]
-    return next(str(entry["value"]) for entry in env if entry["name"] == Variable.COORDINATOR)

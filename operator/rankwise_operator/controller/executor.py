@@ -61,8 +61,8 @@ class Executor:
     async def _run_one(self, action: Action) -> Creation | None:
         kube, job = self.kube, self.job
         match action:
-            case CreatePods(pods):
-                return await create(kube, job, self.token, self.cluster_config, pods)
+            case CreatePods():
+                return await create(kube, job, self.token, self.cluster_config, action)
             case PatchPod(name, patch):
                 await kube.patch(self._path("Pod", name), patch)
             case GiveUpOnPod() | EndPod():

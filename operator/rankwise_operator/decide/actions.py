@@ -15,7 +15,9 @@ from rankwise_operator.plan.objects import NewPod
 class CreatePods:
     """Creates these pods, after whatever they need and lack: the Service, ConfigMap and so on."""
 
-    pods: tuple[NewPod, ...]
+    pods: tuple[NewPod, ...]  # none, in order only to restore what existing pods lack
+    coordinator_incarnation: int = 0  # of node 0's latest pod, which the Service is to select
+    address: str | None = None  # the Service's, if there are pods that dial it already
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,9 @@ from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.status import SUSPENDED, Status
 from rankwise_operator.decide import outcome, times
 from rankwise_operator.decide import status as statuses
-from rankwise_operator.decide.pods import Pod, termination_messages
+from rankwise_operator.decide.pods import DEFAULT_GRACE_SECONDS, Pod, current, termination_messages
 from rankwise_operator.plan import names
+from rankwise_operator.plan.objects import worker_policy
 
 # A requeued job waits for a random share of `timeoutSeconds` in this range, so that two jobs that
 # were in each other's way do not come back together.
@@ -105,14 +106,39 @@ def releasing(job: TrainingJob, pods: Sequence[Pod], now: float) -> Status:
     return status.with_placement(has_stepped=history.has_stepped)
 
 
-def gone_at(job: TrainingJob, pods: Iterable[Pod]) -> float:
-    """When no rank of these pods can be running any more.
+def count_stopping(job: TrainingJob, status: Status, pods: Sequence[Pod], now: float) -> Status:
+    """Adds to the first status of a release which pods it is to wait for.
+
+    A pod that is deleted by force vanishes while its ranks may still use their grace. Afterwards,
+    only this count shows that it was there.
+    """
+    if not status.placed.releasing or status.incarnations is None:
+        return status
+    wait = max((pod.grace for pod in pods), default=DEFAULT_GRACE_SECONDS) + _fence_seconds(job)
+    latest = current(pods)
+    missing = job.spec.nodes - len(latest) if status.start_time else 0
+    vanished = sum(
+        pod.handover.predecessor is not None
+        and not pod.handover.predecessor.gone
+        and pod.handover.history.attempt >= (status.attempt or 0)  # no attempt has begun since
+        and now < pod.created + wait
+        for pod in latest.values()
+    )
+    stopping = sum(pod.has_logs for pod in pods) + missing + vanished
+    deadline = times.show(now + wait) if stopping else None
+    return status.with_placement(stopping_pods=stopping, stop_deadline=deadline)
+
+
+def gone_at(job: TrainingJob, pods: Sequence[Pod]) -> float:
+    """When no rank of these pods, or of any that have vanished, can be running any more.
 
     A dead machine never confirms that its pod has stopped, so the wait for it ends once its agent
     must have stopped the ranks by itself, for lack of a coordinator.
     """
-    fence = fence_seconds(job.spec.failure_policy.stop_grace_seconds)
-    ends = (pod.stop_deadline + fence for pod in pods if pod.holds_a_machine or _may_start(pod))
+    placed, fence = job.status.placed, _fence_seconds(job)
+    ends = [pod.stop_deadline + fence for pod in pods if pod.holds_a_machine or _may_start(pod)]
+    if placed.stop_deadline and sum(pod.has_logs for pod in pods) < placed.stopping_pods:
+        ends.append(times.parse(placed.stop_deadline))
     return max(ends, default=-math.inf)
 
 
@@ -129,7 +155,8 @@ def released(job: TrainingJob, now: float) -> Status:
         status = _waiting(job, message, history, now, status.waiting_reason)
         status = status.with_placement(retry_time=retry)
     has_secret = status.placed.has_secret or status.incarnations is not None
-    status = status.model_copy(update={"incarnations": None})
+    status = status.model_copy(update={"incarnations": None, "longest_stop_grace_seconds": None})
+    status = status.with_placement(stopping_pods=0, stop_deadline=None)
     return status.with_placement(number=number + 1, releasing=False, has_secret=has_secret)
 
 
@@ -169,6 +196,10 @@ def _waiting(
 ) -> Status:
     phase = Phase.PENDING if history.attempt < 0 else Phase.RESTARTING
     return statuses.ongoing(job, Report(phase, message, history), now, reason)
+
+
+def _fence_seconds(job: TrainingJob) -> float:
+    return fence_seconds(worker_policy(job).fence_grace)
 
 
 def _may_start(pod: Pod) -> bool:

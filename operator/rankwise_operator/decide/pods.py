@@ -21,6 +21,7 @@ from rankwise_operator.decide import times
 from rankwise_operator.plan import gangs, names
 from rankwise_operator.plan.affinity import Avoidance
 
+DEFAULT_GRACE_SECONDS = 30  # Kubernetes' own
 # How long after the trainer's exit to wait for the kubelet to mark the pod as evicted.
 _SIDECAR_SECONDS = 5  # an eviction would have ended a running sidecar by then
 _TEARDOWN_SECONDS = 30  # a busy kubelet may need this long for a pod in which nothing runs
@@ -110,8 +111,13 @@ class Pod:
     def stop_deadline(self) -> float:
         """When the grace period ends of a pod that is terminating, or that the operator ended."""
         stamp = self.annotations.get(names.ENDED_ANNOTATION)
-        grace = int(self.manifest["spec"].get("terminationGracePeriodSeconds", 30))
-        return self.deletion_deadline or (times.parse(stamp) + grace if stamp else math.inf)
+        return self.deletion_deadline or (times.parse(stamp) + self.grace if stamp else math.inf)
+
+    @property
+    def grace(self) -> int:
+        return int(
+            self.manifest["spec"].get("terminationGracePeriodSeconds", DEFAULT_GRACE_SECONDS)
+        )
 
     @property
     def is_ended_by_operator(self) -> bool:
@@ -153,6 +159,11 @@ class Pod:
         return (
             bool(self.trainer.get("ready")) and self.deletion_deadline is None and not self.given_up
         )
+
+    @property
+    def readiness_changed(self) -> float:
+        stamp = self.condition("ContainersReady").get("lastTransitionTime")
+        return times.parse(stamp) if stamp else 0.0
 
     @property
     def holds_resources(self) -> bool:

@@ -1,6 +1,5 @@
 """A job's next status, and the events that announce a change of status."""
 
-import dataclasses
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -25,6 +24,9 @@ from rankwise_operator.decide.pods import Pod
 
 STATUS_MESSAGE_BYTES = 1000  # an event holds 1 KiB
 STALLED = "Stalled"
+# How long after its pods have turned ready the operator must have reached a coordinator, if it can.
+DIAL_SECONDS = 10
+_UNSEEN = "the operator cannot reach the coordinator, so attempts and failures may be missing here"
 
 
 @dataclass(frozen=True)
@@ -62,24 +64,33 @@ def gather_history(
     return history.merge(report.history) if report else history
 
 
-def infer_report(job: TrainingJob, pods: dict[int, Pod], history: History) -> Report:
+def infer_report(job: TrainingJob, pods: dict[int, Pod], history: History, now: float) -> Report:
     """Stands in for the report of a coordinator that cannot be reached.
 
-    It goes by the pods' readiness, since an agent is ready only while it has a coordinator.
+    It goes by the pods' readiness, since an agent is ready only while it has a coordinator. It
+    never guesses an attempt, which a later coordinator would take for lost and count.
     """
     nodes, status = job.spec.nodes, job.status
     ready = sum(pod.is_ready for pod in pods.values())
-    # Readiness lags, so it proves a new attempt only in a pod that was made after the last one.
-    is_new = any(pod.handover.history.attempt == history.attempt for pod in pods.values())
-    if ready == nodes and (history.is_open or is_new):
-        attempt = history.attempt if history.is_open else history.attempt + 1
-        message = f"attempt {attempt} is running on {count(nodes, 'node')}"
-        return Report(Phase.RUNNING, message, dataclasses.replace(history, attempt=attempt))
     running = sum(pod.is_running for pod in pods.values())
-    if status.phase == Phase.RUNNING and history.is_open and running == nodes:
-        return Report(Phase.RUNNING, status.message, history)
-    phase = Phase.PENDING if history.attempt < 0 else Phase.RESTARTING
-    return Report(phase, f"{ready} of {count(nodes, 'pod')} ready", history)
+    # Readiness lags, so it shows a new attempt only in a pod that was made after the last one.
+    is_new = any(pod.handover.history.attempt == history.attempt for pod in pods.values())
+    may_run = history.is_open or is_new
+    has_settled = all(now >= pod.readiness_changed + DIAL_SECONDS for pod in pods.values())
+    was_running = status.phase == Phase.RUNNING and running == nodes
+    if may_run and (was_running or (ready == nodes and has_settled)):
+        return Report(
+            Phase.RUNNING, f"{running} of {count(nodes, 'pod')} running; {_UNSEEN}", history
+        )
+    phase = Phase.PENDING if history.attempt < 0 and not status.start_time else Phase.RESTARTING
+    message = f"{ready} of {count(nodes, 'pod')} ready"
+    return Report(phase, f"{message}; {_UNSEEN}" if ready and has_settled else message, history)
+
+
+def has_started(job: TrainingJob, report: Report) -> bool:
+    return bool(
+        job.status.start_time or report.history.attempt >= 0 or report.phase == Phase.RUNNING
+    )
 
 
 def unchanged(job: TrainingJob) -> Status:
@@ -151,7 +162,7 @@ def _status(
 ) -> Status:
     """Builds a status from a report. A condition that has not changed keeps its transition time."""
     old, history, stamp = job.status, report.history, times.show(now)
-    message, started = one_line(report.message, STATUS_MESSAGE_BYTES), history.attempt >= 0
+    message, started = one_line(report.message, STATUS_MESSAGE_BYTES), has_started(job, report)
     facts = {str(Phase.RUNNING): report.phase == Phase.RUNNING, STALLED: report.is_stalled}
     if is_suspended or any(condition.type == SUSPENDED for condition in old.conditions):
         facts[SUSPENDED] = is_suspended
@@ -177,13 +188,14 @@ def _status(
         conditions=conditions,
         observed_generation=job.metadata.generation,
         world_size=job.spec.world_size,
-        attempt=history.attempt if started else None,
+        attempt=history.attempt if history.attempt >= 0 else None,
         restarts=history.restarts,
         disruptions=history.disruptions,
         progress=_progress(report.progress) if report.progress else old.progress,
         failures=[_failure(verdict) for verdict in history.failures],
         start_time=old.start_time or (stamp if started else None),
         incarnations=old.incarnations,
+        longest_stop_grace_seconds=old.longest_stop_grace_seconds,
         placement=old.placement,
     )
     # Suspensions before the start extended the start deadline, and must not extend the active one.

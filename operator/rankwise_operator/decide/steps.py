@@ -85,7 +85,8 @@ def _advance(
     result = outcome.from_agents(messages, last_report, history)
     result = result or outcome.from_false_starts(job, pods)
     if job.spec.suspend and not result:
-        return Step(placements.suspend(job, history, now))
+        status = placements.suspend(job, history, now)
+        return Step(placements.count_stopping(job, status, pods, now))
     if job.status.incarnations is None and (mistake := command.mistake(job.spec)):
         result = outcome.from_mistake(mistake)
     if result:
@@ -94,11 +95,16 @@ def _advance(
     if coordinator.live_report:
         report = replace(coordinator.live_report, history=history)
     else:
-        report = statuses.infer_report(job, current(pods), history)
-    deadline = outcome.deadline(job, has_started=report.history.attempt >= 0)
+        report = statuses.infer_report(job, current(pods), history, now)
+        if coordinator.is_first_dial_pending and job.status.phase == report.phase:
+            report = replace(report, message=job.status.message)
+    deadline = outcome.deadline(job, statuses.has_started(job, report))
     if deadline and now >= deadline[0]:
         return Step(statuses.ended(job, deadline[1], history, now))
     deadline_at = deadline[0] if deadline else math.inf
     if now < (retry_at := placements.retry_at(job)):
         return Step(statuses.unchanged(job), again_at=min(retry_at, deadline_at))
+    if not coordinator.is_connected:  # `infer_report` has more to say after these times
+        settled = (pod.readiness_changed + statuses.DIAL_SECONDS for pod in pods)
+        deadline_at = min([deadline_at, *(time for time in settled if time > now)])
     return plan_upkeep(job, pods, report, now, deadline_at)

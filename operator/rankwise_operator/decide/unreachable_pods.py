@@ -70,7 +70,7 @@ def _has_lost(first: Pod, witness: Pod) -> bool:
         _has_had_a_coordinator(first)
         and _has_had_a_coordinator(witness)
         and not witness.trainer.get("ready")
-        and _readiness_changed(witness) >= _started(first) + LEASE_SECONDS
+        and witness.readiness_changed >= _started(first) + LEASE_SECONDS
     )
 
 
@@ -81,13 +81,8 @@ def _has_had_a_coordinator(pod: Pod) -> bool:
     """
     probe = pod.container.get("readinessProbe", {})
     return probe.get("tcpSocket", {}).get("port") == ready_port(pod.manifest, pod.node) and (
-        bool(pod.trainer.get("ready")) or _readiness_changed(pod) > _started(pod) + LEASE_SECONDS
+        bool(pod.trainer.get("ready")) or pod.readiness_changed > _started(pod) + LEASE_SECONDS
     )
-
-
-def _readiness_changed(pod: Pod) -> float:
-    stamp = pod.condition("ContainersReady").get("lastTransitionTime")
-    return times.parse(stamp) if stamp else 0.0
 
 
 def _started(pod: Pod) -> float:

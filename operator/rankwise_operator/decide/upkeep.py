@@ -16,10 +16,13 @@ from rankwise_operator.decide.pods import Pod, current
 from rankwise_operator.decide.replacement import pods_to_create
 from rankwise_operator.decide.status import Event, Step
 from rankwise_operator.plan import objects
-from rankwise_operator.plan.template import overruled
+from rankwise_operator.plan.template import coordinator_address, overruled
 
 # How often to look at a blocked job. No watch reports a raised quota or a new event.
 BLOCKED_SECONDS = 5.0
+# A pod that is not ready at this age may be waiting for a Service or ConfigMap that was deleted. No
+# watch reports that either, so both are looked for this often.
+RESTORE_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Upkeep:
     report: Report
     now: float
     actions: tuple[Action, ...]
-    deadline_at: float  # when the job's start or active deadline runs out
+    deadline_at: float  # when the job's start or active deadline, or another wait, runs out
     next_pod_at: float  # when the first of the pods that are not due yet will be
     creation: Creation
 
@@ -72,10 +75,15 @@ class Upkeep:
         status = placements.track_incomplete(job, status, latest, now)
         if now >= (timeout_at := placements.timeout_at(job, status)):
             requeued = placements.requeue(job, report, latest, now, reason)
+            requeued = placements.count_stopping(job, requeued, self.pods, now)
             return Step(requeued, again_at=self.deadline_at)
         if self.creation.is_prepared:
             counts = incarnations.count(job, latest)
-            status = status.model_copy(update={"incarnations": incarnations.encode(counts)})
+            records = {
+                "incarnations": incarnations.encode(counts),
+                "longest_stop_grace_seconds": objects.worker_policy(job).fence_grace,
+            }
+            status = status.model_copy(update=records)
 
         events = []
         if pending and status.message != job.status.message:
@@ -123,9 +131,18 @@ def plan_upkeep(
     actions: list[Action] = [
         ForceDeletePod(entry.blocking_pod) for entry in due if entry.blocking_pod
     ]
-    if due:
-        actions.append(CreatePods(tuple(entry.pod for entry in due)))
+    unready = [pod for pod in current(pods).values() if _may_lack_objects(pod)]
+    if due or any(now >= pod.created + RESTORE_SECONDS for pod in unready):
+        firsts = [entry.pod.incarnation for entry in due if entry.pod.node == 0]
+        first = firsts[0] if firsts else incarnations.count(job, pods)[0] - 1
+        address = coordinator_address(pods[-1].manifest) if pods else None
+        actions.append(CreatePods(tuple(entry.pod for entry in due), max(first, 0), address))
     later = [entry.not_before for entry in planned if entry.not_before > now]
-    next_pod_at = min(later, default=math.inf)
+    next_pod_at = min([*later, now + RESTORE_SECONDS if unready else math.inf])
     earlier = Creation(is_prepared=job.status.incarnations is not None or bool(pods))
     return Upkeep(job, tuple(pods), report, now, tuple(actions), deadline_at, next_pod_at, earlier)
+
+
+def _may_lack_objects(pod: Pod) -> bool:
+    is_lost = pod.has_ended or pod.given_up or pod.deletion_deadline is not None
+    return bool(pod.machine) and not (pod.is_ready or is_lost)

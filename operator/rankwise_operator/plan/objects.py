@@ -3,10 +3,11 @@
 import base64
 import copy
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rankwise.protocol import codec, config
 from rankwise.protocol.config import AutoInit, Handover, JobConfig, LaunchMode, Variable
+from rankwise.protocol.history import Policy
 from rankwise.protocol.identity import NodePosition, node_identity
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
@@ -107,9 +108,18 @@ def secret(job: TrainingJob, token: str) -> Manifest:
     }
 
 
+def worker_policy(job: TrainingJob) -> Policy:
+    """The failure policy, with the longest stop grace that any of the job's pods may go by."""
+    longest = job.status.longest_stop_grace_seconds or 0
+    policy = job.spec.failure_policy.for_worker()
+    if longest <= policy.stop_grace_seconds:
+        return policy
+    return replace(policy, longest_stop_grace_seconds=longest)
+
+
 def policy_annotation(job: TrainingJob) -> dict[str, str]:
     """The failure policy, as the pod annotation from which the coordinator reads it."""
-    return {names.POLICY_ANNOTATION: codec.dumps(job.spec.failure_policy.for_worker())}
+    return {names.POLICY_ANNOTATION: codec.dumps(worker_policy(job))}
 
 
 def pod(job: TrainingJob, template: Manifest, new: NewPod) -> Manifest:

@@ -84,10 +84,16 @@ def overruled(job: TrainingJob) -> list[str]:
     return warnings
 
 
+def coordinator_address(pod: Manifest) -> str:
+    return _variable(pod, Variable.COORDINATOR)
+
+
 def coordinator_port(pod: Manifest) -> int:
-    return next(
-        int(entry["value"]) for entry in trainer(pod)["env"] if entry["name"] == Variable.PORT
-    )
+    return int(_variable(pod, Variable.PORT))
+
+
+def _variable(pod: Manifest, name: Variable) -> str:
+    return next(str(entry["value"]) for entry in trainer(pod)["env"] if entry["name"] == name)
 
 
 def _port(job: TrainingJob, wanted: Manifest) -> int:

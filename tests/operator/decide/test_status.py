@@ -32,9 +32,9 @@ def test_readiness_that_lags_behind_a_settled_attempt_invents_no_new_one():
     settled = History(0, 0, 1, (Verdict("Disrupted"),))
     successor = NewPod(0, 1, Handover(History(attempt=0)))
     for new, history, expected in [
-        (NewPod(0), History(), (Phase.RUNNING, 0)),
+        (NewPod(0), History(), (Phase.RUNNING, -1)),
         (NewPod(0), settled, (Phase.RESTARTING, 0)),
-        (successor, settled, (Phase.RUNNING, 1)),
+        (successor, settled, (Phase.RUNNING, 0)),
     ]:
-        report = status.infer_report(JOB, {0: pod(new=new, **ready)}, history)
+        report = status.infer_report(JOB, {0: pod(new=new, **ready)}, history, 100)
         assert (report.phase, report.history.attempt) == expected

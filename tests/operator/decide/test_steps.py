@@ -2,13 +2,15 @@ from dataclasses import replace
 
 import pytest
 
+from rankwise.protocol.config import Handover
 from rankwise.protocol.history import History
-from rankwise.protocol.messages import Phase, Report, Silence
+from rankwise.protocol.messages import Phase, Predecessor, Report, Silence
+from rankwise.protocol.verdict import Verdict
 from rankwise_operator.decide import times
 from rankwise_operator.decide.steps import CoordinatorView, next_step, pods_to_give_up_on
 from rankwise_operator.plan.objects import NewPod
 from tests.support.jobs import stored
-from tests.support.pods import RUNNING, exited, pod, summary
+from tests.support.pods import RUNNING, exited, pod, summary, unplaced
 
 OPEN = History(attempt=0)
 TRAINING = Report(Phase.RUNNING, "running", OPEN)
@@ -72,7 +74,7 @@ def test_a_job_that_missed_its_start_deadline_keeps_the_reason():
 @pytest.mark.parametrize(
     ("pods", "coordinator", "expected"),
     [
-        ([], None, [("DeletePlacement",)]),
+        ([pod(exited(), phase="Failed")], None, [("DeletePlacement",)]),
         ([pod(RUNNING)], None, []),
         ([pod(RUNNING, deleted=1)], DIALING, []),
         ([pod(RUNNING, deleted=1)], connected(TRAINING), []),
@@ -83,6 +85,36 @@ def test_a_placement_is_deleted_only_once_no_rank_can_be_left(pods, coordinator,
     suspending = next_step(stored(status=STARTED, suspend=True), pods, None, 50).status
     step = next_step(stored(status=suspending.manifest(), suspend=True), pods, coordinator, 100)
     assert (summary(step.actions), step.status.placed.releasing) == (expected, not expected)
+
+
+REPLACES_VANISHED = NewPod(0, 1, Handover(History(0), Predecessor(Verdict("Disrupted"), False)))
+
+
+@pytest.mark.parametrize(
+    ("before", "released_at"),
+    [
+        ([pod(RUNNING)], 50 + 30 + 23),
+        ([], 50 + 30 + 23),
+        ([unplaced(REPLACES_VANISHED)], 50 + 30 + 23),
+        ([unplaced(NewPod(0, 1))], 51),
+    ],
+    ids=["during the release", "just before it", "with a pending successor", "it never started"],
+)
+def test_a_release_waits_out_the_grace_of_a_pod_that_has_vanished(before, released_at):
+    suspending = next_step(stored(status=STARTED, suspend=True), before, None, 50).status
+    job = stored(status=suspending.manifest(), suspend=True)
+    due = (now for now in range(51, 200) if next_step(job, [], None, now).actions)
+    assert next(due) == released_at
+
+
+def test_an_unreachable_coordinator_is_named_and_no_attempt_is_guessed():
+    ready = pod(containerStatuses=[{"name": "trainer", "state": RUNNING, "ready": True}])
+    job = stored(startDeadlineSeconds=60)
+    early = next_step(job, [ready], CoordinatorView(), 1).conclude()
+    assert (early.status.phase, early.again_at) == ("Pending", 10)
+    status = next_step(job, [ready], CoordinatorView(), 100).conclude().status
+    assert (status.phase, status.attempt, status.start_time) == ("Running", None, times.show(100))
+    assert "cannot reach the coordinator" in status.message
 
 
 def test_termination_messages_are_written_before_their_pods_may_be_deleted():

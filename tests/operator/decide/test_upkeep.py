@@ -7,11 +7,11 @@ from rankwise.protocol.history import History
 from rankwise.protocol.messages import Phase, Report
 from rankwise_operator.api.status import WaitingReason
 from rankwise_operator.decide import status, times
-from rankwise_operator.decide.actions import Creation, Refusal
+from rankwise_operator.decide.actions import CreatePods, Creation, Refusal
 from rankwise_operator.decide.steps import next_step
 from rankwise_operator.decide.upkeep import BLOCKED_SECONDS, plan_upkeep
 from rankwise_operator.plan import names
-from rankwise_operator.plan.objects import NewPod
+from rankwise_operator.plan.objects import NewPod, worker_policy
 from tests.support.jobs import stored
 from tests.support.pods import JOB, RUNNING, exited, in_gang, pod, summary, unplaced
 
@@ -24,16 +24,21 @@ def upkeep(job, pods=(), report=NEW, now=0):
     return plan_upkeep(job, pods, report, now, math.inf)
 
 
+def ready(new=NewPod(0)):  # noqa: B008
+    trainer = {"name": "trainer", "state": RUNNING, "ready": True}
+    return pod(new=new, containerStatuses=[trainer])
+
+
 @pytest.mark.parametrize(
     ("pods", "now", "expected", "next_at"),
     [
         ([], 0, [("CreatePods", 0, 1)], math.inf),
-        ([pod(RUNNING)], 0, [("CreatePods", 1)], math.inf),
-        ([pod(RUNNING), pod(RUNNING, NewPod(1))], 0, [], math.inf),
-        ([pod(RUNNING), pod(exited(), NewPod(1))], 0, [("CreatePods", 1)], math.inf),
-        ([pod(RUNNING), pod(RUNNING, NewPod(1), deleted=30)], 39, [], 40),
+        ([ready()], 0, [("CreatePods", 1)], math.inf),
+        ([ready(), ready(NewPod(1))], 0, [], math.inf),
+        ([ready(), pod(exited(), NewPod(1))], 0, [("CreatePods", 1)], math.inf),
+        ([ready(), pod(RUNNING, NewPod(1), deleted=30)], 39, [], 40),
         (
-            [pod(RUNNING), in_gang("Kueue", pod(RUNNING, NewPod(1), deleted=30))],
+            [ready(), in_gang("Kueue", pod(RUNNING, NewPod(1), deleted=30))],
             40,
             [("ForceDeletePod", 1), ("CreatePods", 1)],
             math.inf,
@@ -86,3 +91,23 @@ def test_a_requeued_job_keeps_its_waiting_reason():
     for _ in ("the release ends", "the job waits for its retry"):
         written = next_step(stored(nodes=2, status=written.manifest()), [], None, 1000).status
     assert (written.placed.number, written.waiting_reason) == (1, "PodCountExceeded")
+
+
+@pytest.mark.parametrize(("now", "expected"), [(29, []), (30, [CreatePods((), 3, "10.0.0.1")])])
+def test_a_pod_that_stays_unready_has_its_service_and_config_map_restored(now, expected):
+    planned = upkeep(stored(nodes=2), [ready(NewPod(0, 3)), pod(new=NewPod(1))], RESTARTING, now)
+    assert (list(planned.actions), planned.next_pod_at) == (expected, now + 30)
+
+
+def test_the_service_is_to_select_node_0s_latest_pod_whichever_pod_is_created():
+    [creation] = upkeep(stored(nodes=2), [ready(NewPod(0, 1))], RESTARTING).actions
+    assert ([new.node for new in creation.pods], creation.coordinator_incarnation) == ([1], 1)
+
+
+def test_a_lowered_stop_grace_is_remembered_for_pods_that_may_not_have_heard_of_it():
+    job = stored(failurePolicy={"stopGraceSeconds": 60})
+    status = upkeep(job, [ready()]).conclude().status
+    edited = stored(status=status.manifest(), failurePolicy={"stopGraceSeconds": 1})
+    policy = worker_policy(edited)
+    assert (policy.stop_grace_seconds, policy.fence_grace) == (1, 60)
+    assert upkeep(edited, [ready()]).conclude().status.longest_stop_grace_seconds == 60

@@ -1,4 +1,4 @@
-"""The agent's state machine, one event at a time. test_simulation.py runs it in whole jobs."""
+"""The agent's state machine, one event at a time. tests/simulation runs it in whole jobs."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +12,7 @@ from rankwise.agent.state import AgentState
 from rankwise.protocol.config import JobConfig
 from rankwise.protocol.history import History, Policy
 from rankwise.protocol.identity import Assignment, NodePosition
-from rankwise.protocol.messages import Action, Order
+from rankwise.protocol.messages import Action, Dismissal, Order
 from rankwise.protocol.verdict import Cause, Verdict
 
 SETTINGS = Settings(JobConfig(("train",)), NodePosition(1, 2, 1), "token", "host", 1, Path())
@@ -67,7 +67,35 @@ def test_without_a_lease_ranks_get_only_the_orders_grace_even_in_a_pod_that_is_s
     assert agent.handle(events.LeaseChecked(False), STOPPING, 20) == [events.LimitGrace(5)]
 
 
-def test_node_0_needs_no_lease():
+def limits(effects):
+    return [effect.seconds for effect in effects if isinstance(effect, events.LimitGrace)]
+
+
+def long_stop(**fields):
+    """An order to stop with the grace of another node's pod."""
+    return replace(order(Action.STOP, 0, stop_grace=5, **fields), grace=120)
+
+
+@pytest.mark.parametrize(
+    "news", [Dismissal("replaced"), events.LeaseChecked(False), long_stop(is_cut_off=True)]
+)
+def test_an_agent_that_may_have_been_replaced_cuts_any_grace_to_the_policys(news):
+    agent = running_agent()
+    assert limits(agent.handle(long_stop(), RUNNING, 1)) == []
+    assert limits(agent.handle(news, STOPPING, 20)) == [5]
+    assert limits(agent.handle(news, STOPPING, 22)) == [3]
+    assert limits(agent.handle(events.TerminationRequested(), STOPPING, 23)) == [2]
+
+
+def test_a_lease_that_is_regained_lifts_that_limit_but_a_dismissal_is_final():
+    for news, expected in [(events.LeaseChecked(False), []), (Dismissal("replaced"), [3])]:
+        agent = running_agent()
+        agent.handle(news, RUNNING, 20)
+        agent.handle(events.LeaseChecked(True), STOPPING, 21)
+        assert limits(agent.handle(long_stop(), STOPPING, 22)) == expected
+
+
+def test_node_0_needs_no_lease_from_its_own_coordinator():
     agent = running_agent(position=NodePosition(0, 2, 1))
     assert agent.handle(events.LeaseChecked(False), RUNNING, 20) == []
 

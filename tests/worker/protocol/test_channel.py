@@ -33,6 +33,7 @@ def test_a_peer_with_the_token_can_join_and_observe():
         async with serving() as (_, address):
             agent, welcome = await channel.dial(*address, "token")
             agent.send_encoded(b'["FromALaterVersion", {}]\n')
+            agent.send_encoded(b'["Sighting", {"rank": 0, "stance": "FromALaterVersion"}]\n')
             agent.send(JOIN)
             assert (welcome, (await agent.receive()).action) == (Welcome(7), Action.RUN)
             observer, _ = await channel.dial(*address, "token")
@@ -128,6 +129,16 @@ def test_a_message_past_the_limit_ends_even_a_trusted_connection():
             assert coordinator.report().phase == Phase.PENDING
 
     asyncio.run(scenario())
+
+
+def test_an_unknown_enum_value_gives_way_to_the_fields_default():
+    assert codec.loads(NodeState, '{"attempt": 2, "settled": "Later"}') == NodeState(attempt=2)
+    with pytest.raises(ValueError, match="expected Triage"):
+        codec.loads(NodeState, '{"settled": 3}')
+
+
+def test_a_dictionary_keeps_its_integer_keys():
+    assert codec.loads(dict[int, str], codec.dumps({3: "a"})) == {3: "a"}
 
 
 def test_the_codec_skips_unknown_keys_and_checks_known_ones():

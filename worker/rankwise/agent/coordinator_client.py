@@ -10,6 +10,7 @@ from rankwise.agent.settings import Settings
 from rankwise.console import log
 from rankwise.protocol import channel as wire
 from rankwise.protocol.channel import Channel
+from rankwise.protocol.identity import NodePosition
 from rankwise.protocol.messages import Dismissal, Heartbeat, Join, NodeState, Order
 from rankwise.protocol.progress import ProgressSample
 from rankwise.protocol.queries import Query, Stacks
@@ -84,14 +85,14 @@ class CoordinatorClient:
         """A replaced node 0 may still be running, so this checks where the Service leads."""
         settings = self._settings
         while True:
-            await asyncio.sleep(max(RECHECK_SECONDS, settings.position.nodes / RECHECKS_PER_SECOND))
+            await asyncio.sleep(recheck_seconds(settings.position))
             with contextlib.suppress(*wire.BROKEN):
                 channel, welcome = await wire.dial(
                     settings.coordinator, settings.port, settings.token
                 )
                 channel.close()
                 if settings.position.node == 0 and welcome.incarnation > settings.incarnation:
-                    self._on_order(Dismissal("a newer agent has taken over node 0"))
+                    self._pass_on(Dismissal("a newer agent has taken over node 0"))
                 elif self._channel and welcome.incarnation > self._newest_incarnation:
                     self._newest_incarnation = welcome.incarnation
                     self._channel.close()
@@ -111,15 +112,31 @@ class CoordinatorClient:
                 if not self.has_lease:
                     return  # this process was frozen, and what it reads now is stale
                 if isinstance(message, Order | Dismissal):
-                    self._on_order(message)
+                    self._pass_on(message)
                 elif isinstance(message, Query):
                     self._answering = asyncio.create_task(self._send_stacks(channel))
         finally:
             self._channel = None
             heartbeats.cancel()
 
+    def _pass_on(self, order: Order | Dismissal) -> None:
+        try:
+            self._on_order(order)
+        except wire.BROKEN as error:  # which our callers would take for a broken connection
+            raise RuntimeError(f"cannot follow an order: {error}") from error
+
     async def _send_stacks(self, channel: Channel) -> None:
-        channel.send(await self._take_stacks())
+        try:
+            channel.send(await self._take_stacks())
+        except Exception as error:  # a question must never end a job
+            log(f"cannot take the ranks' stacks: {error!r}")
+
+
+def recheck_seconds(position: NodePosition) -> float:
+    """Node 0 asks more often, since it must stop its ranks within a lease of being replaced."""
+    if position.node == 0:
+        return RECONNECT_AFTER_SECONDS
+    return max(RECHECK_SECONDS, position.nodes / RECHECKS_PER_SECOND)
 
 
 async def _send_heartbeats(channel: Channel) -> None:

@@ -7,11 +7,10 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Coroutine
 from pathlib import Path
-from typing import Any, TypeVar
 
 import rankwise
+from rankwise.agent import tasks
 from rankwise.agent.agent import Agent
 from rankwise.agent.events import TerminationRequested
 from rankwise.agent.process import signals
@@ -28,8 +27,6 @@ from rankwise.protocol.history import History
 from rankwise.protocol.messages import Phase, TerminationMessage
 from rankwise.protocol.verdict import MESSAGE_BYTES, Cause, Verdict
 from rankwise.text import one_line
-
-T = TypeVar("T")
 
 
 def main() -> None:
@@ -92,7 +89,7 @@ async def run_node(settings: Settings, message_file: TerminationMessageFile) -> 
         await server.wind_down()
         return succeeded
 
-    return await _run_with_services(run_then_wind_down(), server.serve(listener))
+    return await tasks.run_with_services(run_then_wind_down(), server.serve(listener))
 
 
 def _coordinator_socket(settings: Settings) -> socket.socket:
@@ -126,23 +123,10 @@ async def _run_agent(
     client = agent.client
     services = client.stay_connected(), client.follow_newest_coordinator(), agent.check_lease()
     try:
-        return await _run_with_services(agent.run(), *services, agent.standbys.run())
+        work = tasks.run_with_services(agent.run(), *services, agent.standbys.run())
+        return await tasks.supervise(work)
+    except Exception as error:
+        message_file.add_crash(error)
+        raise
     finally:
         await agent.reaper.end_all()
-
-
-async def _run_with_services(
-    work: Coroutine[Any, Any, T], *services: Coroutine[Any, Any, None]
-) -> T:
-    """Runs endless services for as long as `work` lasts. An error in any of them ends all."""
-    main_task = asyncio.create_task(work)
-    tasks: list[asyncio.Task[Any]] = [main_task, *map(asyncio.create_task, services)]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        for task in done:
-            task.result()
-        return main_task.result()
-    finally:
-        # Before Python 3.12, `wait_for` can swallow a cancellation.
-        while pending := [task for task in tasks if task.cancel()]:
-            await asyncio.wait(pending, timeout=0.05)

@@ -48,7 +48,8 @@ class AgentState:
     to three rules, on which the coordinator relies:
 
     - An attempt is started at most once, and only when no process of an earlier one is left.
-    - Ranks are stopped when the lease runs out, within the stop grace.
+    - Once this agent or its coordinator may have been replaced, its ranks end within the policy's
+      stop grace, however long a grace they had been given.
     - The termination message is written before ranks start, and after every order.
     """
 
@@ -73,6 +74,7 @@ class AgentState:
         self._is_terminating = False  # the pod was told to stop
         self._is_dismissed = False  # it has no place in the job any more
         self._last_contact = now
+        self._kill_at: float | None = None  # the latest end of any grace, under the second rule
 
     @property
     def has_succeeded(self) -> bool:
@@ -91,18 +93,20 @@ class AgentState:
         """Updates the state, and returns the effects in the order in which to carry them out."""
         match event:
             case Order():
-                return [*self._follow(event, status.ranks or _NO_RANKS), SendState()]
+                return [*self._follow(event, status.ranks or _NO_RANKS, now), SendState()]
             case Dismissal():
-                return [*self._accept_dismissal(event.reason), SendState()]
+                return [*self._accept_dismissal(event.reason, now), SendState()]
             case StatusChanged():
                 return [*self._leave_if_unfit(status), SendState()]
             case TerminationRequested():
-                return [*self._terminate(status.ranks), SendState()]
+                return [*self._terminate(status.ranks), *self._keep_to_limit(now), SendState()]
             case LaunchFailed():
                 self._own_failure = Verdict(Cause.SETUP, one_line(event.problem, MESSAGE_BYTES))
                 return [SendState()]
             case LeaseChecked(is_held=True):
                 self._last_contact = now
+                if not (self._is_dismissed or self.order.is_cut_off):
+                    self._kill_at = None
                 return []
             case _:
                 return list(self._without_lease(status.ranks, now))
@@ -144,7 +148,7 @@ class AgentState:
             predecessor=None if self._message.ran else settings.handover.predecessor,
         )
 
-    def _follow(self, order: Order, ranks: RanksStatus) -> Iterator[Effect]:
+    def _follow(self, order: Order, ranks: RanksStatus, now: float) -> Iterator[Effect]:
         self.order = order
         self._message = replace(
             self._message,
@@ -166,6 +170,7 @@ class AgentState:
             yield SetTriage(order.triage, order.is_urgent)
         else:
             yield from self._stop_as_ordered()
+            yield from self._limit_grace(now) if order.is_cut_off else self._keep_to_limit(now)
 
     def _begin_attempt(self, order: Order) -> Iterator[Effect]:
         self.attempt, self._own_failure = order.history.attempt, None
@@ -185,10 +190,28 @@ class AgentState:
         if self.order.kills_blocked:
             yield KillBlockedRanks()
 
-    def _accept_dismissal(self, reason: str) -> Iterator[Effect]:
+    @property
+    def _stop_grace(self) -> float:
+        order = self.order
+        return order.grace if order.stop_grace is None else order.stop_grace
+
+    def _limit_grace(self, now: float) -> Iterator[Effect]:
+        """A coordinator that takes over waits no longer than the stop grace for these ranks."""
+        if self._kill_at is None:
+            self._kill_at = now + self._stop_grace
+        yield from self._keep_to_limit(now)
+
+    def _keep_to_limit(self, now: float) -> Iterator[Effect]:
+        """Must follow every `StopRanks`, which may have extended the grace."""
+        if self._kill_at is not None:
+            yield LimitGrace(max(self._kill_at - now, 0))
+
+    def _accept_dismissal(self, reason: str, now: float) -> Iterator[Effect]:
+        if self._kill_at is None or not self._is_dismissed:  # it is repeated at every new dial
+            yield Log(f"leaving the job: {reason}")
         self._is_dismissed = True
-        yield Log(f"leaving the job: {reason}")
         yield from self._stop_as_ordered()
+        yield from self._limit_grace(now)
 
     def _terminate(self, ranks: RanksStatus | None) -> Iterator[Effect]:
         if not self._is_terminating:
@@ -201,18 +224,17 @@ class AgentState:
     def _without_lease(self, ranks: RanksStatus | None, now: float) -> Iterator[Effect]:
         timeout = self._settings.coordinator_timeout
         if timeout is not None and now - self._last_contact > timeout and not self._is_dismissed:
-            yield from self._accept_dismissal(f"no coordinator for {timeout:g} s")
+            yield from self._accept_dismissal(f"no coordinator for {timeout:g} s", now)
             yield SendState()
-        elif self._settings.position.node != 0:  # node 0 shares its process with the coordinator
+        elif self._settings.position.node != 0:  # node 0 goes by its coordinator's `is_cut_off`
             verdict = Verdict(
                 Cause.NODE_LOST,
                 "lost contact with the coordinator",
                 secondary=SecondaryFailure.LOST_PEER,
             )
-            if stop := list(self._stop_without_order(ranks, verdict, self.order.grace)):
+            if stop := list(self._stop_without_order(ranks, verdict, self._stop_grace)):
                 yield from [*stop, SendState()]
-            # The coordinator waits no longer than this, even if the pod has a longer grace.
-            yield LimitGrace(self.order.grace)
+            yield from self._limit_grace(now)
 
     def _stop_without_order(
         self, ranks: RanksStatus | None, verdict: Verdict, grace: float

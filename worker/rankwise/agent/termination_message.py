@@ -1,10 +1,13 @@
 """Writes the pod's termination message, from which the operator learns how the agent ended."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from rankwise.console import log
 from rankwise.protocol import codec
 from rankwise.protocol.messages import TerminationMessage
+from rankwise.protocol.verdict import MESSAGE_BYTES, Cause, Verdict
+from rankwise.text import one_line
 
 
 class TerminationMessageFile:
@@ -23,3 +26,9 @@ class TerminationMessageFile:
             self._written = message
         except OSError as error:  # a full disk must not end a healthy job
             log(f"cannot write the termination message: {error}")
+
+    def add_crash(self, error: Exception) -> None:
+        """Keeps the counts, and says why the agent is about to die, for its pod's verdict."""
+        reason = f"lost its agent to an internal error: {type(error).__name__}: {error}"
+        verdict = Verdict(Cause.DISRUPTED, one_line(reason, MESSAGE_BYTES))
+        self.write(replace(self._written or TerminationMessage(), unfit=verdict))

@@ -41,6 +41,7 @@ class Fence:
         """Keeps the node live until its agent or its replacement is heard from."""
         self._awaited.add(node)
 
-    def expire(self, now: float) -> None:
-        limit = now - fence_seconds(self.grace)
+    def expire(self, now: float, stop_grace: float) -> None:
+        """Only the policy's grace counts here, since an agent without a lease gives no more."""
+        limit = now - fence_seconds(stop_grace)
         self.live -= {node for node, contact in self._last_contact.items() if contact <= limit}

@@ -54,8 +54,8 @@ class HangDetector:
         self._handling_exception &= self._idle.keys()
 
     def note_progress(self, sample: ProgressSample, now: float) -> None:
-        """A step or a line of output counts at once, even before its rank's state is taken back."""
-        if (sample.step, sample.lines) != (self._progress.step, self._progress.lines):
+        """A step or any output counts at once, even before its rank's state is taken back."""
+        if (sample.step, sample.writes) != (self._progress.step, self._progress.writes):
             self._last_progress_at = now
         self._progress = sample
 

@@ -108,6 +108,11 @@ class Membership(dict[int, Member]):
                 silent[None, True].append(node)
         return tuple(Silence(tuple(nodes), *kind) for kind, nodes in silent.items())
 
+    def first_missing(self, now: float) -> Member | None:
+        """A member that has been silent for a lease without having said that it was leaving."""
+        silent = (member for member in self.values() if now - member.last_contact >= LEASE_SECONDS)
+        return next((member for member in silent if member.state.leaving_in is None), None)
+
     def store(self) -> Store | None:
         """Where node 0 offers to host PyTorch's store in the next attempt.
 

@@ -23,7 +23,7 @@ class Recovery:
         It may have been cut off just after it started an attempt that nobody else heard of.
         """
         if predecessor and not predecessor.gone:
-            self._fenced_until = now + fence_seconds(policy.stop_grace_seconds)
+            self._fenced_until = now + fence_seconds(policy.fence_grace)
 
     def note_failure(self, attempt: Attempt, now: float) -> None:
         if attempt.is_inherited:

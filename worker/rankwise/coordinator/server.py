@@ -188,6 +188,7 @@ class Server:
         self._send_report(channel)
         try:
             while True:
+                self._coordinator.observer_heartbeat(self._now)
                 if isinstance(message := await channel.receive(), Heartbeat):
                     channel.send(message)
         finally:

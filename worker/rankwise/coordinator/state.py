@@ -55,9 +55,12 @@ class Coordinator:
         self._setup_failure: Verdict | None = None  # why some node can never be ready
         self._tracker = ProgressTracker()
         self._recovery = Recovery(epoch)
-        # These two are worked out only on each tick, since they look at every node.
+        self._observed_at = 0.0  # when the operator was last heard from
+        self._fence_grace = policy.fence_grace  # which no edit lowers
+        # These three are worked out only on each tick, since they look at every node.
         self.progress: Progress | None = None
         self._silences: tuple[Silence, ...] = ()
+        self._is_cut_off = False
 
     # Events
 
@@ -102,6 +105,9 @@ class Coordinator:
     def heartbeat(self, node: int, now: float) -> None:
         self._members[node].last_contact = now
 
+    def observer_heartbeat(self, now: float) -> None:
+        self._observed_at = now
+
     def disconnect(self, node: int) -> None:
         """A running attempt goes on, since the agent will dial again. A new one waits for it.
 
@@ -123,8 +129,10 @@ class Coordinator:
 
     def tick(self, now: float) -> None:
         """Acts on whatever depends on time. Call it several times a second."""
+        self._fence_grace, self._is_cut_off = max(self._fence_grace, self.policy.fence_grace), False
         if attempt := self._attempt:
             self._check_leases(attempt, now)
+            self._check_own_lease(attempt, now)
             if self.phase != CoordinatorPhase.STOPPING:
                 self._credit_progress(attempt, now)
             if self.phase == CoordinatorPhase.RUNNING:
@@ -143,6 +151,8 @@ class Coordinator:
             Order,
             history=self.history.brief(),
             grace=policy.stop_grace_seconds,
+            stop_grace=policy.stop_grace_seconds,
+            is_cut_off=self._is_cut_off,
             max_restarts=policy.max_restarts,
             warm_restart=policy.warm_restart,
             asked_to_leave=self._members.asked_to_leave,
@@ -368,7 +378,22 @@ class Coordinator:
             if now - member.last_contact >= LEASE_SECONDS:
                 verdict = member.state.unfit or member.lost(f"silent for {LEASE_SECONDS:.0f} s")
                 attempt.lose_contact(node, verdict, member.last_contact)
-        attempt.fence.expire(now)
+        attempt.fence.expire(now, self._fence_grace)
+
+    def _check_own_lease(self, attempt: Attempt, now: float) -> None:
+        """Stops the attempt if the operator may have replaced this coordinator's pod.
+
+        That is so once both the operator and some node have been silent for a lease. It matters
+        even if that node had finished, since a new coordinator would run its ranks again.
+        """
+        if not self._replaces_pods or now - self._observed_at < LEASE_SECONDS:
+            return
+        if missing := self._members.first_missing(now):
+            self._is_cut_off = True
+            if self.phase == CoordinatorPhase.RUNNING and not attempt.triage.has_failures:
+                message = f"silent for {LEASE_SECONDS:.0f} s, and so was the operator"
+                attempt.triage.add_lost_node(missing.join.node, missing.lost(message))
+                attempt.note_interruption(now)
 
     def _credit_progress(self, attempt: Attempt, now: float) -> None:
         """Resets the back-off, and later the count of disruptions, once an attempt runs well."""

@@ -4,6 +4,7 @@ Each message is one line of JSON. The token itself never travels: each end signs
 """
 
 import asyncio
+import contextlib
 import hmac
 import secrets
 from dataclasses import dataclass
@@ -62,7 +63,8 @@ class Channel:
         for _ in range(MAX_SKIPPED):
             match codec.parse(await self._read_line()):
                 case [str(kind), body] if kind in KINDS:
-                    return codec.build(KINDS[kind], body)
+                    with contextlib.suppress(codec.UnknownWord):  # from a later version
+                        return codec.build(KINDS[kind], body)
                 case [str(), _]:
                     continue  # from a later version
                 case _:

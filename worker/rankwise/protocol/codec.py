@@ -1,8 +1,9 @@
 """Dataclasses to JSON and back, with every type checked.
 
 A job keeps its worker through operator upgrades, so the two ends may differ in version. Unknown
-keys are therefore skipped, and a new field needs a default. A field's name is its JSON key. To
-rename a field that has been released, keep its key in the class's `JSON_KEYS`, by field name.
+keys are therefore skipped, and so is a field with an unknown enum value if it has a default. A new
+field needs a default. A field's name is its JSON key. To rename a field that has been released,
+keep its key in the class's `JSON_KEYS`, by field name.
 """
 
 import dataclasses
@@ -23,6 +24,10 @@ class Word(str, enum.Enum):
     """An enum whose members are their own text (`enum.StrEnum` needs Python 3.11)."""
 
     __str__ = str.__str__
+
+
+class UnknownWord(ValueError):
+    """An enum value from a later version, in a place where no default can stand in for it."""
 
 
 def dumps(value: Any) -> str:
@@ -73,21 +78,31 @@ def _build(kind: Any, data: Any) -> Any:
     if origin is tuple and isinstance(data, list):
         return tuple(_build(arguments[0], item) for item in data)
     if origin is dict and isinstance(data, dict):
-        return {key: _build(arguments[1], item) for key, item in data.items()}
+        # JSON has only text for keys, so `int` turns a number's back.
+        return {arguments[0](key): _build(arguments[1], item) for key, item in data.items()}
     if origin is None:
         if kind is float and type(data) in (int, float) and abs(data) < math.inf:
             return data
         if isinstance(data, dict) and isinstance(kind, type) and dataclasses.is_dataclass(kind):
             return _build_dataclass(kind, data)
-        if issubclass(kind, Word):
-            return kind(data)
+        if issubclass(kind, Word) and isinstance(data, str):
+            try:
+                return kind(data)
+            except ValueError as error:
+                raise UnknownWord(str(error)) from None
     raise ValueError(f"expected {kind.__name__}, got {type(data).__name__}")
 
 
 def _build_dataclass(kind: type, data: dict[str, Any]) -> Any:
     hints, fields = _hints(kind), _fields_by_key(kind)
-    known = ((fields[key].name, item) for key, item in data.items() if key in fields)
-    values = {name: _build(hints[name], item) for name, item in known}
+    values = {}
+    for key, item in data.items():
+        if field := fields.get(key):
+            try:
+                values[field.name] = _build(hints[field.name], item)
+            except UnknownWord:
+                if field.default is field.default_factory is dataclasses.MISSING:
+                    raise
     try:
         return kind(**values)
     except TypeError as error:

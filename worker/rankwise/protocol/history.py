@@ -28,6 +28,12 @@ class Policy:
     hang_timeout_seconds: int | None = None
     fail_on_exit_codes: tuple[int, ...] = ()
     warm_restart: bool = True
+    longest_stop_grace_seconds: int = 0  # that the job's pods have had, if it has been edited
+
+    @property
+    def fence_grace(self) -> int:
+        """The stop grace to allow for in a node that is cut off, and so has heard of no edit."""
+        return max(self.stop_grace_seconds, self.longest_stop_grace_seconds)
 
 
 @dataclass(frozen=True)

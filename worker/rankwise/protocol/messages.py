@@ -153,6 +153,10 @@ class Order:
     is_urgent: bool = False  # report waiting ranks at once, since one is handling an exception
     kills_blocked: bool = False  # every rank that is left is blocked, so the grace is of no use
     assignment: Assignment | None = None  # in an order to run
+    # The policy's stop grace, which is all that an agent gives its ranks once it may have been
+    # replaced. `grace` can be longer.
+    stop_grace: float | None = None
+    is_cut_off: bool = False  # the coordinator may have been replaced, along with any of its agents
 
     JSON_KEYS = {"triage": "inquest", "p2p_limitation": "flaw", "asked_to_leave": "ousted"}
 

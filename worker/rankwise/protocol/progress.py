@@ -17,8 +17,10 @@ class ProgressSample:
     stepping: float = 0.0  # seconds from the first step to the latest
     usual_pause: float = 0.0  # the second longest time between signs of progress
     metrics: dict[str, float] = field(default_factory=dict)
-    lines: int = 0  # of output
+    writes: int = 0  # grows with any output
     age: float = field(default=0.0, compare=False)  # of the attempt
+
+    JSON_KEYS = {"writes": "lines"}
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,6 @@ def combine(samples: list[ProgressSample]) -> ProgressSample:
         stepping=max(sample.stepping for sample in samples),
         usual_pause=max(sample.usual_pause for sample in samples),
         metrics=dict(sorted(metrics.items())[:MAX_METRICS]),
-        lines=sum(sample.lines for sample in samples),
+        writes=sum(sample.writes for sample in samples),
         age=max(sample.age for sample in samples),
     )

@@ -5,6 +5,7 @@ import signal
 import time
 from collections.abc import Callable
 
+from rankwise.agent import tasks
 from rankwise.agent.monitor.probe_server import ProbedRank, ProbeServer
 from rankwise.agent.process import process_tree
 from rankwise.agent.process.ranks import Ranks
@@ -28,13 +29,11 @@ class BlockedRanks:
         self._ranks, self._probes, self._on_change = ranks, probes, on_change
         self._task: asyncio.Task[None] | None = None
         self._killed: set[int] = set()
-        self._child_cpu_ticks: dict[
-            int, int
-        ] = {}  # the CPU time of each process that a rank has started
+        self._child_cpu_ticks: dict[int, int] = {}  # of each process that a rank has started
         self._children_worked_at = 0.0
 
     def start_testing(self) -> None:
-        self._task = asyncio.create_task(self._test())
+        self._task = tasks.start(self._test())
 
     def kill(self) -> None:
         """Kills the blocked scripts but not their wrappers, so a shell's trap keeps its grace."""

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
+from rankwise.agent import tasks
 from rankwise.agent.setup.preflight import Inspection
 from rankwise.diagnosis import hints
 from rankwise.machine.gpus import Inventory, take_inventory
@@ -44,7 +45,7 @@ class GpuCheck:
             and _GPU_ERROR.search(f"{failure.message} {failure.last_output} {failure.traceback}")
         )
         if (has_gpu_error or has_hung) and self._inspection.gpus and not self._task:
-            self._task, self.is_running = asyncio.create_task(self._run()), True
+            self._task, self.is_running = tasks.start(self._run()), True
 
     async def _run(self) -> None:
         try:

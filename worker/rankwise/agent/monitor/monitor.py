@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from rankwise.agent import tasks
 from rankwise.agent.monitor import exits, quiescence, rank_state, stacks
 from rankwise.agent.monitor.blocked import BlockedRanks
 from rankwise.agent.monitor.gpu_check import GpuCheck
@@ -61,9 +62,7 @@ class Monitor:
         release: Callable[[Sequence[Launch]], Mapping[int | None, Child]],
     ) -> None:
         """`release` is given the final launches, and returns the standbys that will run them."""
-        self.finished_triage: Triage | None = (
-            None  # the triage to which this node has nothing to add
-        )
+        self.finished_triage: Triage | None = None  # the step to which this node has nothing to add
         self._attempt, self._send, self._on_change = attempt, send, on_change
         self._position, self._locate = settings.position, settings.locate
         self._started, self._oom_kills = time.monotonic(), oom_kills()
@@ -83,7 +82,7 @@ class Monitor:
         self._progress, self._progress_sent_at = ProgressSample(attempt), self._started
         self._was_quiescent = self._is_closed = self._is_urgent = False
         self._woken = asyncio.Event()
-        self._task = asyncio.create_task(self._run())
+        self._task = tasks.start(self._run())
 
     @property
     def failure(self) -> Verdict | None:
@@ -102,7 +101,7 @@ class Monitor:
             for _, probed in probed_ranks
         ]
         age = time.monotonic() - self._started
-        return replace(combine(per_rank), attempt=self._attempt, lines=self.ranks.lines, age=age)
+        return replace(combine(per_rank), attempt=self._attempt, writes=self.ranks.writes, age=age)
 
     @property
     def exit_codes(self) -> tuple[int, ...]:

@@ -83,7 +83,7 @@ class Output:
     def __init__(self, label: str, is_shown: bool = True, is_buffered: bool = False) -> None:
         """`is_buffered` keeps the output back until `release`, as a standby needs."""
         self.tail: collections.deque[str] = collections.deque(maxlen=TAIL_LINES)
-        self.lines = 0
+        self.writes = 0  # grows with any output, also with a line that has not ended yet
         self._prefix, self._is_shown = f"[{label}] ", is_shown
         self._loop = asyncio.get_running_loop()
         self._ended: list[asyncio.Future[None]] = []
@@ -125,6 +125,7 @@ class Output:
             if lines.has_unshown_bar and not poller.poll(REDRAW_SECONDS * 1000):
                 self._emit(stream, lines.show_bar(time.monotonic()))
             data = os.read(source, 65536)
+            self.writes += bool(data)
             self._emit(stream, lines.feed(data, time.monotonic()))
         os.close(source)
         with contextlib.suppress(RuntimeError):  # the loop has closed
@@ -132,7 +133,6 @@ class Output:
 
     def _emit(self, stream: int, raw: Iterator[str]) -> None:
         if lines := [plain(line) for line in raw]:
-            self.lines += len(lines)
             self.tail.extend([line for line in lines if line.strip()])
             if self._is_shown:
                 self._unshown.append((stream, "".join(f"{self._prefix}{line}\n" for line in lines)))

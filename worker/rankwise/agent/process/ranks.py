@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from rankwise.agent import tasks
 from rankwise.agent.process import process_tree, spawn_errors
 from rankwise.agent.process.output import Output
 from rankwise.agent.process.process_tree import Process, ProcessTree
@@ -79,7 +80,7 @@ class Ranks:
                 self._unused_standbys = list((started or {}).values())
                 break
             self._children.append(child)
-            self._watchers.append(asyncio.create_task(self._record_exit(launch, child)))
+            self._watchers.append(tasks.start(self._record_exit(launch, child)))
 
     @property
     def done(self) -> bool:
@@ -113,9 +114,9 @@ class Ranks:
         return any(child.exit.done() and not watcher.done() for child, watcher in watched)
 
     @property
-    def lines(self) -> int:
-        """How many lines of output the processes have written."""
-        return sum(child.output.lines for child in self._children)
+    def writes(self) -> int:
+        """A count that grows whenever one of the processes writes any output."""
+        return sum(child.output.writes for child in self._children)
 
     def tail(self, rank: int | None) -> list[str]:
         """A rank's last lines of output. Behind a launcher, all ranks share the launcher's."""
@@ -145,7 +146,7 @@ class Ranks:
         self._defer_sigterm = defer_sigterm
         if self._stopping is None:
             self._stop_began = self._kill_at = time.monotonic()
-            self._stopping = asyncio.create_task(self._stop())
+            self._stopping = tasks.start(self._stop())
         self._kill_at = max(self._kill_at, self._stop_began + grace)
 
     def shorten_grace(self, grace: float) -> None:

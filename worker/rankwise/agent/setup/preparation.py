@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 
+from rankwise.agent import tasks
 from rankwise.agent.process.ranks import Launch, Ranks
 from rankwise.agent.process.reaper import Reaper
 from rankwise.agent.settings import Settings
@@ -48,7 +49,7 @@ class Preparation:
         self._on_change = on_change
         self._shell: Ranks | None = None
         self._shell_changed = asyncio.Event()
-        self._task = asyncio.create_task(self._run())
+        self._task = tasks.start(self._run())
 
     async def close(self) -> None:
         """Cancels the preparation, and stops any process that `prepare` left running."""

@@ -1,0 +1,131 @@
+"""What can happen to a simulated job. Each takes the world and the kubelet of one running pod."""
+
+import math
+
+from rankwise.protocol.verdict import Cause, Verdict
+
+# Faults that must restart nothing
+
+
+def reset_connection(world, kubelet):
+    kubelet.worker.connection = None
+
+
+def short_partition(world, kubelet):
+    others = world.kubelets.values()
+    if all(world.now > other.network_down_until + 3 for other in others):  # or they would add up
+        kubelet.network_down_until = world.now + world.random.uniform(0, 11)
+
+
+def operator_outage(world, kubelet):
+    world.operator_down_until = world.now + world.random.uniform(1, 120)
+
+
+def operator_cannot_reach_coordinator(world, kubelet):
+    world.operator_blind_until = world.now + world.random.uniform(1, 200)
+
+
+def edit_stop_grace(world, kubelet):
+    world.edit(failurePolicy={"stopGraceSeconds": world.random.choice([0, 5, 60])})
+
+
+def delete_config_map(world, kubelet):
+    if config_map := world.api.find("ConfigMap", kubelet.pod.base_name):
+        world.api.remove(config_map)
+
+
+HARMLESS = [
+    reset_connection,
+    short_partition,
+    operator_outage,
+    operator_cannot_reach_coordinator,
+    edit_stop_grace,
+    delete_config_map,
+]
+
+# The job's own failures
+
+
+def crash(world, kubelet):
+    ranks = kubelet.worker.ranks
+    if ranks and ranks.is_training:
+        world.crashed.add(ranks.attempt)
+        ranks.failure = Verdict(Cause.EXIT_CODE, rank=kubelet.pod.node)
+
+
+def crash_together(world, kubelet):
+    for worker in world.workers:
+        crash(world, worker.kubelet)
+
+
+CRASHES = [crash, crash_together]
+
+# The cluster's failures
+
+
+def partition(world, kubelet):
+    """The pod's network is down, while its kubelet still reaches the API server."""
+    kubelet.network_down_until = world.now + world.random.uniform(5, 60)
+
+
+def cut_off_machine(world, kubelet):
+    """Its processes run on, and hear of no deletion."""
+    kubelet.machine_cut_off_until = world.now + world.random.choice([20, 100, math.inf])
+
+
+def cut_off_machine_and_lower_grace(world, kubelet):
+    cut_off_machine(world, kubelet)
+    world.edit(failurePolicy={"stopGraceSeconds": 0})
+
+
+def power_off_machine(world, kubelet):
+    kubelet.machine_cut_off_until = math.inf
+    kubelet.end(137)
+
+
+def kill_agent(world, kubelet):
+    kubelet.end(137)
+
+
+def delete_pod(world, kubelet, grace=None):
+    if pod := kubelet.stored:
+        world.api.delete_pod(pod, grace)
+
+
+def force_delete_pod(world, kubelet):
+    delete_pod(world, kubelet, grace=0)
+
+
+def delete_pod_and_then_force(world, kubelet):
+    delete_pod(world, kubelet)
+    world.later(world.random.uniform(1, 20), lambda: force_delete_pod(world, kubelet))
+
+
+def delete_service(world, kubelet):
+    if service := world.api.find("Service", kubelet.pod.base_name):
+        world.api.remove(service)
+
+
+LOSSES = [
+    partition,
+    cut_off_machine,
+    cut_off_machine_and_lower_grace,
+    power_off_machine,
+    kill_agent,
+    delete_pod,
+    force_delete_pod,
+    delete_pod_and_then_force,
+    delete_service,
+]
+
+# Stops on purpose
+
+
+def request_restart(world, kubelet):
+    for server in (worker.server for worker in world.workers if worker.server):
+        server.coordinator.request_restart(server.now)
+
+
+def suspend_and_resume(world, kubelet):
+    world.edit(suspend=True)
+    world.later(world.random.uniform(1, 60), lambda: world.edit(suspend=False))

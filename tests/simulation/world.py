@@ -1,0 +1,138 @@
+"""One job in virtual time, with what must stay true of it after every tick.
+
+The agents' and coordinators' state machines and the operator's reconciler are the real ones. Around
+them are models of what does I/O: the ranks, the connections, the kubelets and the API server.
+"""
+
+import itertools
+import random
+
+from rankwise_operator.api.base import KIND
+from rankwise_operator.api.status import Status
+from rankwise_operator.plan.merge import merge
+from tests.simulation.api import Api
+from tests.simulation.kubelet import Kubelet
+from tests.simulation.reconciler import Operator
+from tests.support.jobs import stored
+
+TICK = 0.5
+
+
+class World:
+    """The cluster, and a record of what really happened, to compare the job's status with."""
+
+    def __init__(self, seed):
+        self.random = dice = random.Random(seed)
+        self.nodes, self.now = dice.randint(2, 4), 0.0
+        self.last_checkpoint_seconds = dice.choice([0, 0, 90])  # node 0 finishes so much later
+        self.policy = {
+            "maxRestarts": dice.randint(0, 4),
+            "maxDisruptions": dice.randint(0, 8),
+            "stopGraceSeconds": dice.choice([1, 5, 60]),
+        }
+        template = {"spec": {"terminationGracePeriodSeconds": dice.choice([30, 120])}}
+        self.api = Api(self)
+        self.api.put(
+            stored(nodes=self.nodes, failurePolicy=self.policy, template=template).manifest()
+        )
+        self.kubelets, self.operator = {}, None  # the former by the pod's UID
+        self.operator_down_until = self.operator_blind_until = 0
+        self.started = set()  # pairs of a worker and an attempt
+        self.finished = set()  # pairs of an attempt and a node
+        self.crashed = set()  # attempts
+        self.thrown, self.planned = [], []  # faults: for a failed test's report, and still to come
+        self.status, self._stored_status = Status(), None
+
+    @property
+    def job(self):
+        return self.api.find(KIND, "job")
+
+    @property
+    def workers(self):
+        return [kubelet.worker for kubelet in self.kubelets.values() if kubelet.is_running]
+
+    def edit(self, **spec):
+        self.api.put(merge(self.job, {"spec": spec}))
+
+    def later(self, seconds, action):
+        self.planned.append((self.now + seconds, action))
+
+    def behind_service(self, address):
+        """The worker that the Service with this cluster IP selects, if there is one."""
+        for service in self.api.of_kind("Service"):
+            if service["spec"]["clusterIP"] == address:
+                selector = service["spec"]["selector"].items()
+                for kubelet in self.kubelets.values():
+                    is_selected = selector <= kubelet.pod.manifest["metadata"]["labels"].items()
+                    if is_selected and kubelet.is_running and kubelet.stored:
+                        return kubelet.worker
+        return None
+
+    def deliver(self, queue):
+        """Takes from the queue the messages that arrive in this tick: mostly all of them."""
+        count = len(queue) if self.random.random() < 0.7 else self.random.randint(0, len(queue))
+        return [queue.popleft() for _ in range(count)]
+
+    def run(self, faults, seconds):
+        """Throws the faults at random times and pods, and returns the job's final status."""
+        faults = list(faults)
+        for tick in itertools.count():
+            self.now = tick * TICK
+            assert self.now < seconds, f"no end: {self.status.message}; after {self.thrown}"
+            if faults and self.workers and self.random.random() < 0.04:
+                fault, worker = faults.pop(0), self.random.choice(self.workers)
+                self.thrown.append((self.now, fault.__name__, worker.kubelet.pod.name))
+                fault(self, worker.kubelet)
+            self._tick()
+            self._check()
+            if self.status.is_final and not any(worker.has_live_ranks for worker in self.workers):
+                return self.status
+        raise AssertionError
+
+    def _tick(self):
+        for entry in [entry for entry in self.planned if entry[0] <= self.now]:
+            self.planned.remove(entry)
+            entry[1]()
+        if self.now < self.operator_down_until:
+            self.operator = None
+        else:
+            self.operator = self.operator or Operator(self)
+            self.operator.tick()
+        for pod in self.api.of_kind("Pod"):
+            if pod["metadata"]["uid"] not in self.kubelets:
+                self.kubelets[pod["metadata"]["uid"]] = Kubelet(self, pod)
+        for kubelet in self.random.sample(list(self.kubelets.values()), len(self.kubelets)):
+            kubelet.tick()
+
+    # The invariants
+
+    def note_start(self, worker):
+        """An attempt's number may be used again only if all who had heard of it are lost."""
+        attempt = worker.ranks.attempt
+        assert self.status.phase != "Succeeded", f"it runs again after {self.thrown}"
+        assert (worker, attempt) not in self.started, self.thrown
+        assert all(failure.attempt < attempt for failure in self.status.failures), self.thrown
+        self.started.add((worker, attempt))
+
+    def _check(self):
+        live = [worker.ranks for worker in self.workers if worker.has_live_ranks]
+        attempts = {(ranks.server, ranks.attempt) for ranks in live}
+        assert len(attempts) <= 1, f"two live attempts at {self.now} s, after {self.thrown}"
+        if (written := self.job.get("status")) is not self._stored_status:
+            old, self._stored_status = self.status, written
+            self.status = Status.model_validate(written)
+            self._check_status(old, self.status)
+
+    def _check_status(self, old, new):
+        assert not old.is_final or new.phase == old.phase, self.thrown
+        failed = [failure.attempt for failure in new.failures]
+        assert failed == sorted(set(failed)), f"two verdicts on one attempt, after {self.thrown}"
+        assert old.restarts <= new.restarts <= len(self.crashed), self.thrown
+        assert new.restarts + new.disruptions <= max(failed, default=-1) + 1, self.thrown
+        ordered = [
+            kubelet.worker.server.coordinator.history.attempt
+            for kubelet in self.kubelets.values()
+            if kubelet.worker and kubelet.worker.server
+        ]
+        is_real = new.attempt is None or new.attempt <= max(ordered)
+        assert is_real, f"attempt {new.attempt} never ran, after {self.thrown}"
