@@ -16,7 +16,7 @@ def test_a_process_owns_all_gpus_if_alone_on_its_node_and_else_one(gpus):
         node = [Ownership(local_rank, procs, nodes * procs) for local_rank in range(procs)]
         expected = [[*range(gpus)]] if procs == 1 else [[index] for index in range(procs)]
         assert [list(ownership.devices(gpus)) for ownership in node] == expected
-        assert {ownership.has_coordinator for ownership in node} == {(nodes, procs) != (1, 1)}
+        assert {ownership.has_peers for ownership in node} == {(nodes, procs) != (1, 1)}
 
 
 @pytest.mark.parametrize(

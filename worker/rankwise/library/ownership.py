@@ -21,8 +21,8 @@ class Ownership:
         return self.local_world_size > 1
 
     @property
-    def has_coordinator(self) -> bool:
-        """Whether it has peers, and so needs the framework's store or coordination service."""
+    def has_peers(self) -> bool:
+        """If so, it needs the framework's store or coordination service."""
         return self.world_size > 1
 
     def devices(self, visible: int) -> range:
@@ -36,6 +36,6 @@ class Ownership:
         if self.is_restricted:
             variables["PJRT_LOCAL_PROCESS_RANK"] = str(self.local_rank)
             variables["PJRT_LOCAL_PROCESS_COUNT"] = str(self.local_world_size)
-        if self.has_coordinator and coordinator_port:
+        if self.has_peers and coordinator_port:
             variables["XLA_COORDINATOR_PORT"] = str(coordinator_port)
         return variables

@@ -87,7 +87,7 @@ def init(
     p2p_problem = agreement.check_peer_to_peer() if gpus and not torch.version.hip else None
     if not group:
         _join_group(topology, ownership, backend or ("nccl" if gpus else "gloo"), timeout)
-        if gpus and ownership.has_coordinator:
+        if gpus and ownership.has_peers:
             _agree_with_peers(topology, p2p_problem, gpus)
     if quiet:
         silence_print(topology.rank != 0)
@@ -122,7 +122,7 @@ def _join_group(
     options: dict[str, Any] = {}
     if timeout is not None:
         options["timeout"] = timeout if isinstance(timeout, timedelta) else timedelta(0, timeout)
-    if not ownership.has_coordinator:
+    if not ownership.has_peers:
         options["store"] = dist.HashStore()  # collectives work, with no port
     elif address := rendezvous_address(
         topology, os.environ

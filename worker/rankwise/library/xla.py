@@ -55,7 +55,7 @@ def init_jax(timeout: timedelta | float | None = None, quiet: bool = False) -> J
     topology = read_topology(os.environ)
     ownership = topology.ownership()
     agreement.check_peer_to_peer()
-    if ownership.has_coordinator and not jax.distributed.is_initialized():
+    if ownership.has_peers and not jax.distributed.is_initialized():
         options: dict[str, Any] = {}
         if timeout is not None:
             seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
