@@ -9,6 +9,7 @@ import textwrap
 from dataclasses import dataclass, field, replace
 
 from tests.support import jobs
+from tests.support.ddp import IMPORT_DYNAMO
 
 NODES, PROCS = 2, 2
 HEAD = """\
@@ -50,6 +51,7 @@ class Data(torch.utils.data.Dataset):
         return torch.ones(4)
 workers = 0
 {setup}
+{import_dynamo}
 model = torch.nn.parallel.DistributedDataParallel(Model().to(device))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 for step, batch in enumerate(torch.utils.data.DataLoader(Data(), 2, num_workers=workers)):
@@ -103,7 +105,11 @@ class Fault:
         parts["select"] = SELECT_GPU * (self.backend == "nccl" and self.selects_gpu)
         body = textwrap.indent(textwrap.dedent(self.body), "    ")
         return (HEAD + self.loop).format(
-            culprit=culprit, body=body, import_torch=jobs.IMPORT_TORCH, **parts
+            culprit=culprit,
+            body=body,
+            import_torch=jobs.IMPORT_TORCH,
+            import_dynamo=IMPORT_DYNAMO,
+            **parts,
         )
 
     def job(self, culprit):

@@ -6,6 +6,7 @@ import pytest
 
 from rankwise.coordinator.hang_detector import DEADLOCK_SECONDS
 from tests.support import jobs
+from tests.support.ddp import IMPORT_DYNAMO
 
 HEAD = f"""\
 {jobs.IMPORT_TORCH}
@@ -15,6 +16,7 @@ assert BACKEND == os.environ["BACKEND"]
 DEVICE == "cuda" and torch.cuda.set_device(RANK % 2)
 one = torch.ones(1, device=DEVICE)
 def ddp():
+    {IMPORT_DYNAMO}
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).to(DEVICE))
     return model, torch.optim.SGD(model.parameters(), lr=0.01)
 """
@@ -116,7 +118,8 @@ WAITING = {
             time.sleep(LONG * (RANK == 3))
             dist.destroy_process_group()
     """,
-    "FSDP2 with a slow rank": """
+    "FSDP2 with a slow rank": f"""
+        {IMPORT_DYNAMO}
         from torch.distributed.fsdp import fully_shard
         model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)).to(DEVICE)
         mesh = dist.init_device_mesh(DEVICE, (4,))
@@ -176,9 +179,9 @@ MOVING = {
     """,
 }
 
-# These jobs never restart, and standbys would double their CPU time. One script keeps them, to show
-# that standbys which load beside the ranks cause no verdict.
-BESIDE_STANDBYS = {MOVING["no optimizer"]}
+# These jobs never restart, so preparing for a warm one would only cost CPU. It stays on for the
+# scripts that make progress for long enough that their agents may start standbys.
+WITH_WARM_RESTART = {MOVING["no optimizer"], MOVING["gradient accumulation"]}
 
 # These run on NCCL in a usual run. The others run there only with --extended.
 USUAL_ON_NCCL = {
@@ -215,7 +218,7 @@ def run_healthy_job(local, backend, backend_env, body):
 
     def run(source, **policy):
         spec = {"nodes": 2, "procsPerNode": 2, "gpusPerNode": 2 * (backend == "nccl")}
-        policy |= {"maxRestarts": 0, "warmRestart": body in BESIDE_STANDBYS}
+        policy |= {"maxRestarts": 0, "warmRestart": body in WITH_WARM_RESTART}
         job = jobs.script(source, failurePolicy=policy, **spec)
         status = local.run(job, BACKEND=backend, **backend_env).status
         assert status["failures"] == []

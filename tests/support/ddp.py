@@ -2,6 +2,10 @@
 
 import re
 
+# DDP, FSDP and optimizers import this on first use. A script that has just run this line spares
+# that import the garbage collector, which saves a third of its CPU time.
+IMPORT_DYNAMO = "import gc; gc.disable(); import torch._dynamo as _; gc.freeze(); gc.enable()"
+
 SCRIPT = """
     import torch, torch.distributed as dist
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
