@@ -522,12 +522,13 @@ spec:
                 type: string
               waitingReason:
                 type: string
-                description: 'If something keeps the job''s pods from running, its kind: `Queued` by a
-                  gang scheduler, `CodeMissing` until `code` is uploaded, `PodCountExceeded` for a `count/pods`
+                description: 'If something keeps the job''s ranks from running, its kind: `Queued` by
+                  a gang scheduler, `CodeMissing` until `code` is uploaded, `PodCountExceeded` for a `count/pods`
                   quota, `SchedulerMissing`, `ProfileUnusable`, `CreationRefused` if the API server refuses
-                  an object for another reason, `ImageNotPulled`, or `PodNotRunning`. `message` has the
-                  details. A job that fails for `startDeadlineSeconds` keeps its last value. Later versions
-                  may add others.'
+                  an object for another reason, `ImageNotPulled`, `PodNotRunning`, `PodsStarting` while
+                  nothing is wrong, or `Preparing` while a node runs `prepare`. `message` has the details.
+                  A job that fails for `startDeadlineSeconds` keeps its last value. Later versions may
+                  add others.'
               conditions:
                 description: Standard conditions, for `kubectl wait` and other tools.
                 type: array
@@ -661,8 +662,9 @@ spec:
                   name.'
               longestStopGraceSeconds:
                 type: integer
-                description: The highest `stopGraceSeconds` that the job's present pods have had. A pod
-                  that is cut off hears of no edit, so this is how long its ranks may take to stop.
+                description: The highest `stopGraceSeconds` that the job's present pods have had. A disconnected
+                  pod still uses the old value after an edit, so this is how long its ranks may take to
+                  stop.
               placement:
                 type: object
                 description: The operator's records of suspensions and of waits for machines. A placement

@@ -24,6 +24,7 @@ PYTHON_NAMES = {
     "Sighting": "RankState",
     # Keys
     "alike": "failed_ranks",
+    "barred": "excluded",
     "echo": "secondary",
     "flaw": "p2p_limitation",
     "inquest": "triage",
@@ -32,6 +33,7 @@ PYTHON_NAMES = {
     "ousted": "asked_to_leave",
     "pulse": "progress",
     "settled": "finished_triage",
+    "shunned": "avoided",
     "stance": "activity",
     "stances": "activities",
     "still": "idle_seconds",

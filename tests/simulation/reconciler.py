@@ -35,6 +35,8 @@ class Observer:
 
 
 class Observers:
+    """Holds the observer of node 0's latest pod, as the real one does."""
+
     def __init__(self, world):
         self.world, self.current = world, None
 

@@ -13,6 +13,8 @@ CRASH = Verdict(Cause.EXIT_CODE, "bad batch", rank=1)
 
 
 class Job(Coordinator):
+    """The real coordinator, with a clock and short ways to give it each event."""
+
     def __init__(self, history=History(), machines=None, **policy):  # noqa: B008
         super().__init__(2, Policy(**policy), history, replaces_pods=bool(machines))
         self.now, self.machines = 0.0, dict(enumerate(machines or ()))

@@ -34,9 +34,11 @@ _ADVICE_BY_REASON: dict[str | None, str] = {
     ),
     WaitingReason.POD_COUNT_EXCEEDED: _QUOTA_ADVICE,
     WaitingReason.IMAGE_NOT_PULLED: "check the image's name, and imagePullSecrets",
+    WaitingReason.PODS_STARTING: "its pods are starting; pulling a large image takes minutes",
+    WaitingReason.PREPARING: "prepare has not finished; its output is in the logs",
 }
 # For what reaches the operator only as text: the details that the API server, the scheduler and the
-# kubelet give, and in the last two, the coordinator's message. The first match counts.
+# kubelet give. The first match counts.
 _ADVICE_BY_TEXT = {
     "exceeded quota": _QUOTA_ADVICE,
     "must specify": "the namespace's quota needs requests; give --cpu and --memory, or resources",
@@ -46,8 +48,6 @@ _ADVICE_BY_TEXT = {
     ),
     "Insufficient": "no machine has that much free; ask for less on each node, or wait for room",
     "untolerated taint|affinity/selector": "check the template's tolerations and nodeSelector",
-    "running prepare": "prepare has not finished; its output is in the logs",
-    r"^\d+ of \d+ pods? ready": "its pods are starting; pulling a large image takes minutes",
 }
 
 

@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from pydantic import ConfigDict, Field
 
-from rankwise.protocol.messages import FINAL_PHASES, Phase
+from rankwise.protocol.messages import FINAL_PHASES, PREPARING, Phase
 from rankwise.protocol.verdict import Verdict
 from rankwise_operator.api.base import Model
 
@@ -12,7 +12,7 @@ SUSPENDED = "Suspended"  # a phase and a condition, which only the operator can 
 
 
 class WaitingReason(StrEnum):
-    """Why a job's pods are not all running. Programs read this, and never `status.message`."""
+    """Why a job's ranks are not running. Programs read this, and never `status.message`."""
 
     QUEUED = "Queued"
     CODE_MISSING = "CodeMissing"
@@ -22,6 +22,8 @@ class WaitingReason(StrEnum):
     CREATION_REFUSED = "CreationRefused"
     IMAGE_NOT_PULLED = "ImageNotPulled"
     POD_NOT_RUNNING = "PodNotRunning"
+    PODS_STARTING = "PodsStarting"
+    PREPARING = PREPARING
 
 
 class _Written(Model):
@@ -126,11 +128,12 @@ class Status(_Written):
     message: str = ""
     """One line: what is happening, or what is in the way."""
     waiting_reason: str | None = None
-    """If something keeps the job's pods from running, its kind: `Queued` by a gang scheduler,
+    """If something keeps the job's ranks from running, its kind: `Queued` by a gang scheduler,
     `CodeMissing` until `code` is uploaded, `PodCountExceeded` for a `count/pods` quota,
     `SchedulerMissing`, `ProfileUnusable`, `CreationRefused` if the API server refuses an object for
-    another reason, `ImageNotPulled`, or `PodNotRunning`. `message` has the details. A job that
-    fails for `startDeadlineSeconds` keeps its last value. Later versions may add others."""
+    another reason, `ImageNotPulled`, `PodNotRunning`, `PodsStarting` while nothing is wrong, or
+    `Preparing` while a node runs `prepare`. `message` has the details. A job that fails for
+    `startDeadlineSeconds` keeps its last value. Later versions may add others."""
     conditions: list[Condition] = Field(
         default=[],
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
@@ -159,8 +162,8 @@ class Status(_Written):
     """How many pods each node has had, run-length encoded: `1x3,2x1` is one each for three nodes,
     then two for the fourth. It keeps a replacement pod from reusing a name."""
     longest_stop_grace_seconds: int | None = None
-    """The highest `stopGraceSeconds` that the job's present pods have had. A pod that is cut off
-    hears of no edit, so this is how long its ranks may take to stop."""
+    """The highest `stopGraceSeconds` that the job's present pods have had. A disconnected pod still
+    uses the old value after an edit, so this is how long its ranks may take to stop."""
     placement: Placement | None = None
     """The operator's records of suspensions and of waits for machines. A placement is one set of
     the job's pods, from their creation until all are released. Absent while there is nothing to

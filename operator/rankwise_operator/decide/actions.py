@@ -15,7 +15,7 @@ from rankwise_operator.plan.objects import NewPod
 class CreatePods:
     """Creates these pods, after whatever they need and lack: the Service, ConfigMap and so on."""
 
-    pods: tuple[NewPod, ...]  # none, in order only to restore what existing pods lack
+    pods: tuple[NewPod, ...]  # empty to recreate only a deleted Service or ConfigMap
     coordinator_incarnation: int = 0  # of node 0's latest pod, which the Service is to select
     address: str | None = None  # the Service's, if there are pods that dial it already
 

@@ -11,28 +11,28 @@ from rankwise_operator.plan.affinity import Avoidance
 
 # How long a pod stays unschedulable rather than use a machine that had a GPU fault. It is long
 # enough for an autoscaler to add another machine; after that, the faulty one is worth a try.
-BAR_SECONDS = 600
+EXCLUSION_SECONDS = 600
 MAX_AVOIDED = 16
 
 
 def avoidance(predecessor: Pod | None, history: History) -> Avoidance:
     """The machines for a new pod to avoid, given its node's previous pod and the job's failures.
 
-    It prefers to avoid any machine that was lost, had a GPU fault or keeps failing. It is barred
-    from a machine only if the previous pod ended with a GPU fault there, or was itself barred and
-    then had another.
+    It prefers to avoid any machine that was lost, had a GPU fault or keeps failing. A machine is
+    excluded only if the previous pod ended with a GPU fault there. In that case, the machines that
+    were excluded for the previous pod stay excluded too.
     """
     faulty = [failure.node_name for failure in history.failures if failure.cause == Cause.GPU_FAULT]
-    shunned, barred = [*faulty, history.suspect], []
+    avoided, excluded = [*faulty, history.suspect], []
     if pod := predecessor:
-        shunned = [*pod.avoidance.shunned, *shunned]
+        avoided = [*pod.avoidance.avoided, *avoided]
         left_as_unfit = pod.termination_message and pod.termination_message.unfit
         cause = explain_failure(pod).cause if pod.given_up or left_as_unfit else None
         if cause in (Cause.GPU_FAULT, Cause.NODE_LOST):
-            shunned.append(pod.machine)
+            avoided.append(pod.machine)
         if cause == Cause.GPU_FAULT:
-            barred = [*pod.avoidance.barred, pod.machine]
-    return Avoidance(_latest(shunned), _latest(barred))
+            excluded = [*pod.avoidance.excluded, pod.machine]
+    return Avoidance(_latest(avoided), _latest(excluded))
 
 
 def _latest(machines: Iterable[str | None]) -> tuple[str, ...]:
@@ -40,7 +40,9 @@ def _latest(machines: Iterable[str | None]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(filter(None, machines)))[-MAX_AVOIDED:]
 
 
-def barred_until(pod: Pod) -> float:
-    """When to replace an unschedulable pod with one that may use the barred machines."""
+def excluded_until(pod: Pod) -> float:
+    """When to replace an unschedulable pod with one that may use the excluded machines."""
     is_unschedulable = pod.condition("PodScheduled").get("reason") == "Unschedulable"
-    return pod.created + BAR_SECONDS if pod.avoidance.barred and is_unschedulable else math.inf
+    return (
+        pod.created + EXCLUSION_SECONDS if pod.avoidance.excluded and is_unschedulable else math.inf
+    )

@@ -12,7 +12,7 @@ from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.decide import times
 from rankwise_operator.decide.pod_failure import explain_failure
 from rankwise_operator.decide.pods import Pod, current
-from rankwise_operator.decide.replacement import is_false_start
+from rankwise_operator.decide.replacement import is_failed_start
 
 
 @dataclass(frozen=True)
@@ -52,17 +52,17 @@ def from_mistake(message: str) -> Outcome:
     return Outcome(Phase.FAILED, verdict.cause, message, verdict)
 
 
-def from_false_starts(job: TrainingJob, pods: Sequence[Pod]) -> Outcome | None:
+def from_failed_starts(job: TrainingJob, pods: Sequence[Pod]) -> Outcome | None:
     """Fails a job whose pods keep ending before they start a rank.
 
     No coordinator counts such pods, so the failure policy's limits are applied to them here.
     """
-    for pod in filter(is_false_start, current(pods).values()):
+    for pod in filter(is_failed_start, current(pods).values()):
         verdict = explain_failure(pod)
-        spent = replace(History(), restarts=pod.false_starts, disruptions=pod.false_starts)
+        spent = replace(History(), restarts=pod.failed_starts, disruptions=pod.failed_starts)
         if objection := spent.reason_not_to_retry(verdict, job.spec.failure_policy.for_worker()):
             if verdict.cause != Cause.SETUP:
-                objection = f"{count(pod.false_starts + 1, 'pod')} ended before starting a rank"
+                objection = f"{count(pod.failed_starts + 1, 'pod')} ended before starting a rank"
             return Outcome(Phase.FAILED, verdict.cause, f"{objection}: {verdict}", verdict)
     return None
 

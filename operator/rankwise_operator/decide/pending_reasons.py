@@ -23,6 +23,8 @@ _RELEASED_MESSAGES = {
     r"\w+ is not installed": WaitingReason.SCHEDULER_MISSING,
     "there is no profile": WaitingReason.PROFILE_UNUSABLE,
     "ErrImage|ImagePull|InvalidImageName": WaitingReason.IMAGE_NOT_PULLED,
+    "running prepare": WaitingReason.PREPARING,
+    r"^\d+ of \d+ pods? ready$": WaitingReason.PODS_STARTING,
 }
 
 
@@ -97,8 +99,8 @@ def _problem(pod: Pod) -> PendingReason | None:
         return _not_running(f"pod {pod.name} is terminating")
     scheduled = pod.condition("PodScheduled")
     if scheduled.get("status") == "False":
-        barred = " and ".join(pod.avoidance.barred)
-        away = f" away from {barred}, which had a GPU fault" if barred else ""
+        excluded = " and ".join(pod.avoidance.excluded)
+        away = f" away from {excluded}, which had a GPU fault" if excluded else ""
         detail = scheduled.get("message", "")
         return _not_running(f"pod {pod.name} cannot be scheduled{away}: {detail}")
     scheduler = pod.manifest["spec"].get("schedulerName", "default-scheduler")

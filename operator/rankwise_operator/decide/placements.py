@@ -18,7 +18,7 @@ from rankwise.protocol.verdict import Cause, Verdict
 from rankwise.text import count
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.status import SUSPENDED, Status
-from rankwise_operator.decide import outcome, times
+from rankwise_operator.decide import incarnations, outcome, times
 from rankwise_operator.decide import status as statuses
 from rankwise_operator.decide.pods import DEFAULT_GRACE_SECONDS, Pod, current, termination_messages
 from rankwise_operator.plan import names
@@ -106,7 +106,9 @@ def releasing(job: TrainingJob, pods: Sequence[Pod], now: float) -> Status:
     return status.with_placement(has_stepped=history.has_stepped)
 
 
-def count_stopping(job: TrainingJob, status: Status, pods: Sequence[Pod], now: float) -> Status:
+def record_stopping_pods(
+    job: TrainingJob, status: Status, pods: Sequence[Pod], now: float
+) -> Status:
     """Adds to the first status of a release which pods it is to wait for.
 
     A pod that is deleted by force vanishes while its ranks may still use their grace. Afterwards,
@@ -116,7 +118,9 @@ def count_stopping(job: TrainingJob, status: Status, pods: Sequence[Pod], now: f
         return status
     wait = max((pod.grace for pod in pods), default=DEFAULT_GRACE_SECONDS) + _fence_seconds(job)
     latest = current(pods)
-    missing = job.spec.nodes - len(latest) if status.start_time else 0
+    missing = (
+        sum(map(bool, incarnations.count(job, pods))) - len(latest) if status.start_time else 0
+    )
     vanished = sum(
         pod.handover.predecessor is not None
         and not pod.handover.predecessor.gone

@@ -74,9 +74,9 @@ class Pod:
         return dict(self.manifest["metadata"].get("annotations", {}))
 
     @property
-    def false_starts(self) -> int:
+    def failed_starts(self) -> int:
         """How many of this node's pods in a row, before this one, ended without starting a rank."""
-        return int(self.annotations.get(names.FALSE_STARTS_ANNOTATION, 0))
+        return int(self.annotations.get(names.FAILED_STARTS_ANNOTATION, 0))
 
     @property
     def handover(self) -> Handover:

@@ -10,7 +10,7 @@ from rankwise.protocol.messages import Predecessor
 from rankwise.protocol.verdict import Cause, Verdict
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.decide import incarnations
-from rankwise_operator.decide.avoidance import avoidance, barred_until
+from rankwise_operator.decide.avoidance import avoidance, excluded_until
 from rankwise_operator.decide.pod_failure import explain_failure
 from rankwise_operator.decide.pods import Pod, current
 from rankwise_operator.plan import names
@@ -49,12 +49,12 @@ def pods_to_create(job: TrainingJob, pods: Sequence[Pod], history: History) -> l
             )
         elif pod.has_ended or pod.given_up or pod.deletion_deadline is not None:
             found.append(_replacement_for(pod, history))
-        elif barred_until(pod) < math.inf:
-            found.append(replace(_replacement_for(pod, history), not_before=barred_until(pod)))
+        elif excluded_until(pod) < math.inf:
+            found.append(replace(_replacement_for(pod, history), not_before=excluded_until(pod)))
     return found
 
 
-def is_false_start(pod: Pod) -> bool:
+def is_failed_start(pod: Pod) -> bool:
     """Whether a pod ended by itself before it started a rank.
 
     No coordinator counts these, because no attempt was harmed.
@@ -78,16 +78,16 @@ def _replacement_for(pod: Pod, history: History) -> PlannedPod:
     if _may_have_run(pod):
         attempt = pod.termination_message.history.attempt if pod.termination_message else None
         predecessor = Predecessor(explain_failure(pod), _has_exited(pod), attempt)
-    false_starts, not_before = 0, 0.0
-    if is_false_start(pod):
-        false_starts = pod.false_starts + 1
-        not_before = pod.created + min(2**false_starts, MAX_BACKOFF_SECONDS)
+    failed_starts, not_before = 0, 0.0
+    if is_failed_start(pod):
+        failed_starts = pod.failed_starts + 1
+        not_before = pod.created + min(2**failed_starts, MAX_BACKOFF_SECONDS)
     elif not pod.machine:
-        false_starts = pod.false_starts
+        failed_starts = pod.failed_starts
     elif pod.deletion_deadline is not None and not (pod.has_ended or pod.given_up):
         not_before = pod.deletion_deadline + TERMINATING_MARGIN_SECONDS
     handover = Handover(history, predecessor)
-    new = NewPod(pod.node, pod.incarnation + 1, handover, false_starts, avoidance(pod, history))
+    new = NewPod(pod.node, pod.incarnation + 1, handover, failed_starts, avoidance(pod, history))
     not_before = max(not_before, pod.reason_known_at)
     if not (pod.gang.finalizer and pod.holds_resources):
         return PlannedPod(new, not_before)

@@ -16,7 +16,14 @@ from rankwise.protocol.verdict import (
 )
 from rankwise.text import abridge, clip, count, one_line, plain
 from rankwise_operator.api.job import TrainingJob
-from rankwise_operator.api.status import SUSPENDED, Condition, Failure, Progress, Status
+from rankwise_operator.api.status import (
+    SUSPENDED,
+    Condition,
+    Failure,
+    Progress,
+    Status,
+    WaitingReason,
+)
 from rankwise_operator.decide import times
 from rankwise_operator.decide.actions import Action
 from rankwise_operator.decide.outcome import Outcome
@@ -84,7 +91,9 @@ def infer_report(job: TrainingJob, pods: dict[int, Pod], history: History, now: 
         )
     phase = Phase.PENDING if history.attempt < 0 and not status.start_time else Phase.RESTARTING
     message = f"{ready} of {count(nodes, 'pod')} ready"
-    return Report(phase, f"{message}; {_UNSEEN}" if ready and has_settled else message, history)
+    if ready and has_settled:
+        return Report(phase, f"{message}; {_UNSEEN}", history)
+    return Report(phase, message, history, waiting_reason=WaitingReason.PODS_STARTING)
 
 
 def has_started(job: TrainingJob, report: Report) -> bool:
@@ -103,6 +112,9 @@ def ongoing(
 ) -> Status:
     """The status of a job that is pending, running or restarting."""
     status = _status(job, report, str(report.phase), now)
+    waiting_reason = waiting_reason or (
+        report.waiting_reason and one_line(report.waiting_reason, 63)
+    )
     return status.model_copy(update={"waiting_reason": waiting_reason and str(waiting_reason)})
 
 
@@ -137,7 +149,9 @@ def events(old: Status, new: Status) -> Iterator[Event]:
         yield Event(failure.cause, one_line(message, STATUS_MESSAGE_BYTES), warning=True)
     if new.is_final and not old.is_final:
         yield Event(new.phase, new.message, warning=new.phase == Phase.FAILED)
-    elif new.phase == Phase.RUNNING and new.attempt != old.attempt:
+    elif new.phase == Phase.RUNNING and (
+        not old.start_time or (new.attempt or 0) != (old.attempt or 0)
+    ):
         yield Event("Restarted" if new.attempt else "Started", new.message)
     elif old.phase == SUSPENDED != new.phase:
         yield Event("Resumed", "making new pods")

@@ -83,10 +83,10 @@ def _advance(
     messages, last_report = termination_messages(pods), coordinator.last_report
     history = statuses.gather_history(job.status, messages, last_report)
     result = outcome.from_agents(messages, last_report, history)
-    result = result or outcome.from_false_starts(job, pods)
+    result = result or outcome.from_failed_starts(job, pods)
     if job.spec.suspend and not result:
         status = placements.suspend(job, history, now)
-        return Step(placements.count_stopping(job, status, pods, now))
+        return Step(placements.record_stopping_pods(job, status, pods, now))
     if job.status.incarnations is None and (mistake := command.mistake(job.spec)):
         result = outcome.from_mistake(mistake)
     if result:
@@ -97,14 +97,17 @@ def _advance(
     else:
         report = statuses.infer_report(job, current(pods), history, now)
         if coordinator.is_first_dial_pending and job.status.phase == report.phase:
-            report = replace(report, message=job.status.message)
+            report = replace(
+                report, message=job.status.message, waiting_reason=job.status.waiting_reason
+            )
     deadline = outcome.deadline(job, statuses.has_started(job, report))
     if deadline and now >= deadline[0]:
         return Step(statuses.ended(job, deadline[1], history, now))
     deadline_at = deadline[0] if deadline else math.inf
     if now < (retry_at := placements.retry_at(job)):
         return Step(statuses.unchanged(job), again_at=min(retry_at, deadline_at))
-    if not coordinator.is_connected:  # `infer_report` has more to say after these times
+    if not coordinator.is_connected:
+        # Look again once each pod's readiness has been stable for long enough to count.
         settled = (pod.readiness_changed + statuses.DIAL_SECONDS for pod in pods)
         deadline_at = min([deadline_at, *(time for time in settled if time > now)])
     return plan_upkeep(job, pods, report, now, deadline_at)

@@ -16,6 +16,7 @@ from rankwise_operator.decide.pods import Pod, current
 from rankwise_operator.decide.replacement import pods_to_create
 from rankwise_operator.decide.status import Event, Step
 from rankwise_operator.plan import objects
+from rankwise_operator.plan.objects import NewPod
 from rankwise_operator.plan.template import coordinator_address, overruled
 
 # How often to look at a blocked job. No watch reports a raised quota or a new event.
@@ -48,10 +49,10 @@ class Upkeep:
 
     def policy_updates(self) -> list[PatchPod]:
         """Passes an edited `failurePolicy` to the coordinator, as an annotation on its pod."""
-        wanted, first = objects.policy_annotation(self.job), self._latest.get(0)
-        if self._cannot_start or not first or wanted.items() <= first.annotations.items():
+        wanted, pod = objects.policy_annotation(self.job), self._latest.get(0)
+        if self._cannot_start or not pod or wanted.items() <= pod.annotations.items():
             return []
-        return [PatchPod(first.name, {"metadata": {"annotations": wanted}})]
+        return [PatchPod(pod.name, {"metadata": {"annotations": wanted}})]
 
     def unexplained_pod(self) -> Pod | None:
         """The pod whose events are worth a request, if nothing else says why the job waits."""
@@ -75,7 +76,7 @@ class Upkeep:
         status = placements.track_incomplete(job, status, latest, now)
         if now >= (timeout_at := placements.timeout_at(job, status)):
             requeued = placements.requeue(job, report, latest, now, reason)
-            requeued = placements.count_stopping(job, requeued, self.pods, now)
+            requeued = placements.record_stopping_pods(job, requeued, self.pods, now)
             return Step(requeued, again_at=self.deadline_at)
         if self.creation.is_prepared:
             counts = incarnations.count(job, latest)
@@ -131,16 +132,32 @@ def plan_upkeep(
     actions: list[Action] = [
         ForceDeletePod(entry.blocking_pod) for entry in due if entry.blocking_pod
     ]
-    unready = [pod for pod in current(pods).values() if _may_lack_objects(pod)]
-    if due or any(now >= pod.created + RESTORE_SECONDS for pod in unready):
-        firsts = [entry.pod.incarnation for entry in due if entry.pod.node == 0]
-        first = firsts[0] if firsts else incarnations.count(job, pods)[0] - 1
-        address = coordinator_address(pods[-1].manifest) if pods else None
-        actions.append(CreatePods(tuple(entry.pod for entry in due), max(first, 0), address))
+    is_restoring, next_restore_at = _restore_schedule(pods, now)
+    if due or is_restoring:
+        actions.append(_create_pods(job, pods, [entry.pod for entry in due]))
     later = [entry.not_before for entry in planned if entry.not_before > now]
-    next_pod_at = min([*later, now + RESTORE_SECONDS if unready else math.inf])
+    next_pod_at = min([*later, next_restore_at])
     earlier = Creation(is_prepared=job.status.incarnations is not None or bool(pods))
     return Upkeep(job, tuple(pods), report, now, tuple(actions), deadline_at, next_pod_at, earlier)
+
+
+def _create_pods(job: TrainingJob, pods: Sequence[Pod], new: Sequence[NewPod]) -> CreatePods:
+    latest = max(incarnations.count(job, pods)[0] - 1, 0)
+    coordinator_incarnation = next((pod.incarnation for pod in new if pod.node == 0), latest)
+    address = coordinator_address(pods[-1].manifest) if pods else None
+    return CreatePods(tuple(new), coordinator_incarnation, address)
+
+
+def _restore_schedule(pods: Sequence[Pod], now: float) -> tuple[bool, float]:
+    """Whether to look for a deleted Service or ConfigMap now, and when to do so next.
+
+    A decision remembers nothing, so it goes by the age of the oldest pod that is not ready.
+    """
+    created = [pod.created for pod in current(pods).values() if _may_lack_objects(pod)]
+    if not created:
+        return False, math.inf
+    periods, rest = divmod(now - min(created), RESTORE_SECONDS)
+    return periods >= 1 and rest < BLOCKED_SECONDS, now - rest + RESTORE_SECONDS
 
 
 def _may_lack_objects(pod: Pod) -> bool:

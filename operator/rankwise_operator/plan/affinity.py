@@ -7,26 +7,28 @@ from rankwise_operator.api.base import Manifest
 
 @dataclass(frozen=True)
 class Avoidance:
-    """The machines that a pod avoids. Pods carry it as JSON, so the field names are fixed."""
+    """The machines that a pod keeps away from. Pods carry it as JSON in an annotation."""
 
-    shunned: tuple[str, ...] = ()  # avoided unless no other machine has room
-    barred: tuple[str, ...] = ()  # never used
+    avoided: tuple[str, ...] = ()  # used only if no other machine has room
+    excluded: tuple[str, ...] = ()  # the pod stays pending rather than run on these
+
+    JSON_KEYS = {"avoided": "shunned", "excluded": "barred"}
 
 
 def avoid(spec: Manifest, avoidance: Avoidance) -> None:
     """Adds node affinity to a pod's spec, in place, unless the spec names its machine."""
-    if not avoidance.shunned or spec.get("nodeName"):
+    if not avoidance.avoided or spec.get("nodeName"):
         return
     affinity = spec.setdefault("affinity", {}).setdefault("nodeAffinity", {})
     affinity.setdefault("preferredDuringSchedulingIgnoredDuringExecution", []).extend(
         {"weight": 100, "preference": {"matchFields": [_other_than(machine)]}}
-        for machine in avoidance.shunned
+        for machine in avoidance.avoided
     )
-    if avoidance.barred:
+    if avoidance.excluded:
         required = affinity.setdefault("requiredDuringSchedulingIgnoredDuringExecution", {})
-        # Any one term admits a machine, so each term has to exclude the barred ones.
+        # Any one term admits a machine, so each term has to rule out the excluded ones.
         for term in required.setdefault("nodeSelectorTerms", [{}]):
-            term.setdefault("matchFields", []).extend(map(_other_than, avoidance.barred))
+            term.setdefault("matchFields", []).extend(map(_other_than, avoidance.excluded))
 
 
 def _other_than(machine: str) -> Manifest:

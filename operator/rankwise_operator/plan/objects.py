@@ -31,7 +31,7 @@ class NewPod:
     node: int
     incarnation: int = 0
     handover: Handover = Handover()
-    false_starts: int = 0  # earlier pods in a row that ended without having run a rank
+    failed_starts: int = 0  # earlier pods in a row that ended without having run a rank
     avoidance: Avoidance = Avoidance()
 
 
@@ -128,9 +128,9 @@ def pod(job: TrainingJob, template: Manifest, new: NewPod) -> Manifest:
     metadata["labels"] |= names.pod_labels(job, new.node, new.incarnation)
     metadata["annotations"] = policy_annotation(job) | {
         names.HANDOVER_ANNOTATION: codec.dumps(new.handover),
-        names.FALSE_STARTS_ANNOTATION: str(new.false_starts),
+        names.FAILED_STARTS_ANNOTATION: str(new.failed_starts),
     }
-    if new.avoidance.shunned:
+    if new.avoidance.avoided:
         metadata["annotations"][names.AVOIDANCE_ANNOTATION] = codec.dumps(new.avoidance)
     result = merge(copy.deepcopy(template), {"metadata": metadata})
     avoid(result["spec"], new.avoidance)

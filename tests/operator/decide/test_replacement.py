@@ -37,15 +37,15 @@ def test_a_vanished_pods_name_is_never_used_again():
     assert incarnations.encode([1, 1, 1, 2]) == "1x3,2x1"
 
 
-def test_a_false_start_backs_off_and_passes_on_what_it_was_told():
+def test_a_failed_start_backs_off_and_passes_on_what_it_was_told():
     [second] = pods_to_create(JOB, [pod(exited(reason="OOMKilled"))], History(attempt=0))
     rejected = pod(new=second.pod, phase="Failed", reason="UnexpectedAdmissionError")
     [third] = pods_to_create(JOB, [rejected], History(attempt=0))
-    assert (third.not_before, third.pod.false_starts) == (2, 1)
+    assert (third.not_before, third.pod.failed_starts) == (2, 1)
     assert third.pod.handover.predecessor == second.pod.handover.predecessor
-    assert outcome.from_false_starts(JOB, [rejected]) is None
-    last = pod(new=NewPod(0, 11, false_starts=10), phase="Failed", reason="OutOfcpu")
-    assert "11 pods ended before starting a rank" in outcome.from_false_starts(JOB, [last]).message
+    assert outcome.from_failed_starts(JOB, [rejected]) is None
+    last = pod(new=NewPod(0, 11, failed_starts=10), phase="Failed", reason="OutOfcpu")
+    assert "11 pods ended before starting a rank" in outcome.from_failed_starts(JOB, [last]).message
 
 
 def test_a_replacement_waits_for_a_slow_kubelet_to_say_why_the_pod_ended():

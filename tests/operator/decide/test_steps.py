@@ -7,6 +7,7 @@ from rankwise.protocol.history import History
 from rankwise.protocol.messages import Phase, Predecessor, Report, Silence
 from rankwise.protocol.verdict import Verdict
 from rankwise_operator.decide import times
+from rankwise_operator.decide.status import events
 from rankwise_operator.decide.steps import CoordinatorView, next_step, pods_to_give_up_on
 from rankwise_operator.plan.objects import NewPod
 from tests.support.jobs import stored
@@ -115,6 +116,7 @@ def test_an_unreachable_coordinator_is_named_and_no_attempt_is_guessed():
     status = next_step(job, [ready], CoordinatorView(), 100).conclude().status
     assert (status.phase, status.attempt, status.start_time) == ("Running", None, times.show(100))
     assert "cannot reach the coordinator" in status.message
+    assert [event.reason for event in events(early.status, status)] == ["Started"]
 
 
 def test_termination_messages_are_written_before_their_pods_may_be_deleted():
@@ -147,3 +149,9 @@ def test_a_pod_is_given_up_on_only_for_a_live_report(releasing, coordinator, exp
     actions = pods_to_give_up_on(job, [pod(RUNNING), pod(RUNNING, NewPod(1))], coordinator)
     assert summary(actions) == expected
     assert all(action.annotated_pod.given_up == action.reason for action in actions)
+
+
+def test_a_release_does_not_wait_for_pods_that_were_never_created():
+    job = stored(status=STARTED | {"incarnations": "0x1"}, suspend=True)
+    job = stored(status=next_step(job, [], None, 50).status.manifest(), suspend=True)
+    assert summary(next_step(job, [], None, 51).actions) == [("DeletePlacement",)]

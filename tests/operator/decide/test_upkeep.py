@@ -93,10 +93,16 @@ def test_a_requeued_job_keeps_its_waiting_reason():
     assert (written.placed.number, written.waiting_reason) == (1, "PodCountExceeded")
 
 
-@pytest.mark.parametrize(("now", "expected"), [(29, []), (30, [CreatePods((), 3, "10.0.0.1")])])
-def test_a_pod_that_stays_unready_has_its_service_and_config_map_restored(now, expected):
+RESTORE = [CreatePods((), 3, "10.0.0.1")]
+
+
+@pytest.mark.parametrize(
+    ("now", "expected", "next_at"),
+    [(1, [], 30), (30, RESTORE, 60), (35, [], 60), (61, RESTORE, 90)],
+)
+def test_a_pod_that_stays_unready_has_its_service_and_config_map_restored(now, expected, next_at):
     planned = upkeep(stored(nodes=2), [ready(NewPod(0, 3)), pod(new=NewPod(1))], RESTARTING, now)
-    assert (list(planned.actions), planned.next_pod_at) == (expected, now + 30)
+    assert (list(planned.actions), planned.next_pod_at) == (expected, next_at)
 
 
 def test_the_service_is_to_select_node_0s_latest_pod_whichever_pod_is_created():

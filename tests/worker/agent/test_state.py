@@ -90,8 +90,10 @@ def test_an_agent_that_may_have_been_replaced_cuts_any_grace_to_the_policys(news
 def test_a_lease_that_is_regained_lifts_that_limit_but_a_dismissal_is_final():
     for news, expected in [(events.LeaseChecked(False), []), (Dismissal("replaced"), [3])]:
         agent = running_agent()
-        agent.handle(news, RUNNING, 20)
-        agent.handle(events.LeaseChecked(True), STOPPING, 21)
+        agent.handle(long_stop(), RUNNING, 1)
+        agent.handle(news, STOPPING, 20)
+        effects = agent.handle(events.LeaseChecked(True), STOPPING, 21)
+        assert effects == ([] if expected else [events.StopRanks(120)])
         assert limits(agent.handle(long_stop(), STOPPING, 22)) == expected
 
 

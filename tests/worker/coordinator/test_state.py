@@ -4,7 +4,7 @@ import pytest
 
 from rankwise.coordinator.triage import SURVEY_SECONDS
 from rankwise.protocol.history import PROGRESS_SECONDS, History, Policy
-from rankwise.protocol.messages import Action, Phase, Predecessor, Store, Triage
+from rankwise.protocol.messages import RUNNING_PREPARE, Action, Phase, Predecessor, Store, Triage
 from rankwise.protocol.progress import ProgressSample
 from rankwise.protocol.timing import FENCE_MARGIN_SECONDS, LEASE_SECONDS
 from rankwise.protocol.verdict import Cause, SecondaryFailure, Verdict
@@ -167,3 +167,11 @@ def test_a_node_0_that_was_cut_off_is_waited_out_even_between_attempts():
     assert "waiting until node 0's former pod" in job.report().message
     job.passes(1)
     assert job.doing == (Action.RUN, 0)
+
+
+def test_the_report_has_a_typed_reason_while_a_node_runs_prepare():
+    job = Job()
+    job.arrives(0, preparing=RUNNING_PREPARE)
+    assert job.report().waiting_reason == "Preparing"
+    job.says(0, preparing="checking its hardware")
+    assert job.report().waiting_reason is None

@@ -74,7 +74,7 @@ class AgentState:
         self._is_terminating = False  # the pod was told to stop
         self._is_dismissed = False  # it has no place in the job any more
         self._last_contact = now
-        self._kill_at: float | None = None  # the latest end of any grace, under the second rule
+        self._kill_at: float | None = None  # for SIGKILL, once this agent may have been replaced
 
     @property
     def has_succeeded(self) -> bool:
@@ -105,9 +105,7 @@ class AgentState:
                 return [SendState()]
             case LeaseChecked(is_held=True):
                 self._last_contact = now
-                if not (self._is_dismissed or self.order.is_cut_off):
-                    self._kill_at = None
-                return []
+                return list(self._lift_limit())
             case _:
                 return list(self._without_lease(status.ranks, now))
 
@@ -205,6 +203,14 @@ class AgentState:
         """Must follow every `StopRanks`, which may have extended the grace."""
         if self._kill_at is not None:
             yield LimitGrace(max(self._kill_at - now, 0))
+
+    def _lift_limit(self) -> Iterator[Effect]:
+        """Gives ranks their whole grace back, if this agent turns out not to be replaced."""
+        if self._kill_at is None or self._is_dismissed or self.order.is_cut_off:
+            return
+        self._kill_at = None
+        if self.order.action != Action.RUN:
+            yield StopRanks(self.order.grace)
 
     def _accept_dismissal(self, reason: str, now: float) -> Iterator[Effect]:
         if self._kill_at is None or not self._is_dismissed:  # it is repeated at every new dial

@@ -26,7 +26,7 @@ class Participants:
     """The agents that an attempt was started with, and what their nodes have reported."""
 
     instances: dict[int, str | None]  # by node; None if that agent had gone before we met it
-    answered: set[int] = field(default_factory=set)  # the order to run
+    answered: set[int] = field(default_factory=set)  # have acknowledged the order to run
     cold: set[int] = field(default_factory=set)  # started without standbys
     done: set[int] = field(default_factory=set)  # all of their ranks exited 0
     blocked: set[int] = field(default_factory=set)  # all of their remaining ranks wait in NCCL

@@ -42,6 +42,6 @@ class Fence:
         self._awaited.add(node)
 
     def expire(self, now: float, stop_grace: float) -> None:
-        """Only the policy's grace counts here, since an agent without a lease gives no more."""
+        """An agent that loses its lease kills its ranks within the policy's `stop_grace`."""
         limit = now - fence_seconds(stop_grace)
         self.live -= {node for node, contact in self._last_contact.items() if contact <= limit}

@@ -4,7 +4,7 @@ import ipaddress
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from rankwise.protocol.messages import Join, NodeState, Silence, Store
+from rankwise.protocol.messages import RUNNING_PREPARE, Join, NodeState, Silence, Store
 from rankwise.protocol.timing import LEASE_SECONDS
 from rankwise.protocol.verdict import Cause, Verdict
 from rankwise.text import count, name_nodes
@@ -49,6 +49,10 @@ class Membership(dict[int, Member]):
     def are_ready(self) -> bool:
         """Whether every node is connected, prepared, without ranks, and not about to leave."""
         return len(self._ready) == self._nodes
+
+    @property
+    def is_running_prepare(self) -> bool:
+        return any(member.state.preparing == RUNNING_PREPARE for member in self.values())
 
     def refusal(self, join: Join) -> str | None:
         """Why this agent may not join, if it may not."""

@@ -12,7 +12,16 @@ from rankwise.coordinator.recovery import Recovery
 from rankwise.diagnosis.blame import finalize
 from rankwise.protocol.history import PROGRESS_SECONDS, STEADY_SECONDS, History, Policy
 from rankwise.protocol.identity import Assignment
-from rankwise.protocol.messages import Action, Join, NodeState, Order, Phase, Report, Silence
+from rankwise.protocol.messages import (
+    PREPARING,
+    Action,
+    Join,
+    NodeState,
+    Order,
+    Phase,
+    Report,
+    Silence,
+)
 from rankwise.protocol.progress import Progress, ProgressSample
 from rankwise.protocol.queries import NodeView
 from rankwise.protocol.rank_state import RankState
@@ -192,7 +201,8 @@ class Coordinator:
         if self._running_attempt:
             return report(Phase.RUNNING, is_stalled=bool(self.stall))
         phase = Phase.PENDING if self.history.attempt < 0 else Phase.RESTARTING
-        return report(phase, silences=self._silences)
+        reason = PREPARING if not self._attempt and self._members.is_running_prepare else None
+        return report(phase, silences=self._silences, waiting_reason=reason)
 
     def view(self, node: int, is_connected: bool) -> NodeView:
         """One node, as `rankwise status` shows it."""

@@ -29,7 +29,7 @@ def is_stuck() -> bool:
     has_answered = threading.Event()
 
     def test() -> None:
-        with contextlib.suppress(Exception):  # a GPU that reports an error is not silent
+        with contextlib.suppress(Exception):  # an error is an answer, so the GPU is not stuck
             select_for_this_thread()
             cuda = sys.modules["torch.cuda"]
             # With timing, since only the GPU itself can then complete it.

@@ -43,7 +43,7 @@ class Assignment:
 
     nodes: int
     procs_per_node: int
-    moved: dict[str, int] = field(default_factory=dict)  # a node's index, by its pod's
+    moved: dict[str, int] = field(default_factory=dict)  # a pod's index, and the node that it runs
 
     @property
     def world_size(self) -> int:

@@ -26,6 +26,8 @@ class Phase(Word):
 
 
 FINAL_PHASES = (Phase.SUCCEEDED, Phase.FAILED)
+# What a node's state and the report say while that node runs the job's `prepare`.
+RUNNING_PREPARE, PREPARING = "running prepare", "Preparing"
 
 
 class Action(Word):
@@ -186,6 +188,7 @@ class Report:
     is_stalled: bool = False
     silences: tuple[Silence, ...] = ()
     assignment: Assignment | None = None  # while an attempt may have ranks
+    waiting_reason: str | None = None  # for the status field of that name
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from rankwise.agent.setup.workspace import Workspace
 from rankwise.console import log
 from rankwise.diagnosis.exits import ProcessExit, explain
 from rankwise.protocol.history import History
+from rankwise.protocol.messages import RUNNING_PREPARE
 from rankwise.protocol.verdict import MESSAGE_BYTES, Cause, Verdict
 from rankwise.text import one_line
 
@@ -86,7 +87,7 @@ class Preparation:
 
         A failed script is tried again for as long as the job's failure policy allows.
         """
-        self._set_status("running prepare")
+        self._set_status(RUNNING_PREPARE)
         exported, retries = self._settings.home / "exported.json", 0
         while failure := await self._run_shell(script, env, str(exported)):
             failure = replace(failure, message=f"prepare {failure.message}", secondary=None)
