@@ -33,7 +33,7 @@ def pytest_addoption(parser):
     group.addoption(
         "--require-cluster", action="store_true", help="fail, not skip, if a program is missing"
     )
-    group.addoption("--faults", type=int, default=6, help="how many to throw at the soaked job")
+    group.addoption("--faults", type=int, default=8, help="how many to throw at the soaked job")
     group.addoption("--peer-crds", type=Path, help="a folder with the real PodGroup CRDs")
     group.addoption("--kube-context", help="use this existing cluster instead of the test bed")
     group.addoption("--registry", default="localhost/rankwise", help="REGISTRY of `make push`")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tests.support import jobs, mishaps
+from tests.support import jobs, pod_specs
 
 Manifest = dict[str, Any]
 IMAGE = "localhost/rankwise/torch:test"
@@ -21,7 +21,7 @@ TORCHRUNS = {
 
 def manifest(launcher: str, words: Sequence[str], out: Path) -> Manifest:
     # The test bed's image has no Transformers, so both launchers get this environment's packages.
-    pod = mishaps.sharing(
+    pod = pod_specs.host_folders(
         out=out, scripts=SCRIPTS, **{"site-packages": sysconfig.get_path("purelib")}
     )
     pod["containers"][0]["env"] = [
@@ -29,7 +29,7 @@ def manifest(launcher: str, words: Sequence[str], out: Path) -> Manifest:
         {"name": "OMP_NUM_THREADS", "value": "1"},
         {"name": "HF_HUB_OFFLINE", "value": "1"},
     ]
-    pod["affinity"] = mishaps.apart({"app": "job"})
+    pod["affinity"] = pod_specs.spread_over_machines({"app": "job"})
     template = {"metadata": {"labels": {"app": "job"}}, "spec": pod}
     script = [f"/scripts/{words[0]}", *words[1:]]
     if launcher == RANKWISE:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.recovery.launchers import RANKWISE, Manifest, manifest
 from rankwise.machine.memory import private_memory
-from tests.support import mishaps
+from tests.support import disruptions
 from tests.support.cluster import Cluster, Job, Namespace
 from tests.support.waiting import until
 from tests.support.warm import READY
@@ -43,7 +43,9 @@ class Trial:
         """The seconds until every rank has stepped again, unless that never happens."""
         pid = next(pid for rank, pid, _ in self._first_steps() if rank == RANKS - 1)
         # Either pod can have this rank, since the c10d rendezvous orders the nodes by itself.
-        candidates = filter(None, (mishaps.processes(self._pod(node)).get(pid) for node in (1, 0)))
+        candidates = filter(
+            None, (disruptions.processes(self._pod(node)).get(pid) for node in (1, 0))
+        )
         victim = next(
             host_pid for host_pid in candidates if b"\0RANK=3\0" in _environment(host_pid)
         )
@@ -53,12 +55,12 @@ class Trial:
 
     def delete_a_pod(self) -> float | None:
         pod, deleted = self._pod(1), time.time()
-        mishaps.delete(self._ns, pod)
+        disruptions.delete(self._ns, pod)
         return self._recovery(deleted)
 
     def footprint(self) -> dict[str, float]:
         """The CPU and memory that launchers and standbys use. Node 0's includes the coordinator."""
-        nodes, found = [mishaps.processes(self._pod(node)) for node in (0, 1)], {}
+        nodes, found = [disruptions.processes(self._pod(node)) for node in (0, 1)], {}
         before = [_cpu_seconds(pids[1]) for pids in nodes]
         time.sleep(REST_SECONDS)
         for node, pids in enumerate(nodes):

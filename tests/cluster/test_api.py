@@ -78,8 +78,7 @@ def test_only_the_policy_and_deadlines_can_change_until_the_job_is_suspended(ns)
         else:
             assert f"{field} cannot be changed" in done.stderr
     job = Job(ns, "job")
-    job.patch(suspend=True)
-    job.reaches("Suspended")
+    job.suspend()
     job.patch(**changes | {"gpusPerNode": 2})
 
 

@@ -36,6 +36,7 @@ def start(test_bed, operator_down, ns, tmp_path):
 
 
 def finish(job, **fields):
+    """Lets a job that runs WAITS succeed, with these fields in its status."""
     for pod in job.pod_names():
         job.namespace.kubectl("exec", pod, "--", "touch", "/rankwise/work/go", check=False)
     return job.reaches("Succeeded", **fields)
@@ -45,6 +46,7 @@ def restart_api(cluster):
     cluster.run(jobs.ROOT / "tests" / "cluster" / "cluster.sh", "restart-api")
 
 
+@pytest.mark.usefixtures("whole_cluster")
 def test_a_job_runs_on_through_a_new_api_server_and_a_new_leader(test_bed, ns, user):
     job = ns.apply(jobs.script(WAITS, nodes=2))
     job.reaches("Running")
@@ -54,7 +56,8 @@ def test_a_job_runs_on_through_a_new_api_server_and_a_new_leader(test_bed, ns, u
     until(lambda: leader(test_bed) not in (first, None), 120)
     finish(job, attempt=0, failures=[])
     assert job.pod_names() == pods
-    assert [logs.ends().count(it) for it in ("starting attempt 0", "the job succeeded")] == [1, 1]
+    output = logs.ends()
+    assert (output.count("starting attempt 0"), output.count("the job succeeded")) == (1, 1)
 
 
 def test_a_frozen_leader_is_succeeded_and_stops_when_it_thaws(ns, start):
@@ -114,13 +117,18 @@ def test_an_operator_killed_at_random_loses_no_outcome_and_doubles_no_pod(ns, st
     start()
 
     def outcomes():
-        found = {it["metadata"]["name"]: it.get("status", {}) for it in ns.get("tj")}
-        return all("completionTime" in it for it in found.values()) and found
+        """The status of each job, once all have finished."""
+        listed = ns.read("trainingjobs", "apis/rankwise.dev/v1")
+        found = {job["metadata"]["name"]: job.get("status", {}) for job in listed}
+        return all("completionTime" in status for status in found.values()) and found
 
-    found = until(outcomes, 400, lambda: ns.kubectl("get", "tj,pods").stdout)
-    counts = {name: (it["phase"], it["attempt"], it["restarts"]) for name, it in found.items()}
+    found = until(outcomes, 400, lambda: ns.kubectl("get", "tj,pods").stdout, pause=1)
+    counts = {
+        name: (status["phase"], status["attempt"], status["restarts"])
+        for name, status in found.items()
+    }
     assert counts == wanted
     pods = collections.Counter(
-        it["metadata"]["labels"]["rankwise.dev/job"] for it in ns.get("pods")
+        pod["metadata"]["labels"]["rankwise.dev/job"] for pod in ns.get("pods")
     )
     assert pods == dict.fromkeys(wanted, 1)

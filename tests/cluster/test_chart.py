@@ -6,11 +6,10 @@ import shutil
 import pytest
 
 from tests.support import jobs
-from tests.support.cluster import SYSTEM, Namespace
+from tests.support.cluster import CHART, SYSTEM, Namespace
 from tests.support.operators import leader, metrics
 from tests.support.waiting import until
 
-CHART = jobs.ROOT / "charts" / "rankwise"
 ACCOUNT = f"system:serviceaccount:{SYSTEM}:rankwise-operator"
 
 
@@ -40,10 +39,11 @@ def test_the_usual_roles_cover_jobs_but_not_their_status(ns, role, allowed):
 
     ns.kubectl("create", "rolebinding", "ada", f"--clusterrole={role}", "--user=ada")
     until(lambda: may("list", "tj"))
-    assert {it for it in ("list", "create", "patch", "delete") if may(it, "tj")} == allowed
+    assert {verb for verb in ("list", "create", "patch", "delete") if may(verb, "tj")} == allowed
     assert not may("update", "tj", "--subresource=status")
 
 
+@pytest.mark.usefixtures("whole_cluster")
 def test_an_operator_for_one_namespace_with_policies_json_logs_and_metrics(ns, cluster, request):
     request.addfinalizer(lambda: cluster.install("upgrade", CHART, "--reset-values"))
     settings = f"watchNamespaces={{{ns.name}}},networkPolicy.enabled=true,logFormat=json"
@@ -66,15 +66,19 @@ def test_an_operator_for_one_namespace_with_policies_json_logs_and_metrics(ns, c
         f"rankwise_job_restarts{{{name},{here}}} 1.0",
         "rankwise_leader 1.0",
     ]
-    until(lambda: all(it in metrics(cluster) for it in expected), describe=lambda: metrics(cluster))
-    ns.kubectl("exec", pod["metadata"]["name"], "--", "touch", "/rankwise/work/go")
+    until(
+        lambda: set(expected) <= set(metrics(cluster).splitlines()),
+        describe=lambda: metrics(cluster),
+    )
+    job.touch("go")
     job.reaches("Succeeded")
-    until(lambda: name not in metrics(cluster))
+    until(lambda: (text := metrics(cluster)) and name not in text)
     lines = cluster.kubectl("-n", SYSTEM, "logs", leader(cluster)).stdout.splitlines()
-    said = [it["message"] for it in map(json.loads, lines) if it["job"] == f"{ns.name}/job"]
-    assert any(it.startswith("ExitCode: attempt 0") for it in said)
+    records = [record for record in map(json.loads, lines) if record["job"] == f"{ns.name}/job"]
+    assert any(record["message"].startswith("ExitCode: attempt 0") for record in records)
 
 
+@pytest.mark.usefixtures("whole_cluster")
 def test_upgrade_updates_the_crd_and_uninstall_leaves_jobs_alone(ns, cluster, tmp_path):
     source = """
         while not os.path.exists("go"):
@@ -97,6 +101,6 @@ def test_upgrade_updates_the_crd_and_uninstall_leaves_jobs_alone(ns, cluster, tm
     finally:
         cluster.install()
     assert system.get("secret", "rankwise-operator-key")["data"] == key
-    ns.kubectl("exec", pods[0], "--", "touch", "/rankwise/work/go")
+    job.touch("go")
     job.reaches("Succeeded", attempt=0)
     assert job.pod_names() == pods

@@ -10,7 +10,7 @@ import sys
 
 import yaml
 
-from tests.support import jobs, mishaps
+from tests.support import disruptions, jobs
 from tests.support.cluster import Job
 from tests.support.users import User
 from tests.support.waiting import until
@@ -47,6 +47,7 @@ STALLS = """
 
 
 def claim(ns, folder):
+    """Offers a folder of this computer as the PersistentVolumeClaim `out`."""
     folder.mkdir()
     shared = {"accessModes": ["ReadWriteMany"], "storageClassName": ns.name}
     volume = shared | {"capacity": {"storage": "1Gi"}, "hostPath": {"path": str(folder)}}
@@ -84,7 +85,7 @@ def test_a_folder_becomes_a_job_and_goes_away_with_it(user, ns, test_bed, tmp_pa
     assert user("logs", "job", "--tail=3").stdout.splitlines() == everything[-3:]
     for attempt in (0, 1):
         lines = user("logs", "job", "--rank=2", f"--attempt={attempt}").stdout.splitlines()
-        assert sorted(it.split()[2] for it in lines) == ["attempt", "digest", "given"]
+        assert sorted(line.split()[2] for line in lines) == ["attempt", "digest", "given"]
         assert f"[rank 2] attempt {attempt} has .gitignore data data/blob train.py" in lines
     assert user("list").stdout.splitlines()[1].split()[:4] == ["job", "Succeeded", "2x2", "1"]
     assert "rank 3 on node 1" in user("status", "job").stdout
@@ -92,7 +93,7 @@ def test_a_folder_becomes_a_job_and_goes_away_with_it(user, ns, test_bed, tmp_pa
     assert "another job's" in user("run", "-f", "result.json", "--name=again", code=2).stderr
     assert len(ns.get("secrets", "--selector=rankwise.dev/job=job")) == 16 + 1
     user("delete", "job")
-    until(lambda: [it["metadata"]["name"] for it in ns.get("secrets")] == ["hub"])
+    until(lambda: [secret["metadata"]["name"] for secret in ns.get("secrets")] == ["hub"])
     ns.kubectl("delete", "pv", ns.name, "--wait=false")
 
 
@@ -103,7 +104,7 @@ def test_logs_follow_a_job_through_a_new_pod_and_a_suspension(user, ns, cluster)
     [name] = re.findall(r"`rankwise logs -f (count-\w+)`", left)
     job, logs = Job(ns, name), user.start("logs", "-f", name).says("[rank 1] attempt 0")
     watch = user.start("status", name, "--watch").says("Running")
-    mishaps.delete(ns, job.pod(1))
+    disruptions.delete(ns, job.pod(1))
     logs.says("attempt 1 line 5\n", times=2)
     user("suspend", name)
     job.reaches("Suspended", "set suspend to false")
@@ -134,11 +135,16 @@ def test_status_stacks_and_why_find_the_rank_that_stands_still(user, ns, test_be
     job.until(lambda: re.search(r"loss +\S+ +█[▁-█]*▁", user("status", "job").stdout))
 
     def seen_in_the_script():
-        found = (it for it in user.data("stacks", "job")["stacks"] if "train.py" in str(it["text"]))
-        return sorted(rank for it in found for rank in it["ranks"])
+        found = (
+            stack
+            for stack in user.data("stacks", "job")["stacks"]
+            if "train.py" in str(stack["text"])
+        )
+        return sorted(rank for stack in found for rank in stack["ranks"])
 
     job.until(lambda: seen_in_the_script() == [0, 1, 2, 3])
-    ns.kubectl("exec", job.pod_names(1)[0], "--", "touch", "/rankwise/work/stall")
+    job.touch("stall", node=1)
+    ns.kubectl("wait", "--for=condition=Stalled", "tj/job", "--timeout=120s")
     job.until(lambda: "Stalled" in user("list").stdout)
     titles = ["rank 2 at train.py:11", "3 ranks (0-1, 3) at train.py:9: waiting for peers"]
     job.until(lambda: re.findall(r"^\S.*", user("stacks", "job").stdout, re.M) == titles)
@@ -147,7 +153,7 @@ def test_status_stacks_and_why_find_the_rank_that_stands_still(user, ns, test_be
 
     viewer = User(ns, tmp_path, "view")
     assert "no live detail: that takes the edit role" in viewer("status", "job").stdout
-    coordinator = mishaps.processes(job.pod(0))[1]
+    coordinator = disruptions.processes(job.pod(0))[1]
     os.kill(coordinator, signal.SIGSTOP)
     try:
         shown = user("status", "job").stdout
@@ -187,7 +193,7 @@ def test_a_job_that_cannot_start_says_what_it_waits_for(user, ns, cluster):
     listed = yaml.safe_load(
         user.run("kubectl", "rankwise", "-n", ns.name, "list", "-o", "yaml").stdout
     )
-    assert [it["metadata"]["name"] for it in listed["items"]] == ["big", "other"]
+    assert [job["metadata"]["name"] for job in listed["items"]] == ["big", "other"]
     assert (
         f"{ns.name}  big"
         in cluster.run("rankwise", "--context", cluster.context, "list", "-A").stdout

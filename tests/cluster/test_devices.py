@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.support import jobs, nvidia, specs
+from tests.support.cluster import CHART
 
 SUM = """
     import torch, torch.distributed as dist
@@ -44,6 +45,7 @@ def test_two_jobs_on_one_machines_network_never_join_each_other(ns, test_bed):
             assert job.logs().count(f"sum {2 * int(part)} over eth0 =eth0\n") == 2, job.describe()
 
 
+@pytest.mark.usefixtures("all_gpus")
 def test_a_missing_gpu_replaces_the_pod_and_spends_no_restart(ns, test_bed):
     two, one = (
         nvidia.machine([nvidia.H100] * 2),
@@ -74,10 +76,12 @@ def test_entrypoint_working_folder_and_a_per_node_torchrun(ns):
 
 
 @pytest.fixture
-def set_profiles(cluster):
-    chart = jobs.ROOT / "charts" / "rankwise"
-    yield lambda it: cluster.install("upgrade", chart, "--set-json", f"profiles={json.dumps(it)}")
-    cluster.install("upgrade")
+def set_profiles(whole_cluster):
+    def upgrade(profiles):
+        whole_cluster.install("upgrade", CHART, "--set-json", f"profiles={json.dumps(profiles)}")
+
+    yield upgrade
+    whole_cluster.install("upgrade")
 
 
 def test_a_job_waits_for_its_profile_and_then_gets_it(ns, set_profiles):

@@ -41,6 +41,7 @@ def test_at_the_timeout_it_reports_a_fault_and_deletes_its_job(user, ns, cluster
     leaves_nothing(ns)
 
 
+@pytest.mark.usefixtures("all_gpus")
 def test_a_cpu_build_of_pytorch_is_named_when_gpus_are_asked_for(user, ns, test_bed):
     done = user("doctor", "--gpus=1", f"--image={test_bed.torch_image}", code=1)
     assert "use an image with a CUDA build of PyTorch" in done.stdout

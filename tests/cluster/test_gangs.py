@@ -11,6 +11,8 @@ SOURCE = "print('attempt', ATTEMPT); ATTEMPT < 2 and time.sleep(600); sys.exit(C
 
 @pytest.fixture
 def install(test_bed, request):
+    """A function that installs a CRD until the test ends."""
+
     def apply(api_version, kind):
         text = schedulers.crd(api_version, kind, request.config.getoption("--peer-crds"))
         test_bed.kubectl("create", "-f", "-", stdin=text)
@@ -33,7 +35,7 @@ def test_a_pod_group_through_a_jobs_life(ns, install, gang, api_version, queue):
 
     def admit(number):
         def waiting():
-            return [it for it in job.pods() if not it["spec"].get("nodeName")]
+            return [pod for pod in job.pods() if not pod["spec"].get("nodeName")]
 
         job.until(lambda: len(waiting()) == number)
         [group] = groups()
@@ -65,7 +67,15 @@ def test_a_pod_group_through_a_jobs_life(ns, install, gang, api_version, queue):
     job.until(lambda: not groups())
 
 
+@pytest.fixture
+def kueue_crd(locks):
+    """The CRD is shared by all namespaces, so only one test at a time may install it."""
+    with locks.alone("kueue"):
+        yield
+
+
 def queued(ns, **spec):
+    """Starts a job in a queue. Returns it, the stand-in, and an `until` that runs the stand-in."""
     template = {"spec": {"schedulingGates": [GATE]}}
     manifest = jobs.script(SOURCE.replace("CODE", "3"), template=template, **spec)
     manifest["metadata"]["labels"] = {f"{KUEUE}/queue-name": "research"}
@@ -73,7 +83,7 @@ def queued(ns, **spec):
     return job, kueue, lambda condition: job.until(lambda: kueue.step() or condition())
 
 
-def test_kueue_admits_preempts_and_lets_go_of_a_job(ns, install):
+def test_kueue_admits_preempts_and_lets_go_of_a_job(kueue_crd, ns, install):
     job, kueue, until = queued(ns, nodes=2, failurePolicy={"maxRestarts": 0})
     job.reaches("Pending", "Kueue is not installed")
     install(f"{KUEUE}/v1beta1", "Workload")
@@ -86,7 +96,7 @@ def test_kueue_admits_preempts_and_lets_go_of_a_job(ns, install):
     until(lambda: "waiting in Kueue's queue" in job.status["message"])
     kueue.has_quota = True
     until(lambda: job.status.get("attempt") == 1 and job.status["phase"] == "Running")
-    assert ([it["cause"] for it in job.status["failures"]], job.status["restarts"]) == (
+    assert ([failure["cause"] for failure in job.status["failures"]], job.status["restarts"]) == (
         ["Disrupted"],
         0,
     )
@@ -96,13 +106,13 @@ def test_kueue_admits_preempts_and_lets_go_of_a_job(ns, install):
     until(lambda: not job.pods())
     job.patch(suspend=False)
     until(lambda: job.status["phase"] == "Failed")
-    until(lambda: not any(it["metadata"].get("finalizers") for it in job.pods()))
+    until(lambda: not any(pod["metadata"].get("finalizers") for pod in job.pods()))
     assert "attempt 2" in job.logs()
 
 
-def test_a_deleted_job_leaves_nothing_in_kueue(ns, install):
+def test_a_deleted_job_leaves_nothing_in_kueue(kueue_crd, ns, install):
     install(f"{KUEUE}/v1beta1", "Workload")
     job, kueue, until = queued(ns)
     until(kueue.workloads)
     ns.kubectl("delete", "tj", job.name)
-    until(lambda: not (ns.get("pods") or kueue.workloads()))
+    until(lambda: not (ns.read("pods") or kueue.workloads()))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import jobs, mishaps
+from tests.support import disruptions, jobs, pod_specs
 from tests.support.warm import READY
 
 STEPS_IN_FIRST_ATTEMPT = """
@@ -21,7 +21,7 @@ each_node = pytest.mark.parametrize("node", [0, 1])
 
 
 def start(ns, source=STEPS_IN_FIRST_ATTEMPT, pod=None, **spec):
-    pod = {"affinity": mishaps.apart({"rankwise.dev/job": "job"}), **(pod or {})}
+    pod = {"affinity": pod_specs.spread_over_machines({"rankwise.dev/job": "job"}), **(pod or {})}
     return ns.apply(jobs.script(source, nodes=2, template={"spec": pod}, **spec))
 
 
@@ -42,20 +42,25 @@ def losing(job, node, cause):
 
 @each_node
 @pytest.mark.parametrize(
-    ("mishap", "cause"),
-    [(mishaps.delete, "Disrupted"), (mishaps.evict, "Disrupted"), (mishaps.kill_agent, "NodeLost")],
+    ("disrupt", "cause"),
+    [
+        (disruptions.delete, "Disrupted"),
+        (disruptions.evict, "Disrupted"),
+        (disruptions.kill_agent, "NodeLost"),
+    ],
 )
-def test_a_lost_pod(ns, test_bed, node, mishap, cause):
+def test_a_lost_pod(ns, test_bed, node, disrupt, cause):
     with losing(start(ns), node, cause) as pod:
-        mishap(ns, pod)
+        disrupt(ns, pod)
 
 
 @each_node
+@pytest.mark.usefixtures("whole_cluster")
 def test_a_drained_machine(ns, test_bed, node):
     job = start(ns)
     with contextlib.ExitStack() as later, losing(job, node, "Disrupted") as pod:
         machine = pod["spec"]["nodeName"]
-        later.enter_context(mishaps.cordoned(test_bed, machine))
+        later.enter_context(disruptions.cordoned(test_bed, machine))
         only_ours = job.selector.replace("--", "--pod-")
         test_bed.kubectl("drain", machine, only_ours, "--delete-emptydir-data")
 
@@ -70,12 +75,13 @@ def test_a_container_killed_for_memory(ns, test_bed, node):
 
 
 @each_node
+@pytest.mark.usefixtures("whole_cluster")
 def test_a_machine_that_is_cut_off(ns, test_bed, node):
     job = start(ns)
     with contextlib.ExitStack() as later, losing(job, node, "NodeLost") as pod:
         machine = pod["spec"]["nodeName"]
-        mishaps.move_operator_off(test_bed, machine)
-        later.enter_context(mishaps.unplugged(test_bed, machine))
+        disruptions.move_operator_off(test_bed, machine)
+        later.enter_context(disruptions.unplugged(test_bed, machine))
     assert job.pod(node)["spec"]["nodeName"] != machine
 
 
@@ -87,8 +93,8 @@ def test_a_rank_that_outlives_sigkill(ns, test_bed):
     job.says(READY, times=2)
     survivor = job.pod_names(0)
     ranks = [
-        mishaps.processes(job.pod(it))[int(job.logs(it).split("] pid ")[1].split()[0])]
-        for it in (0, 1)
+        disruptions.processes(job.pod(node))[int(job.logs(node).split("] pid ")[1].split()[0])]
+        for node in (0, 1)
     ]
     freezer.mkdir(exist_ok=True)
     (freezer / "cgroup.procs").write_text(str(ranks[1]))
@@ -132,8 +138,10 @@ def test_every_rank_gets_the_whole_grace_period_to_save_together(ns, tmp_path, t
         dist.barrier()
         os._exit(0)
     """
-    job = start(ns, source, {"terminationGracePeriodSeconds": 90} | mishaps.sharing(saved=tmp_path))
+    job = start(
+        ns, source, {"terminationGracePeriodSeconds": 90} | pod_specs.host_folders(saved=tmp_path)
+    )
     job.says("] attempt 0 []", times=2)
-    mishaps.delete(ns, job.pod(0))
+    disruptions.delete(ns, job.pod(0))
     job.reaches("Succeeded", attempt=1, restarts=0)
     assert job.logs().count("] attempt 1 ['0', '1']") == 2

@@ -38,7 +38,7 @@ def test_a_job_restarts_and_finishes_while_the_operator_is_down(ns, operator_dow
     job = ns.apply(jobs.script(source, nodes=2))
     job.reaches("Running")
     with operator_down():
-        ns.kubectl("exec", job.pod_names(1)[0], "--", "touch", "/rankwise/work/go")
+        job.touch("go", node=1)
         job.frees_its_resources()
         assert job.status["phase"] == "Running"
     [failure] = job.reaches("Succeeded", attempt=1, restarts=1)["failures"]
@@ -84,11 +84,11 @@ def test_max_restarts_is_exact_although_the_operator_and_node_0_are_replaced(ns,
     job = ns.apply(jobs.script(source, nodes=2, failurePolicy={"maxRestarts": 1}))
     job.reaches("Running")
     with operator_down():
-        ns.kubectl("exec", job.pod_names(1)[0], "--", "touch", "/rankwise/work/go")
+        job.touch("go", node=1)
         job.says("] attempt 1\n", times=2)
         ns.kubectl("delete", "pod", job.pod_names(0)[0])
     status = job.reaches("Failed", "no restarts left", attempt=2, restarts=1, disruptions=1)
-    assert [it["attempt"] for it in status["failures"]][-2:] == [1, 2]
+    assert [failure["attempt"] for failure in status["failures"]][-2:] == [1, 2]
 
 
 def test_an_eviction_for_the_jobs_own_use_of_disk_spends_a_restart(ns):

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.support import ddp, jobs, mishaps
+from tests.support import ddp, disruptions, jobs, pod_specs
 from tests.support.gpus import SOURCE
 from tests.support.warm import READY
 
@@ -19,12 +19,12 @@ export LD_PRELOAD=/gpusim/libgpusim.so LD_LIBRARY_PATH=/gpusim
 
 
 @pytest.fixture
-def start(ns, test_bed, stand_in):
+def start(ns, test_bed, stand_in, all_gpus):
     def apply(source, **spec):
         [packages] = stand_in.venv.glob("lib/python3*/site-packages")
         folders = {"packages": packages, "gpusim": stand_in.build, "gpusim-bin": SOURCE / "bin"}
-        pod = mishaps.sharing(state=stand_in.state, **folders)
-        pod["affinity"] = mishaps.apart({"rankwise.dev/job": "job"})
+        pod = pod_specs.host_folders(state=stand_in.state, **folders)
+        pod["affinity"] = pod_specs.spread_over_machines({"rankwise.dev/job": "job"})
         env = [
             {"name": "GPUSIM_MACHINE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}
         ]
@@ -41,7 +41,7 @@ def test_a_killed_rank_is_named_and_the_job_restarts_warm(start, stand_in):
     job.until(lambda: job.logs().count(READY) == 2, 480)
     stand_in.assert_contexts([(rank, rank) for rank in range(4)])
     pod, (pid, _) = job.pod(1), ddp.first_steps(job.logs(), attempt=0)[3]
-    os.kill(mishaps.processes(pod)[pid], signal.SIGKILL)
+    os.kill(disruptions.processes(pod)[pid], signal.SIGKILL)
 
     [failure] = job.reaches("Succeeded", attempt=1, restarts=1)["failures"]
     found = [failure[key] for key in ("cause", "rank", "nodeName", "warm")]

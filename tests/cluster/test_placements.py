@@ -2,7 +2,9 @@
 
 import contextlib
 
-from tests.support import jobs, mishaps, schedulers
+import pytest
+
+from tests.support import disruptions, jobs, schedulers
 
 
 def test_a_suspended_job_saves_frees_its_machines_and_resumes_as_edited(ns):
@@ -22,7 +24,9 @@ def test_a_suspended_job_saves_frees_its_machines_and_resumes_as_edited(ns):
     ns.kubectl("wait", "--for=condition=Suspended", "tj/job", "--timeout=120s")
     assert [pod["status"]["phase"] for pod in job.pods()] == ["Failed", "Failed"]
     assert job.logs().count("saved") == 2
-    assert [it["kind"] for it in ns.get("services,configmaps,secrets", job.selector)] == ["Secret"]
+    assert [item["kind"] for item in ns.get("services,configmaps,secrets", job.selector)] == [
+        "Secret"
+    ]
 
     job.patch(nodes=3)
     job.patch(suspend=False)
@@ -42,7 +46,7 @@ def test_two_jobs_that_cannot_both_fit_take_turns(test_bed, ns):
         job.until(lambda job=job: "placement" in job.status)
 
     def have_finished():
-        for pod in ns.get("pods"):
+        for pod in ns.read("pods"):
             schedulers.ungate(ns, pod)
         return all(job.status["phase"] == "Succeeded" for job in both)
 
@@ -51,17 +55,24 @@ def test_two_jobs_that_cannot_both_fit_take_turns(test_bed, ns):
     assert "Requeued" in both[0].reasons() + both[1].reasons()
 
 
+@pytest.mark.usefixtures("whole_cluster")
 def test_a_job_whose_replacement_finds_no_room_releases_the_rest_and_comes_back(test_bed, ns):
     source = "print('attempt', ATTEMPT); ATTEMPT or time.sleep(600)"
     job = ns.apply(jobs.script(source, nodes=2, scheduling={"timeoutSeconds": 5}))
     job.reaches("Running")
+
+    def requeue_messages():
+        return [message for reason, message in job.events() if reason == "Requeued"]
+
     with contextlib.ExitStack() as stack:
         for machine in ("node1", "node2"):
-            stack.enter_context(mishaps.cordoned(test_bed, machine))
+            stack.enter_context(disruptions.cordoned(test_bed, machine))
         ns.kubectl("delete", "pod", *job.pod_names(node=0))
         job.until(lambda: job.status.get("placement", {}).get("number"))
-        held = [it for it in job.pods() if it["spec"].get("nodeName")]
-        assert {it["status"]["phase"] for it in held} == {"Failed"}
-        assert any("Requeued" in it and "cannot be scheduled" in it[1] for it in job.events())
+        held = [pod for pod in job.pods() if pod["spec"].get("nodeName")]
+        assert {pod["status"]["phase"] for pod in held} == {"Failed"}
+        job.until(lambda: any("cannot be scheduled" in message for message in requeue_messages()))
     status = job.reaches("Succeeded", attempt=1, restarts=0, disruptions=1)
-    assert [(it["cause"], it["nodeIndex"]) for it in status["failures"]] == [("Disrupted", 0)]
+    assert [(failure["cause"], failure["nodeIndex"]) for failure in status["failures"]] == [
+        ("Disrupted", 0)
+    ]

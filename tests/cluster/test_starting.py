@@ -14,7 +14,8 @@ def test_a_name_that_is_illegal_for_a_service_still_runs(ns, name):
 
 def test_an_image_that_cannot_be_pulled_is_named_and_the_start_deadline_ends_it(ns):
     job = ns.apply(jobs.manifest(), image="localhost/no-such-image:1")
-    assert "Pull" in job.reaches("Pending", "localhost/no-such-image:1")["message"]
+    # The message may first come from an event, which lacks the reason that the pod's status gives.
+    job.until(lambda: "Pull" in job.reaches("Pending", "localhost/no-such-image:1")["message"])
     job.patch(startDeadlineSeconds=1)
     status = job.reaches("Failed", "localhost/no-such-image:1")
     assert status["conditions"][-1]["reason"] == "StartDeadlineExceeded"

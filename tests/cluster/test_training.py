@@ -15,7 +15,7 @@ def test_the_quick_start_trains_on_an_image_that_has_never_heard_of_rankwise(ns)
     assert all(f"[rank {rank}] rank {rank} of 4 on cpu\n" in logs for rank in range(4))
     assert losses(logs)[-1] < losses(logs)[0] / 5
     assert {"worldSize": 4, "attempt": 0, "restarts": 0}.items() <= job.status.items()
-    job.until(lambda: [reason for reason, _ in job.events()][-2:] == ["Started", "Succeeded"])
+    job.until(lambda: job.reasons()[-2:] == ["Started", "Succeeded"])
     row = ns.kubectl("get", "tj").stdout.splitlines()[1].split()
     assert row[:5] == ["quickstart", "Succeeded", "2", "4", "0"]
     job.until(lambda: {pod["status"]["phase"] for pod in job.pods()} == {"Succeeded"})
@@ -89,9 +89,11 @@ def test_a_crash_restarts_in_place_and_is_counted_once(ns):
     assert failure["nodeName"] == job.pods(node=1)[0]["spec"]["nodeName"]
     assert job.logs().count("finished attempt 1") == 4
     assert [name[-4:] for name in job.pod_names()] == ["-0-0", "-1-0"]
-    assert [reason for reason, _ in job.events()].count("Exception") == 1
+    job.until(lambda: "Succeeded" in job.reasons())
+    assert job.reasons().count("Exception") == 1
 
 
+@pytest.mark.usefixtures("all_gpus")
 def test_gpus_and_shared_memory_reach_the_pods(ns, test_bed):
     source = """
         import shutil
@@ -124,7 +126,7 @@ def test_standbys_need_twice_their_size_to_be_free_and_give_way(ns):
     job = ns.apply(jobs.script(source, prepare=prepare, env=env, resources=limit))
     job.says("is ready for a warm restart")
     for file, answer in (("grow", "has no standbys"), ("crash", "starts cold: standbys take")):
-        ns.kubectl("exec", job.pod_names()[0], "--", "touch", f"/rankwise/work/{file}")
+        job.touch(file)
         job.says(answer)
     [failure] = job.reaches("Succeeded", restarts=1)["failures"]
     assert (failure["cause"], failure["warm"]) == ("ExitCode", False)

@@ -1,5 +1,7 @@
 """Verdicts, stalls and progress, as kubectl shows them."""
 
+import pytest
+
 from tests.support import jobs
 
 
@@ -17,12 +19,22 @@ def test_describe_shows_the_verdict_its_hint_and_its_traceback_without_the_pods(
     assert events.count(f"attempt 0: {verdict}: No module named 'apex'; hint: install") == 1
 
 
-def test_a_rank_that_the_kernel_kills_for_memory(ns):
-    source = "time.sleep(600) if RANK != 1 else b'x' * 2**30"
+@pytest.mark.parametrize(
+    ("use_memory", "possible_ranks"),
+    [
+        # cgroup v1 kills only the largest process, and v2 the whole container.
+        ("b'x' * 2**30", (1, None)),
+        # A file belongs to no process, so v1 kills the agent. Then the container ends as on v2.
+        ("os.execlp('sh', 'sh', '-c', 'exec cat /dev/zero >/dev/shm/file')", (None,)),
+    ],
+    ids=["rank", "container"],
+)
+def test_a_kill_for_memory_is_named_with_its_hint(ns, use_memory, possible_ranks):
+    source = f"time.sleep(600) if RANK != 1 else {use_memory}"
     spec = {"resources": {"limits": {"memory": "200Mi"}}, "failurePolicy": {"maxRestarts": 0}}
     [failure] = ns.apply(jobs.script(source, procsPerNode=2, **spec)).reaches("Failed")["failures"]
     assert (failure["cause"], failure["nodeIndex"]) == ("HostOutOfMemory", 0)
-    assert failure.get("rank", 1) == 1  # cgroup v2 kills the whole container, and leaves no rank
+    assert failure.get("rank") in possible_ranks
     assert "memory limit" in failure["hint"]
 
 
@@ -41,10 +53,10 @@ def test_a_stall_comes_and_goes_and_a_timeout_set_meanwhile_ends_the_next(ns):
     assert status["progress"]["metrics"] == {"loss": 0.5}
     assert ns.kubectl("get", "tj").stdout.splitlines()[1].split()[5] == "41"
 
-    ns.kubectl("exec", job.pod_names(node=1)[0], "--", "touch", "/rankwise/work/go-41")
+    job.touch("go-41", node=1)
     ns.kubectl("wait", "--for=condition=Stalled=False", "tj/job", "--timeout=60s")
     job.patch(failurePolicy={"hangTimeoutSeconds": 5})
     status = job.reaches("Failed")
-    assert [(it["cause"], it["rank"]) for it in status["failures"]] == [("Hang", 1)]
+    assert [(failure["cause"], failure["rank"]) for failure in status["failures"]] == [("Hang", 1)]
     assert status["progress"]["step"] == 42
     assert "Stalled" in [reason for reason, _ in job.events()]

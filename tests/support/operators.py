@@ -2,20 +2,30 @@
 
 import subprocess
 
-from tests.support.cluster import SYSTEM, Namespace
+from tests.support.cluster import POLL_SECONDS, SYSTEM, Namespace
 from tests.support.waiting import until
 
 
 def leader(cluster):
-    """The name of the operator pod that holds the Lease."""
-    lease = Namespace(cluster, SYSTEM).get("lease", "rankwise-operator")
-    return lease["spec"].get("holderIdentity")
+    """The name of the pod that holds the operator's Lease, if any does."""
+    leases = Namespace(cluster, SYSTEM).read("leases", "apis/coordination.k8s.io/v1")
+    return leases[0]["spec"].get("holderIdentity") if leases else None
 
 
 def metrics(cluster):
     """The leader's `/metrics` page, or nothing if it does not answer."""
     path = f"/api/v1/namespaces/{SYSTEM}/pods/{leader(cluster)}:8080/proxy/metrics"
-    return cluster.kubectl("get", "--raw", path, check=False).stdout
+    code, text = cluster.api.get(path)
+    return text if code == 200 else ""
+
+
+def wait_for_leader(cluster):
+    """Waits until the chart's operator is at work."""
+
+    def describe():
+        return cluster.kubectl("-n", SYSTEM, "get", "pods,leases,events", "-o", "wide").stdout
+
+    until(lambda: "rankwise_leader 1.0" in metrics(cluster), 240, describe, POLL_SECONDS)
 
 
 class Operator:

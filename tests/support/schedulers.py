@@ -7,7 +7,7 @@ GATE, FINALIZER = {"name": f"{KUEUE}/admission"}, f"{KUEUE}/managed"
 
 
 def crd(api_version, kind, folder=None):
-    """The real one if the folder has it, and else one that takes any field."""
+    """The text of a CRD: the real one if the folder has it, or else one that takes any field."""
     group, version = api_version.split("/")
     plural = f"{kind.lower()}s"
     for file in folder.glob("*.yaml") if folder else []:
@@ -38,11 +38,13 @@ def patch(ns, pod, change, *flags):
 
 
 def ungate(ns, pod):
+    """Removes the pod's scheduling gates, so that it can be scheduled."""
     if pod["spec"].get("schedulingGates"):
         patch(ns, pod, {"spec": {"schedulingGates": None}})
 
 
 def bind(ns, pod, machine):
+    """Assigns the pod to a machine, as a scheduler does."""
     name = pod["metadata"]["name"]
     binding = {"apiVersion": "v1", "kind": "Binding", "metadata": {"name": name}}
     path = f"/api/v1/namespaces/{ns.name}/pods/{name}/binding"
@@ -51,21 +53,24 @@ def bind(ns, pod, machine):
 
 
 class Kueue:
-    """Its rules for groups of pods, applied each time that `step` is called.
+    """Applies Kueue's rules for groups of pods to one namespace, each time that `step` is called.
 
     A job's template has to bring the gate, which Kueue's webhook would add.
     """
 
     def __init__(self, ns):
-        self._ns, self._known, self._held = ns, set(), set()
+        self._ns = ns
+        self._known = set()  # the groups for which it has created a Workload
+        self._held = set()  # the UIDs of the pods to which it has added its finalizer
         self.has_quota = False
 
     def workloads(self):
-        return {it["metadata"]["name"] for it in self._ns.get(f"workloads.{KUEUE}")}
+        workloads = self._ns.read("workloads", f"apis/{KUEUE}/v1beta1")
+        return {workload["metadata"]["name"] for workload in workloads}
 
     def step(self):
         workloads, groups = self.workloads(), {}
-        for pod in self._ns.get("pods"):
+        for pod in self._ns.read("pods"):
             groups.setdefault(pod["metadata"]["labels"][f"{KUEUE}/pod-group-name"], []).append(pod)
         for name, pods in groups.items():
             if name in self._known - workloads:
@@ -77,16 +82,16 @@ class Kueue:
     def preempt(self):
         self.has_quota = False
         condition = {"type": "TerminationTarget", "status": "True", "reason": "Preempted"}
-        for pod in (pods := [it for it in self._ns.get("pods") if _is_active(it)]):
+        for pod in (pods := [pod for pod in self._ns.read("pods") if _is_active(pod)]):
             change = json.dumps({"status": {"conditions": [condition]}})
             name = pod["metadata"]["name"]
             self._ns.kubectl("patch", "pod", name, "--subresource=status", "-p", change)
         self._delete(pods)
 
     def _manage(self, name, pods):
-        notes = [pod["metadata"]["annotations"] for pod in pods]
-        [total] = {int(it[f"{KUEUE}/pod-group-total-count"]) for it in notes}
-        assert len({it[f"{KUEUE}/role-hash"] for it in notes}) == 1
+        annotations = [pod["metadata"]["annotations"] for pod in pods]
+        [total] = {int(values[f"{KUEUE}/pod-group-total-count"]) for values in annotations}
+        assert len({values[f"{KUEUE}/role-hash"] for values in annotations}) == 1
         active = [pod for pod in pods if _is_active(pod)]
         assert len(active) <= total, "Kueue would delete a replacement as excess"
         for pod in pods:
@@ -94,7 +99,9 @@ class Kueue:
                 self._held.add(pod["metadata"]["uid"])
                 patch(self._ns, pod, {"metadata": {"finalizers": [FINALIZER]}})
         phases = [pod["status"]["phase"] for pod in pods]
-        is_final = any(it.get(f"{KUEUE}/retriable-in-group") == "false" for it in notes)
+        is_final = any(
+            values.get(f"{KUEUE}/retriable-in-group") == "false" for values in annotations
+        )
         if phases.count("Succeeded") == total or (is_final and not set(phases) - _ENDED):
             self._finalize(pods)
         elif len(active) == total:

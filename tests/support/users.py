@@ -1,4 +1,4 @@
-"""Somebody with one role in one namespace, at the command line."""
+"""A user of the cluster at the command line."""
 
 import json
 import signal
@@ -8,6 +8,11 @@ from tests.support.waiting import until
 
 
 class User:
+    """Has one role in one namespace, a kubeconfig, and a project folder in which commands run.
+
+    Calling a user runs `rankwise` with the given arguments.
+    """
+
     def __init__(self, ns, folder, role="edit"):
         self.ns, self.folder, self.config = ns, folder / "project", folder / f"{role}.kubeconfig"
         self.folder.mkdir(exist_ok=True)
@@ -26,6 +31,7 @@ class User:
 
     @property
     def shell(self):
+        """The prefix that makes a command run as this user, in the project folder."""
         return ["env", "-C", str(self.folder), f"KUBECONFIG={self.config}"]
 
     def run(self, *command, code=0, stdin=None):
@@ -37,9 +43,11 @@ class User:
         return self.run("rankwise", *arguments, **options)
 
     def data(self, *arguments):
+        """Runs `rankwise` with `-o json`, and returns the parsed output."""
         return json.loads(self(*arguments, "-o", "json").stdout)
 
     def start(self, *arguments):
+        """Starts `rankwise` in the background."""
         log = self.folder.parent / f"{len(self._started)}.log"
         self._started.append(Session([*self.ns.cluster.prefix, *self.shell], arguments, log))
         return self._started[-1]
@@ -51,6 +59,8 @@ class User:
 
 
 class Session:
+    """A `rankwise` command that runs in the background, and writes its output to a file."""
+
     def __init__(self, prefix, arguments, log):
         self._log = log
         with log.open("w") as output:

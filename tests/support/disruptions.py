@@ -1,4 +1,4 @@
-"""What can happen to a pod on the test bed, whose processes and links are all on this machine."""
+"""Ways to disrupt a pod or a machine of the test bed, all of which runs on this computer."""
 
 import contextlib
 import json
@@ -7,24 +7,11 @@ import signal
 from pathlib import Path
 
 from tests.support.cluster import OPERATOR, SYSTEM, Namespace
-
-
-def apart(labels):
-    """An affinity that puts these pods on different machines, while there is a choice."""
-    term = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": labels}}
-    wish = [{"weight": 100, "podAffinityTerm": term}]
-    return {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": wish}}
-
-
-def sharing(**folders):
-    """Parts of a pod spec, by which the trainer has each of these folders at /NAME."""
-    mounts = [{"name": name, "mountPath": f"/{name}"} for name in folders]
-    volumes = [{"name": name, "hostPath": {"path": str(it)}} for name, it in folders.items()]
-    return {"containers": [{"name": "trainer", "volumeMounts": mounts}], "volumes": volumes}
+from tests.support.waiting import until
 
 
 def processes(pod):
-    """Of the pod's first container: this machine's pid for each of the container's own."""
+    """Maps each pid inside the pod's first container to that process's pid on this computer."""
     container, found = pod["status"]["containerStatuses"][0]["containerID"].split("/")[-1], {}
     for folder in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
@@ -64,6 +51,7 @@ def cordoned(cluster, machine):
 
 @contextlib.contextmanager
 def unplugged(cluster, machine):
+    """Cuts the machine off from the network, and afterwards waits until it can take pods again."""
     link = "ip", "link", "set", f"v{machine.removeprefix('node')}"
     cluster.run(*link, "down")
     try:
@@ -71,11 +59,13 @@ def unplugged(cluster, machine):
     finally:
         cluster.run(*link, "up")
         cluster.kubectl("wait", f"node/{machine}", "--for=condition=Ready", "--timeout=90s")
+        until(lambda: not Namespace(cluster, SYSTEM).get("node", machine)["spec"].get("taints"))
 
 
 def move_operator_off(cluster, machine):
+    """Moves the operator's pods elsewhere, so that cutting the machine off does not stop them."""
     system = Namespace(cluster, SYSTEM)
-    if any(it["spec"].get("nodeName") == machine for it in system.get("pods")):
+    if any(pod["spec"].get("nodeName") == machine for pod in system.get("pods")):
         with cordoned(cluster, machine):
             system.kubectl("delete", "pods", "--all")
             system.kubectl("rollout", "status", OPERATOR)

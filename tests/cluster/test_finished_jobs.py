@@ -1,6 +1,7 @@
 """A finished job gives its resources back, keeps its logs and never runs again."""
 
 from tests.support import jobs
+from tests.support.pod_specs import SHORT_BACKOFF
 from tests.support.waiting import until
 
 OWNED = "pods,services,configmaps,secrets,endpointslices"
@@ -11,9 +12,12 @@ def test_a_job_that_runs_out_of_restarts_fails_and_keeps_its_logs(ns):
         print("attempt", ATTEMPT)
         sys.exit(3) if RANK == 1 else time.sleep(600)
     """
-    job = ns.apply(jobs.script(source, nodes=2, failurePolicy={"maxRestarts": 2}))
+    policy = {"maxRestarts": 2}
+    job = ns.apply(jobs.script(source, nodes=2, failurePolicy=policy, env=[SHORT_BACKOFF]))
     status = job.reaches("Failed", "no restarts left", attempt=2, restarts=2)
-    blamed = [(it["attempt"], it["rank"], it["exitCode"]) for it in status["failures"]]
+    blamed = [
+        (failure["attempt"], failure["rank"], failure["exitCode"]) for failure in status["failures"]
+    ]
     assert blamed == [(0, 1, 3), (1, 1, 3), (2, 1, 3)]
     job.frees_its_resources()
     assert all(f"[rank 1] attempt {attempt}" in job.logs() for attempt in range(3))
