@@ -12,6 +12,8 @@ jobs:
     timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # the upgrade test takes the released source from the history
       - uses: mamba-org/setup-micromamba@v2
       - name: Make room for PyTorch's CUDA build and the test images
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/ghc /opt/hostedtoolcache

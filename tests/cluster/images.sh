@@ -1,15 +1,19 @@
 #!/usr/bin/env bash
 # Builds the images that the cluster tests use, with no registry, and loads them into the test bed.
 #
-#   localhost/rankwise/python:test  this machine's distribution with python3, for python:3.11-slim
-#   localhost/rankwise/torch:test   that with .venv's PyTorch, for pytorch/pytorch
-#   the operator and example images, from the real Containerfiles over those two
+#   python:test        this machine's distribution with python3, in place of python:3.11-slim
+#   torch:test         python:test with .venv's PyTorch, in place of pytorch/pytorch
+#   operator:test      the real Containerfile, built on python:test
+#   example:test       the real Containerfiles of the worker and the example, built on torch:test
+#   operator:released  the released operator and worker, if the git history has their source
+#
+# The first two are kept between runs, and the rest reuse the layers that have not changed.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 export BUILDAH_ISOLATION=chroot
 REGISTRY=localhost/rankwise
 scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
+trap 'wait; rm -rf "$scratch"' EXIT
 
 exists() { buildah inspect --type image "$1" >/dev/null 2>&1; }
 
@@ -32,18 +36,47 @@ torch_image() { # NAME
   container=$(buildah from $REGISTRY/python:test)
   site=$(buildah run "$container" python3 -c 'import site; print(site.getsitepackages()[0])')
   [[ $site == */$python/* ]] || { echo "make .venv with /usr/bin/python3's version, not $python" >&2; exit 1; }
-  tar -c -f "$scratch/site.tar" -C ".venv/lib/$python/site-packages" --exclude '*rankwise*' \
-    --exclude=./{kubernetes,mypy,mypyc,torch/include,torch/test} \
-    --exclude=./{jax,scipy,transformers,lightning,accelerate,matplotlib}'*' .
-  buildah add -q "$container" "$scratch/site.tar" "$site"
+  site=$(buildah mount "$container")$site
+  mkdir -p "$site"
+  # Each byte is copied several times on its way to the nodes, so large unused packages stay out.
+  tar -c -C ".venv/lib/$python/site-packages" --exclude '*rankwise*' --exclude '*__mypyc*' \
+    --exclude=./{kubernetes,mypy,mypyc,pip,torch/include,torch/test,'torch/bin/test_*'} \
+    --exclude=./{jax,scipy,transformers,tokenizers,hf_xet,lightning,accelerate,matplotlib}'*' . |
+    tar -x -C "$site"
   buildah commit -q --rm "$container" "$1" >/dev/null
+}
+
+# The release's packages go in front of the current ones, so that no dependency is installed again.
+released_image() { # SOURCE
+  local container
+  container=$(buildah from $REGISTRY/operator:test)
+  buildah copy -q "$container" "$1" /opt/released
+  buildah config --env PYTHONPATH=/opt/released/operator:/opt/released/worker \
+    --entrypoint '["python3", "-m", "rankwise_operator"]' --cmd '' "$container"
+  buildah commit -q --rm "$container" $REGISTRY/operator:released >/dev/null
+}
+
+build() { # TARGET
+  make -s "$1" ENGINE=buildah BUILD_FLAGS='--layers --quiet' REGISTRY=$REGISTRY TAG=test \
+    OPERATOR_BASE=$REGISTRY/python:test WORKER_BASE=$REGISTRY/torch:test >/dev/null
 }
 
 python=$(basename .venv/lib/python3*)
 torch=$REGISTRY/torch:$python-$(sha256sum constraints.txt | cut -c1-12)
 exists $REGISTRY/python:test || python_image
+
+# The operator's images need no PyTorch, so they are built while the others are built and loaded.
+operators=("$REGISTRY/operator:test")
+if tests/cluster/release.sh "$scratch/released"; then operators+=("$REGISTRY/operator:released"); fi
+(
+  build operator-image
+  [ ! -d "$scratch/released" ] || released_image "$scratch/released"
+) &
+operator_build=$!
+
 exists "$torch" || torch_image "$torch"
 buildah tag "$torch" $REGISTRY/torch:test
-make -s images ENGINE=buildah BUILD_FLAGS='--layers --quiet' REGISTRY=$REGISTRY TAG=test \
-  OPERATOR_BASE=$REGISTRY/python:test WORKER_BASE=$REGISTRY/torch:test
-tests/cluster/cluster.sh load $REGISTRY/{torch,operator,example}:test
+build example-image
+tests/cluster/cluster.sh load $REGISTRY/{torch,example}:test
+wait $operator_build
+tests/cluster/cluster.sh load "${operators[@]}"
