@@ -76,7 +76,7 @@ def _replacement_for(pod: Pod, history: History) -> PlannedPod:
     """
     predecessor: Predecessor | None = pod.handover.predecessor
     if _may_have_run(pod):
-        attempt = pod.termination_message.history.attempt if pod.termination_message else None
+        attempt = _last_attempt(pod, history)
         predecessor = Predecessor(explain_failure(pod), _has_exited(pod), attempt)
     failed_starts, not_before = 0, 0.0
     if is_failed_start(pod):
@@ -95,6 +95,17 @@ def _replacement_for(pod: Pod, history: History) -> PlannedPod:
     if pod.has_ended and not pod.given_up:
         not_before = max(not_before, pod.stop_deadline + TERMINATING_MARGIN_SECONDS)
     return PlannedPod(new, not_before, blocking_pod=pod)
+
+
+def _last_attempt(pod: Pod, history: History) -> int | None:
+    """The latest attempt that the pod took part in, if that is known.
+
+    The kubelet may remove an evicted container before it has read the termination message. But an
+    attempt needs every node, so the pod took part in any that began during its life.
+    """
+    if pod.termination_message:
+        return pod.termination_message.history.attempt
+    return history.attempt if history.attempt > pod.handover.history.attempt else None
 
 
 def _has_exited(pod: Pod) -> bool:

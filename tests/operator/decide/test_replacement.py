@@ -64,6 +64,19 @@ def test_a_replacement_waits_for_a_slow_kubelet_to_say_why_the_pod_ended():
     assert replaced_at(pod(exited(reason="ContainerStatusUnknown"), conditions=[unready])) == 130
 
 
+def test_an_eviction_is_tied_to_its_attempt_even_if_the_termination_message_is_lost():
+    def replacement(new):
+        lost = exited(message="The container could not be located", reason="ContainerStatusUnknown")
+        evicted = pod(lost, new, phase="Failed", reason="Evicted", message="exceeds the limit")
+        [planned] = pods_to_create(JOB, [evicted], History(attempt=3))
+        return planned.pod
+
+    second = replacement(NewPod(0))
+    known = second.handover.predecessor
+    assert (known.attempt, known.verdict.is_disruption) == (3, False)
+    assert replacement(second).handover.predecessor.attempt is None  # it began after attempt 3
+
+
 def test_kueue_never_sees_a_replacement_beside_a_pod_that_it_counts():
     def planned(old):
         [found] = pods_to_create(JOB, [in_gang("Kueue", old)], History(attempt=0))
