@@ -105,7 +105,7 @@ def start_test_bed(cluster):
     subprocess.run([TEST_BED, "up"], check=True)
     with contextlib.ExitStack() as on_error:
         on_error.callback(stop_test_bed, cluster)
-        subprocess.run([HERE / "images.sh"], check=True)
+        subprocess.run([TEST_BED, "prioritize", HERE / "images.sh"], check=True)
         install_chart(cluster)
         on_error.pop_all()
 
