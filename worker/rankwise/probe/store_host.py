@@ -49,9 +49,8 @@ class StoreHost:
         self._distributed, self._rank_pid = distributed, os.getpid()
         ours, theirs = socket.socketpair()
         with theirs, warnings.catch_warnings():
-            warnings.simplefilter(
-                "ignore"
-            )  # about forking with threads, none of which the child needs
+            # Python warns about forking with threads, none of which the child needs.
+            warnings.simplefilter("ignore")
             if not (child := os.fork()):
                 try:
                     # A second fork, so that the script finds no child that it did not start.

@@ -14,7 +14,7 @@ GPU_WAIT_SECONDS = 0.1
 def is_quiescent(
     ranks: Ranks, procs: int, live: Sequence[ProbedRank], failed: Collection[int | None], now: float
 ) -> bool:
-    """Whether each rank has failed or is waiting. A rank without a probe is judged by /proc."""
+    """Whether each rank has failed or is waiting. One that is starting is judged by /proc."""
     if ranks.is_draining or any(
         _is_busy(probed, now) for probed in live if probed.hello.rank not in failed
     ):
@@ -23,6 +23,13 @@ def is_quiescent(
     starting = [pid for rank, pid in ranks.running.items() if rank not in known]
     if ranks.has_launcher and len(known) < procs:
         starting = ranks.pids
+    # A rank that is starting may be asleep only because it waits for a child, as rank 0 does when
+    # it forks the store's process, or for the GIL that its probe holds.
+    starting += [
+        probed.hello.pid
+        for probed in live
+        if not probed.is_trainer and probed.hello.rank not in failed
+    ]
     if not starting:
         return True
     tree = process_tree.ProcessTree()
