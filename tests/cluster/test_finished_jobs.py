@@ -54,7 +54,8 @@ def test_a_finished_job_whose_pods_are_deleted_stays_finished_until_its_ttl(ns):
     finished = job.reaches("Succeeded")
     ns.kubectl("delete", "pods", job.selector)
     job.patch(ttlSecondsAfterFinished=3600)
-    assert job.reaches("Succeeded", observedGeneration=2) == finished | {"observedGeneration": 2}
+    job.until(lambda: job.status["observedGeneration"] == 2)
+    assert job.status == finished | {"observedGeneration": 2}
     assert job.pods() == []
 
     job.patch(ttlSecondsAfterFinished=0)

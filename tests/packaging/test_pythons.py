@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 
 import pytest
 
@@ -13,7 +12,7 @@ from tests.support.jobs import ROOT
 def test_the_workers_tests_pass(version, lacking, tmp_path):
     python = ROOT / ".tools" / f"python{version}" / "bin" / "python"
     lacking([] if python.exists() else [f"Python {version}"])
-    pip = [sys.executable, "-m", "pip", "--python", python, "install", "--target", tmp_path / "lib"]
+    pip = [python, "-m", "pip", "install", "--target", tmp_path / "lib"]
     subprocess.run([*pip, "-c", ROOT / "constraints.txt", "pytest", "pytest-timeout"], check=True)
     subprocess.run(
         [python, "-m", "pytest", "-q", "--basetemp", tmp_path / "t", "tests/worker"],

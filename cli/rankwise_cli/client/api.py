@@ -10,7 +10,7 @@ from typing import Any
 import urllib3
 import websocket
 from kubernetes.client import ApiClient, ApiException, Configuration
-from kubernetes.stream.ws_client import portforward_call
+from kubernetes.stream.ws_client import PortForward, create_websocket, get_websocket_url
 
 from rankwise.text import one_line
 from rankwise_cli.errors import ClusterError
@@ -60,13 +60,18 @@ class Api:
     def forward(self, pod: str, port: int) -> socket.socket:
         """Connects to a port of the pod with this API path, as `kubectl port-forward` does."""
         _, url, headers, *_ = self._serialise("GET", f"{pod}/portforward", None, {"ports": port})
-        websocket.setdefaulttimeout(CONNECT_SECONDS)  # portforward_call has no timeout argument
+        websocket.setdefaulttimeout(CONNECT_SECONDS)  # create_websocket has no timeout argument
         try:
-            tunnel = portforward_call(self._client.configuration, "GET", url, headers=headers)
-        except ApiException as error:
-            reason = one_line(str(error.reason).partition("-+-+-")[0], 100)
+            connection = create_websocket(
+                self._client.configuration, get_websocket_url(url), headers
+            )
+            # A busy API server can put the pod's first words in one TLS record with its answer.
+            # `PortForward` sees those only once more data arrives, so ask for some.
+            connection.ping()
+        except (OSError, ValueError, websocket.WebSocketException) as error:
+            reason = one_line(str(error).partition("-+-+-")[0], 100)
             raise ClusterError(f"cannot forward a port: {reason}") from None
-        with contextlib.closing(tunnel):
+        with contextlib.closing(PortForward(connection, [port])) as tunnel:
             return socket.socket(fileno=os.dup(tunnel.socket(port).fileno()))
 
     def _serialise(self, method: str, where: str, body: Manifest | None, query: Query) -> Any:
