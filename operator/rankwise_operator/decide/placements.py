@@ -17,10 +17,11 @@ from rankwise.protocol.timing import fence_seconds
 from rankwise.protocol.verdict import Cause, Verdict
 from rankwise.text import count
 from rankwise_operator.api.job import TrainingJob
+from rankwise_operator.api.pod import DEFAULT_GRACE_SECONDS
 from rankwise_operator.api.status import SUSPENDED, Status
 from rankwise_operator.decide import incarnations, outcome, times
 from rankwise_operator.decide import status as statuses
-from rankwise_operator.decide.pods import DEFAULT_GRACE_SECONDS, Pod, current, termination_messages
+from rankwise_operator.decide.pods import Pod, current, termination_messages
 from rankwise_operator.plan import names
 from rankwise_operator.plan.objects import worker_policy
 

@@ -16,12 +16,11 @@ from rankwise.protocol.config import Handover
 from rankwise.protocol.messages import TerminationMessage
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
-from rankwise_operator.api.pod import TRAINER, trainer
+from rankwise_operator.api.pod import DEFAULT_GRACE_SECONDS, TRAINER, trainer
 from rankwise_operator.decide import times
 from rankwise_operator.plan import gangs, names
 from rankwise_operator.plan.affinity import Avoidance
 
-DEFAULT_GRACE_SECONDS = 30  # Kubernetes' own
 # How long after the trainer's exit to wait for the kubelet to mark the pod as evicted.
 _SIDECAR_SECONDS = 5  # an eviction would have ended a running sidecar by then
 _TEARDOWN_SECONDS = 30  # a busy kubelet may need this long for a pod in which nothing runs
@@ -177,6 +176,11 @@ class Pod:
     @property
     def has_ended(self) -> bool:
         return bool(self.termination) or not self.holds_resources
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether its node needs a new pod: it has ended, was given up on or is being deleted."""
+        return self.has_ended or bool(self.given_up) or self.deletion_deadline is not None
 
     @property
     def reason_known_at(self) -> float:

@@ -47,7 +47,7 @@ def pods_to_create(job: TrainingJob, pods: Sequence[Pod], history: History) -> l
             found.append(
                 PlannedPod(NewPod(node, incarnation, handover, 0, avoidance(None, history)))
             )
-        elif pod.has_ended or pod.given_up or pod.deletion_deadline is not None:
+        elif pod.is_lost:
             found.append(_replacement_for(pod, history))
         elif excluded_until(pod) < math.inf:
             found.append(replace(_replacement_for(pod, history), not_before=excluded_until(pod)))

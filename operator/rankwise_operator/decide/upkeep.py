@@ -161,5 +161,4 @@ def _restore_schedule(pods: Sequence[Pod], now: float) -> tuple[bool, float]:
 
 
 def _may_lack_objects(pod: Pod) -> bool:
-    is_lost = pod.has_ended or pod.given_up or pod.deletion_deadline is not None
-    return bool(pod.machine) and not (pod.is_ready or is_lost)
+    return bool(pod.machine) and not (pod.is_ready or pod.is_lost)

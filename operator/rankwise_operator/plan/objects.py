@@ -11,7 +11,7 @@ from rankwise.protocol.history import Policy
 from rankwise.protocol.identity import NodePosition, node_identity
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
-from rankwise_operator.api.pod import trainer
+from rankwise_operator.api.pod import DEFAULT_GRACE_SECONDS, trainer
 from rankwise_operator.plan import gangs, names
 from rankwise_operator.plan.affinity import Avoidance, avoid
 from rankwise_operator.plan.bundle import worker_zip
@@ -78,7 +78,9 @@ def job_config(job: TrainingJob, template: Manifest) -> JobConfig:
         prepare=job.spec.prepare,
         gpus=whole_nvidia_gpus(trainer(template)),
         working_dir=trainer(template).get("workingDir", job.spec.working_dir),
-        pod_grace_seconds=template["spec"].get("terminationGracePeriodSeconds", 30),
+        pod_grace_seconds=template["spec"].get(
+            "terminationGracePeriodSeconds", DEFAULT_GRACE_SECONDS
+        ),
         files=job.spec.files,
         resume_args=tuple(job.spec.resume_args),
     )
