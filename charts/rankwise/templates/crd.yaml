@@ -65,11 +65,31 @@ spec:
             description: What to run, and on how many nodes and GPUs.
             properties:
               nodes:
-                description: How many pods the job runs on.
+                description: How many nodes the job trains on. Each is one pod. It can be changed while
+                  the job runs, also with `kubectl scale`.
                 type: integer
                 default: 1
                 maximum: 4096
                 minimum: 1
+              minNodes:
+                type: integer
+                description: The fewest nodes that the job trains on while pods are missing. It grows
+                  back when they arrive. The default is `nodes`.
+                maximum: 4096
+                minimum: 1
+              spareNodes:
+                type: integer
+                description: How many extra pods wait, prepared and warm, to take a lost node's place.
+                  They hold their GPUs meanwhile. The default is 0.
+                maximum: 256
+                minimum: 0
+              leaseSeconds:
+                type: integer
+                description: How long a pod may be out of touch before it counts as lost, and stops its
+                  own ranks. The default is 15. A lower value replaces a dead machine sooner, but restarts
+                  the job after a shorter network fault.
+                maximum: 3600
+                minimum: 5
               gpusPerNode:
                 description: How many GPUs each pod asks for.
                 type: integer
@@ -611,7 +631,33 @@ spec:
                 description: The generation of the spec that this status describes.
               worldSize:
                 type: integer
-                description: How many ranks the job has.
+                description: How many ranks the current attempt has, or before the first, how many the
+                  job asks for.
+              nodes:
+                type: integer
+                description: How many nodes the current attempt has. Between attempts it is that of the
+                  last one. Absent until the first one starts.
+              spareNodes:
+                type: integer
+                description: How many pods are ready to take a lost node's place. Absent if the job asks
+                  for no spares.
+              movedNodes:
+                type: object
+                description: 'The nodes of that attempt that do not run in the pod with their own index:
+                  the pod''s index, and the node that it runs.'
+                additionalProperties:
+                  type: integer
+              coordinatorPod:
+                type: string
+                description: The name of the pod that runs the job's coordinator, or is to.
+              resizable:
+                type: boolean
+                description: Whether `nodes`, `minNodes` and `spareNodes` can be changed while the job
+                  has its present pods. They cannot under Kueue, or if the pods run the worker of release
+                  0.1.0.
+              selector:
+                type: string
+                description: The label selector of the job's pods, for the scale subresource.
               attempt:
                 type: integer
                 description: The latest attempt, counted from 0. Absent until the first one starts.
@@ -670,6 +716,10 @@ spec:
                     nodeName:
                       type: string
                       description: The machine (the Kubernetes Node) that ran that node's pod.
+                    podIndex:
+                      type: integer
+                      description: The index in the name of that pod, if it differs from `nodeIndex`,
+                        as after a swap.
                     location:
                       type: string
                       description: The innermost line of your own code, as in `train.py:41`.
@@ -839,6 +889,18 @@ spec:
             : !has(oldSelf.spec.nodes)) || oldSelf.spec.suspend && oldSelf.?status.?phase.orValue('''')
             == ''Suspended'''
           message: nodes cannot be changed until the job is Suspended; first set suspend to true
+        - rule: '(has(self.spec.minNodes) ? has(oldSelf.spec.minNodes) && self.spec.minNodes == oldSelf.spec.minNodes
+            : !has(oldSelf.spec.minNodes)) || oldSelf.spec.suspend && oldSelf.?status.?phase.orValue('''')
+            == ''Suspended'''
+          message: minNodes cannot be changed until the job is Suspended; first set suspend to true
+        - rule: '(has(self.spec.spareNodes) ? has(oldSelf.spec.spareNodes) && self.spec.spareNodes ==
+            oldSelf.spec.spareNodes : !has(oldSelf.spec.spareNodes)) || oldSelf.spec.suspend && oldSelf.?status.?phase.orValue('''')
+            == ''Suspended'''
+          message: spareNodes cannot be changed until the job is Suspended; first set suspend to true
+        - rule: '(has(self.spec.leaseSeconds) ? has(oldSelf.spec.leaseSeconds) && self.spec.leaseSeconds
+            == oldSelf.spec.leaseSeconds : !has(oldSelf.spec.leaseSeconds)) || oldSelf.spec.suspend &&
+            oldSelf.?status.?phase.orValue('''') == ''Suspended'''
+          message: leaseSeconds cannot be changed until the job is Suspended; first set suspend to true
         - rule: '(has(self.spec.gpusPerNode) ? has(oldSelf.spec.gpusPerNode) && self.spec.gpusPerNode
             == oldSelf.spec.gpusPerNode : !has(oldSelf.spec.gpusPerNode)) || oldSelf.spec.suspend && oldSelf.?status.?phase.orValue('''')
             == ''Suspended'''

@@ -13,11 +13,14 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 from rankwise.errors import SetupError
 from rankwise.launchers import torchrun
 from rankwise.protocol.history import PROGRESS_SECONDS, Policy
+from rankwise.protocol.timing import DEFAULT_LEASE_SECONDS
 from rankwise_operator.api.base import DNS_NAME, MAX_INT, Model, rules
 from rankwise_operator.api.checkpoint import Checkpointing
 from rankwise_operator.api.pod import TRAINER, EnvVar, PodTemplate, Resources
 
 MAX_NODES = 4096
+MAX_SPARES = 256
+MIN_LEASE_SECONDS = 5  # a few heartbeats
 MAX_PROCS = 256
 MAX_FILES = 64
 # `kubectl apply` copies the whole manifest into an annotation, and those hold 256 KiB.
@@ -138,7 +141,20 @@ class Code(Model):
 
 class Spec(Model):
     nodes: int = Field(default=1, ge=1, le=MAX_NODES)
-    """How many pods the job runs on."""
+    """How many nodes the job trains on. Each is one pod. It can be changed while the job runs, also
+    with `kubectl scale`."""
+    # These three have no default, which the API server would add to every job: an older operator
+    # could read none.
+    min_nodes: int | None = Field(default=None, ge=1, le=MAX_NODES)
+    """The fewest nodes that the job trains on while pods are missing. It grows back when they
+    arrive. The default is `nodes`."""
+    spare_nodes: int | None = Field(default=None, ge=0, le=MAX_SPARES)
+    """How many extra pods wait, prepared and warm, to take a lost node's place. They hold their
+    GPUs meanwhile. The default is 0."""
+    lease_seconds: int | None = Field(default=None, ge=MIN_LEASE_SECONDS, le=3600)
+    """How long a pod may be out of touch before it counts as lost, and stops its own ranks. The
+    default is 15. A lower value replaces a dead machine sooner, but restarts the job after a
+    shorter network fault."""
     gpus_per_node: int = Field(default=0, ge=0, le=MAX_PROCS)
     """How many GPUs each pod asks for."""
     procs_per_node: int | None = Field(default=None, ge=1, le=MAX_PROCS)
@@ -230,6 +246,21 @@ class Spec(Model):
             wrapper = torchrun.unwrap(self.command)
             return wrapper.procs if wrapper else None
         return None
+
+    @property
+    def least_nodes(self) -> int:
+        """`minNodes`, with its default applied."""
+        return self.min_nodes or self.nodes
+
+    @property
+    def pods(self) -> int:
+        """How many pods the job is to have, with its spares."""
+        return self.nodes + (self.spare_nodes or 0)
+
+    @property
+    def lease(self) -> float:
+        """`leaseSeconds`, with its default applied."""
+        return self.lease_seconds or DEFAULT_LEASE_SECONDS
 
     @property
     def world_size(self) -> int:

@@ -60,6 +60,8 @@ class Failure(_Written):
     """The index in the job of the node on which it happened."""
     node_name: str | None = None
     """The machine (the Kubernetes Node) that ran that node's pod."""
+    pod_index: int | None = None
+    """The index in the name of that pod, if it differs from `nodeIndex`, as after a swap."""
     location: str | None = None
     """The innermost line of your own code, as in `train.py:41`."""
     hint: str | None = None
@@ -188,7 +190,22 @@ class Status(_Written):
     observed_generation: int | None = None
     """The generation of the spec that this status describes."""
     world_size: int | None = None
-    """How many ranks the job has."""
+    """How many ranks the current attempt has, or before the first, how many the job asks for."""
+    nodes: int | None = None
+    """How many nodes the current attempt has. Between attempts it is that of the last one. Absent
+    until the first one starts."""
+    spare_nodes: int | None = None
+    """How many pods are ready to take a lost node's place. Absent if the job asks for no spares."""
+    moved_nodes: dict[str, int] | None = None
+    """The nodes of that attempt that do not run in the pod with their own index: the pod's index,
+    and the node that it runs."""
+    coordinator_pod: str | None = None
+    """The name of the pod that runs the job's coordinator, or is to."""
+    resizable: bool | None = None
+    """Whether `nodes`, `minNodes` and `spareNodes` can be changed while the job has its present
+    pods. They cannot under Kueue, or if the pods run the worker of release 0.1.0."""
+    selector: str | None = None
+    """The label selector of the job's pods, for the scale subresource."""
     attempt: int | None = None
     """The latest attempt, counted from 0. Absent until the first one starts."""
     restarts: int = 0

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from rankwise.protocol.config import Handover
 from rankwise.protocol.history import History
-from rankwise.protocol.messages import Predecessor
+from rankwise.protocol.roster import Predecessor
 from rankwise.protocol.verdict import Cause, Verdict
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.decide import incarnations, planned_pods

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from rankwise.protocol.history import History
-from rankwise.protocol.messages import Predecessor
+from rankwise.protocol.roster import Predecessor
 from rankwise.protocol.verdict import TOLD_TO_STOP, Verdict
 from rankwise_operator.decide.outcome import Outcome
 from rankwise_operator.decide.pods import Pod

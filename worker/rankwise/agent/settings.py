@@ -39,11 +39,8 @@ class Settings:
 
     def assigned(self, assignment: Assignment | None) -> "Settings":
         """These settings, with the position that an attempt's assignment gives to this pod."""
-        return (
-            replace(self, position=assignment.position_of(self.position.node))
-            if assignment
-            else self
-        )
+        position = assignment and assignment.position_of(self.position.node)
+        return replace(self, position=position) if position else self
 
     def locate(self, verdict: Verdict) -> Verdict:
         """The verdict, with this node and its machine filled in."""

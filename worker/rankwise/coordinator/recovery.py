@@ -2,7 +2,7 @@
 
 from rankwise.coordinator.attempt import Attempt
 from rankwise.protocol.history import History, Policy
-from rankwise.protocol.messages import Predecessor
+from rankwise.protocol.roster import Predecessor
 from rankwise.protocol.timing import fence_seconds
 from rankwise.protocol.verdict import seconds_since_epoch
 from rankwise.text import count

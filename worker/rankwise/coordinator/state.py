@@ -253,7 +253,7 @@ class Coordinator:
         view = NodeView(node, is_connected, state.hardware.gpus, state.preparing)
         if not (attempt and state.busy):
             return view
-        ranks = attempt.plan.assignment.position_of(node).ranks
+        ranks = range(node * self.procs, (node + 1) * self.procs)
         return replace(view, activities=tuple(map(attempt.hangs.activity_of, ranks)))
 
     @property

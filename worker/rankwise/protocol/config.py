@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from rankwise.protocol.codec import Word
 from rankwise.protocol.history import History
-from rankwise.protocol.messages import Predecessor
+from rankwise.protocol.roster import Predecessor
 
 JOB_FILE = "job.json"
 POLICY_FILE = "policy.json"
@@ -28,12 +28,14 @@ class Variable(Word):
     TERMINATION_MESSAGE = "RANKWISE_NOTE"  # the path to write it to
     COORDINATOR = "RANKWISE_COORDINATOR"
     PORT = "RANKWISE_PORT"
+    LISTEN_PORT = "RANKWISE_LISTEN_PORT"  # where this pod answers for the coordinator
+    LEASE = "RANKWISE_LEASE_SECONDS"  # which `timing.py` reads
     READY_PORT = "RANKWISE_READY_PORT"
     ADDRESS = "RANKWISE_ADDRESS"  # this node's IP
     MACHINE = "RANKWISE_MACHINE"
     INCARNATION = "RANKWISE_INCARNATION"
     TOKEN = "RANKWISE_TOKEN"  # in place of the token file
-    LISTENER = "RANKWISE_LISTENER"  # local mode: the coordinator's socket, already listening
+    LISTENER = "RANKWISE_LISTENER"  # local mode: in place of LISTEN_PORT, a listening socket
     PARENT_PIPE = "RANKWISE_LIFELINE"  # local mode: a pipe that closes when the CLI dies
 
 

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from rankwise.protocol.roster import Roster
 from rankwise.protocol.timing import BACKOFF_SECONDS
 from rankwise.protocol.verdict import TOLD_TO_STOP, Cause, Verdict
 from rankwise.protocol.work import Work
@@ -21,7 +22,7 @@ _MAY_BE_HARDWARE = (Cause.EXCEPTION, Cause.EXIT_CODE, Cause.SIGNAL, Cause.HANG, 
 
 @dataclass(frozen=True)
 class Policy:
-    """The job's `failurePolicy`, as the worker needs it."""
+    """What can be edited while the job runs: its `failurePolicy` and its size."""
 
     max_restarts: int = 3
     max_disruptions: int = 10
@@ -31,6 +32,9 @@ class Policy:
     warm_restart: bool = True
     longest_stop_grace_seconds: int = 0  # that the job's pods have had, if it has been edited
     protect_checkpoints: bool = True
+    # None on plain machines, and beside pods of the first release. The size is then fixed, and the
+    # coordinator stays in node 0's pod.
+    roster: Roster | None = None
 
     @property
     def fence_grace(self) -> int:

@@ -37,8 +37,8 @@ class NodePosition:
 class Assignment:
     """The ranks of each pod in one attempt. The coordinator makes it, and agents follow it.
 
-    A pod runs the node with its own index, unless `moved` says otherwise. So the assignment stays
-    small however many nodes there are.
+    A node runs in the pod with its own index, unless `moved` says otherwise. So the assignment
+    stays small however many nodes there are. A pod that runs no node is a spare in this attempt.
     """
 
     nodes: int
@@ -49,8 +49,19 @@ class Assignment:
     def world_size(self) -> int:
         return self.nodes * self.procs_per_node
 
-    def position_of(self, pod: int) -> NodePosition:
-        return NodePosition(self.moved.get(str(pod), pod), self.nodes, self.procs_per_node)
+    @property
+    def pods(self) -> list[int]:
+        """The pod of each node."""
+        moved = {node: int(pod) for pod, node in self.moved.items()}
+        return [moved.get(node, node) for node in range(self.nodes)]
+
+    def node_of(self, pod: int) -> int | None:
+        is_in_place = pod < self.nodes and pod not in self.moved.values()
+        return self.moved.get(str(pod), pod if is_in_place else None)
+
+    def position_of(self, pod: int) -> NodePosition | None:
+        node = self.node_of(pod)
+        return None if node is None else NodePosition(node, self.nodes, self.procs_per_node)
 
 
 def node_identity(position: NodePosition) -> dict[str, str]:

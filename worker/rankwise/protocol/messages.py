@@ -12,6 +12,7 @@ from rankwise.protocol.identity import Assignment
 from rankwise.protocol.progress import Progress, ProgressSample
 from rankwise.protocol.queries import EndOfAnswer, NodeView, Query, Stack, Stacks, Trend
 from rankwise.protocol.rank_state import RankState
+from rankwise.protocol.roster import Predecessor
 from rankwise.protocol.snapshots import Fetch, Parts, SnapshotOrder, SnapshotReport
 from rankwise.protocol.verdict import Verdict
 from rankwise.protocol.work import JobWarning
@@ -46,15 +47,6 @@ class Triage(Word):
 
     QUIESCE = "Settle"  # report once each rank has failed or is waiting
     SURVEY = "Survey"  # also report every rank's state: no failure so far is a cause
-
-
-@dataclass(frozen=True)
-class Predecessor:
-    """How this node's previous pod ended, as the operator saw it."""
-
-    verdict: Verdict
-    gone: bool  # its processes are known to have ended
-    attempt: int | None = None  # the latest attempt that it knew of
 
 
 @dataclass(frozen=True)

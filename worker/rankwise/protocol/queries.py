@@ -20,13 +20,16 @@ class Query:
 
 @dataclass(frozen=True)
 class NodeView:
-    """One node, as `rankwise status` shows it."""
+    """One pod, as `rankwise status` shows it."""
 
-    node: int
+    node: int  # the pod's index; the report's `Assignment` says which node it runs
     is_connected: bool = False
     gpus: tuple[str, ...] | None = None
     preparing: str | None = None
     activities: tuple[RankActivity, ...] = ()  # by local rank, while they run
+    runs_node: int | None = None  # in the latest attempt; a first release's worker never says
+    is_spare: bool = False  # an attempt is running without it
+    is_warm: bool = False  # a spare's standbys have loaded, or it will have none
 
     JSON_KEYS = {"activities": "stances"}
 

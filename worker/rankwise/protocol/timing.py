@@ -7,8 +7,10 @@ if the nodes of a job disagree about the lease, two attempts can run at once.
 import os
 
 HEARTBEAT_SECONDS = 1.0
-# An agent stops its ranks after this long without an acknowledgement from the coordinator.
-LEASE_SECONDS = float(os.environ.get("RANKWISE_TEST_LEASE_SECONDS", 15))
+DEFAULT_LEASE_SECONDS = float(os.environ.get("RANKWISE_TEST_LEASE_SECONDS", 15))
+# An agent stops its ranks after this long without an acknowledgement from the coordinator. It is
+# the job's own value only in an agent's process; the operator goes by each job's spec.
+LEASE_SECONDS = float(os.environ.get("RANKWISE_LEASE_SECONDS", DEFAULT_LEASE_SECONDS))
 # For SIGKILL to take effect, and for an agent to notice that its lease has run out.
 FENCE_MARGIN_SECONDS = 3.0
 
@@ -23,6 +25,6 @@ SAVE_IDLE_SECONDS = float(os.environ.get("RANKWISE_TEST_SAVE_IDLE_SECONDS", 20))
 SNAPSHOT_SHARE = float(os.environ.get("RANKWISE_TEST_SNAPSHOT_SHARE", 0.015))
 
 
-def fence_seconds(stop_grace: float) -> float:
+def fence_seconds(stop_grace: float, lease: float = LEASE_SECONDS) -> float:
     """How long after its last contact an agent is sure to have no ranks left."""
-    return LEASE_SECONDS + stop_grace + FENCE_MARGIN_SECONDS
+    return lease + stop_grace + FENCE_MARGIN_SECONDS

@@ -73,6 +73,7 @@ class Verdict:
     rank: int | None = None
     node_index: int | None = None
     node_name: str | None = None
+    pod_index: int | None = None  # of the pod that ran the node, unless that is `node_index`
     exit_code: int | None = None
     time: str = field(default_factory=timestamp)
     location: str | None = None
@@ -89,6 +90,10 @@ class Verdict:
     failed_ranks: tuple[int, ...] | None = None  # the ranks that failed in this way
 
     JSON_KEYS = {"secondary": "echo", "failed_ranks": "alike"}
+
+    @property
+    def pod(self) -> int | None:
+        return self.node_index if self.pod_index is None else self.pod_index
 
     @property
     def is_disruption(self) -> bool:

@@ -16,13 +16,13 @@ from rankwise.protocol import checkpoints, codec
 from rankwise.protocol.checkpoints import MANIFEST, VERSION, File, Manifest
 from rankwise.protocol.sessions import Place
 from rankwise.protocol.snapshots import Write
-from rankwise.protocol.timing import LEASE_SECONDS
+from rankwise.protocol.timing import DEFAULT_LEASE_SECONDS
 from rankwise.protocol.verdict import timestamp
 from rankwise.resume.contents import Contents
 from rankwise.resume.formats import Format
 
 # On NFS, another machine's new file may not show for some time.
-VISIBLE_SECONDS = 4 * LEASE_SECONDS
+VISIBLE_SECONDS = 4 * DEFAULT_LEASE_SECONDS
 _CHUNK_BYTES = 2**22
 
 

@@ -28,11 +28,11 @@ from rankwise.protocol.snapshots import (
     SnapshotOrder,
     SnapshotReport,
 )
-from rankwise.protocol.timing import LEASE_SECONDS
+from rankwise.protocol.timing import DEFAULT_LEASE_SECONDS
 from rankwise.text import count
 
 # For how long a replaced node tries to get its part from the peer that has the copy.
-FETCH_SECONDS = 2 * LEASE_SECONDS
+FETCH_SECONDS = 2 * DEFAULT_LEASE_SECONDS
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,9 @@ from rankwise.protocol.channel import Channel
 from rankwise.protocol.messages import Heartbeat, Welcome
 from rankwise.protocol.snapshots import Fetch, Parts, Peer
 from rankwise.protocol.stamps import STAMP_BYTES, write_stamp
-from rankwise.protocol.timing import HEARTBEAT_SECONDS, LEASE_SECONDS
+from rankwise.protocol.timing import DEFAULT_LEASE_SECONDS, HEARTBEAT_SECONDS
 
-SILENCE_SECONDS = LEASE_SECONDS / 2
+SILENCE_SECONDS = DEFAULT_LEASE_SECONDS / 2
 _CHUNK_BYTES = 2**20
 # More connections than this are refused until others have ended, since they need no token yet.
 _MAX_CONNECTIONS = 64

@@ -9,13 +9,13 @@ from rankwise.coordinator.work import Warnings
 from rankwise.protocol.checkpoints import name_of
 from rankwise.protocol.config import CheckpointConfig
 from rankwise.protocol.snapshots import Snapshot, SnapshotReport, Write
-from rankwise.protocol.timing import LEASE_SECONDS
+from rankwise.protocol.timing import DEFAULT_LEASE_SECONDS
 from rankwise.protocol.verdict import timestamp
 from rankwise.protocol.work import LatestCheckpoint, Reason
 
 RETRY_SECONDS = 60
 # A write is slow once it has taken this long, and longer than the time between two checkpoints.
-SLOW_SECONDS = 2 * LEASE_SECONDS
+SLOW_SECONDS = 2 * DEFAULT_LEASE_SECONDS
 
 
 class Writes:
