@@ -63,6 +63,10 @@ class SnapshotService:
         self._attempt, self._settings, self._store_host = attempt, settings, store_host
         self._current, self._stop_began, self._finish_by = None, math.inf, -math.inf
 
+    def sit_out(self, attempt: int, settings: Settings, store_host: str) -> None:
+        """In place of `begin_attempt`, for a pod that is a spare in this attempt."""
+        self.begin_attempt(attempt, settings, store_host)
+
     def follow(self, order: SnapshotOrder) -> None:
         if order.attempt == self._attempt:
             self._activate().follow(order)

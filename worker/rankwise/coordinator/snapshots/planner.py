@@ -85,6 +85,19 @@ class SnapshotPlanner:
         if report.attempt == self._attempt:
             self._reports[node] = report
 
+    def set_spares(self, machines: Mapping[int, str | None]) -> None:
+        """The connected pods that run no node in this attempt and are not leaving, by index."""
+
+    def update_spare(self, pod: int, report: SnapshotReport) -> None:
+        """Takes a spare's report, which is acted on in the next `advance`."""
+
+    def spare_order(self, pod: int) -> SnapshotOrder | None:
+        return None
+
+    def needs_spare(self, pod: int) -> bool:
+        """Whether the job may still need what is in this pod's memory."""
+        return False
+
     def stop(self, plan: PlannedStop | None) -> None:
         """The attempt is being stopped. Without a plan some rank has failed, so nothing can end."""
         if not plan or not (self._keeps_memory(plan) or self._writes.is_on):
