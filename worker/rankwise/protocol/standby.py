@@ -1,6 +1,6 @@
 """What a script has imported, and the lines of JSON between an agent and a standby.
 
-Both ends run the same worker in the same pod, so these fields need no compatibility.
+All of a job's pods run the same worker, so these fields need no compatibility.
 """
 
 from dataclasses import dataclass, field
@@ -42,6 +42,16 @@ class ImportRecord:
     stop_reason: str | None = None  # why later imports were left out
     # The modification time of each of the user's own modules, in nanoseconds.
     source_mtimes: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class SharedImports:
+    """One node's import records, for the pods that have never run a rank.
+
+    Node 0's agent sends it, and the coordinator passes it on unread. Its JSON fits in 60 KiB.
+    """
+
+    packed: str = ""  # see `agent/standby/sharing.py`
 
 
 @dataclass(frozen=True)

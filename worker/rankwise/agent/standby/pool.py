@@ -12,7 +12,7 @@ from rankwise.agent.standby import interpreter
 from rankwise.agent.standby.standby import StandbyProcess
 from rankwise.console import log
 from rankwise.machine.memory import MemoryGauge, private_memory
-from rankwise.protocol.standby import ImportRecord, StandbyOrder, StandbyReport
+from rankwise.protocol.standby import ImportRecord, SharedImports, StandbyOrder, StandbyReport
 
 POLL_SECONDS = 0.2
 # Free memory at the job's peak must be this many times the standbys' size.
@@ -48,7 +48,8 @@ class StandbyPool:
     ) -> None:
         self._were_ready = False  # all standbys, when the latest attempt began
         self._cold_since: set[int | None] = set()  # the local ranks that then ran cold after all
-        self._node, self._reaper = node, reaper
+        self.name = f"node {node}"  # what log lines call this pod; the agent keeps it up to date
+        self._reaper = reaper
         self._next_attempt, self._on_change = next_attempt, on_change
         self._waiting: dict[int | None, StandbyProcess] = {}
         # Referenced only so that their asyncio tasks are not garbage-collected.
@@ -66,6 +67,18 @@ class StandbyPool:
     def started_warm(self) -> bool:
         """Whether all ranks of the latest attempt did."""
         return self._were_ready and not self._cold_since
+
+    @property
+    def is_warm(self) -> bool:
+        """For a pod without ranks: whether waiting would not make its next start any warmer."""
+        return True
+
+    def shared_imports(self) -> SharedImports | None:
+        """What this node's ranks have imported, or None until all have said so."""
+        return None
+
+    def adopt(self, shared: SharedImports) -> None:
+        """Takes another node's import records, unless this pod's own ranks have made some."""
 
     @property
     def memory_bytes(self) -> int:
@@ -108,7 +121,7 @@ class StandbyPool:
         ready = [one for one in self._waiting.values() if one.is_loaded and one.has_import_record]
         self._were_ready, self._cold_since = len(ready) == len(launches) > 0, set()
         if is_restart and not self.started_warm:
-            log(f"node {self._node} starts cold: {self._cold_reason}")
+            log(f"{self.name} starts cold: {self._cold_reason}")
         self._cold_reason = "its ranks had not been stepping steadily"
 
     def release_in_place_of(self, launch: Launch, streams: Sequence[int]) -> StandbyProcess | None:
@@ -208,7 +221,7 @@ class StandbyPool:
                 if other.is_loaded and other.has_import_record
             ]
             if standby in loaded and len(loaded) == len(self._import_records):
-                log(f"node {self._node} is ready for a warm restart")
+                log(f"{self.name} is ready for a warm restart")
         elif standby.is_released:
             self.note_cold_start(standby.launch, f"starts over, cold: {report.cold_reason}")
         else:
@@ -236,4 +249,4 @@ class StandbyPool:
         """Logs a text once, or only the first text with the key `once_for`."""
         if (topic := once_for or text) not in self._logged:
             self._logged.add(topic)
-            log(f"node {self._node} {text}")
+            log(f"{self.name} {text}")
