@@ -21,6 +21,10 @@ spec:
     storage: true
     subresources:
       status: {}
+      scale:
+        specReplicasPath: .spec.nodes
+        statusReplicasPath: .status.nodes
+        labelSelectorPath: .status.selector
     additionalPrinterColumns:
     - name: Phase
       type: string
@@ -49,6 +53,22 @@ spec:
     - name: Message
       type: string
       jsonPath: .status.message
+    - name: Current
+      type: integer
+      jsonPath: .status.nodes
+      priority: 1
+    - name: Min
+      type: integer
+      jsonPath: .spec.minNodes
+      priority: 1
+    - name: Spares
+      type: integer
+      jsonPath: .spec.spareNodes
+      priority: 1
+    - name: Ready-Spares
+      type: integer
+      jsonPath: .status.spareNodes
+      priority: 1
     schema:
       openAPIV3Schema:
         description: Runs a training script on one or more nodes, and restarts it in place when it fails.
@@ -74,7 +94,8 @@ spec:
               minNodes:
                 type: integer
                 description: The fewest nodes that the job trains on while pods are missing. It grows
-                  back when they arrive. The default is `nodes`.
+                  back when they arrive. The default is `nodes`, which it cannot exceed. Under Kueue it
+                  cannot be lower.
                 maximum: 4096
                 minimum: 1
               spareNodes:
@@ -576,6 +597,11 @@ spec:
             x-kubernetes-validations:
             - rule: '!has(self.procsPerNode) || self.gpusPerNode == 0 || self.procsPerNode <= self.gpusPerNode'
               message: procsPerNode cannot exceed gpusPerNode, because two ranks cannot share a GPU
+            - rule: '!has(self.minNodes) || self.minNodes <= self.nodes'
+              message: minNodes cannot exceed nodes; lower minNodes, or raise nodes
+            - rule: '!has(self.minNodes) || self.minNodes >= self.nodes || self.scheduling.gang != ''Kueue'''
+              message: minNodes cannot be below nodes under Kueue, which admits a fixed group of pods;
+                remove minNodes, and use spareNodes to replace a lost node quickly
             - rule: has(self.image) || (has(self.template) && has(self.template.spec) && has(self.template.spec.containers)
                 && self.template.spec.containers.exists(c, c.name == 'trainer' && has(c.image)))
               message: image is required on a cluster; use any image that has python3 and your libraries
@@ -887,16 +913,22 @@ spec:
           message: a job's name may have at most 63 characters, because it is a label's value
         - rule: '(has(self.spec.nodes) ? has(oldSelf.spec.nodes) && self.spec.nodes == oldSelf.spec.nodes
             : !has(oldSelf.spec.nodes)) || oldSelf.spec.suspend && oldSelf.?status.?phase.orValue('''')
-            == ''Suspended'''
-          message: nodes cannot be changed until the job is Suspended; first set suspend to true
+            == ''Suspended'' || oldSelf.?status.?resizable.orValue(!oldSelf.?status.?incarnations.hasValue())'
+          message: nodes cannot be changed while this job has its pods, because Kueue has admitted them
+            as a fixed group or because they run the worker of release 0.1.0; suspend the job, edit it
+            once it is Suspended, and resume it
         - rule: '(has(self.spec.minNodes) ? has(oldSelf.spec.minNodes) && self.spec.minNodes == oldSelf.spec.minNodes
             : !has(oldSelf.spec.minNodes)) || oldSelf.spec.suspend && oldSelf.?status.?phase.orValue('''')
-            == ''Suspended'''
-          message: minNodes cannot be changed until the job is Suspended; first set suspend to true
+            == ''Suspended'' || oldSelf.?status.?resizable.orValue(!oldSelf.?status.?incarnations.hasValue())'
+          message: minNodes cannot be changed while this job has its pods, because Kueue has admitted
+            them as a fixed group or because they run the worker of release 0.1.0; suspend the job, edit
+            it once it is Suspended, and resume it
         - rule: '(has(self.spec.spareNodes) ? has(oldSelf.spec.spareNodes) && self.spec.spareNodes ==
             oldSelf.spec.spareNodes : !has(oldSelf.spec.spareNodes)) || oldSelf.spec.suspend && oldSelf.?status.?phase.orValue('''')
-            == ''Suspended'''
-          message: spareNodes cannot be changed until the job is Suspended; first set suspend to true
+            == ''Suspended'' || oldSelf.?status.?resizable.orValue(!oldSelf.?status.?incarnations.hasValue())'
+          message: spareNodes cannot be changed while this job has its pods, because Kueue has admitted
+            them as a fixed group or because they run the worker of release 0.1.0; suspend the job, edit
+            it once it is Suspended, and resume it
         - rule: '(has(self.spec.leaseSeconds) ? has(oldSelf.spec.leaseSeconds) && self.spec.leaseSeconds
             == oldSelf.spec.leaseSeconds : !has(oldSelf.spec.leaseSeconds)) || oldSelf.spec.suspend &&
             oldSelf.?status.?phase.orValue('''') == ''Suspended'''

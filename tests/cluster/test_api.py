@@ -6,7 +6,7 @@ import pytest
 
 from rankwise_cli.manifests import kube_yaml
 from rankwise_operator.api.crd import job_schema
-from rankwise_operator.api.spec import MUTABLE
+from rankwise_operator.api.spec import MUTABLE, SIZE_FIELDS
 from tests.support import jobs, specs
 from tests.support.cluster import Job, Namespace
 
@@ -39,12 +39,15 @@ def test_explain_describes_the_fields(default):
     assert "How often the job restarts" in text
 
 
-def test_only_the_policy_and_deadlines_can_change_until_the_job_is_suspended(ns):
+def test_only_the_size_the_policy_and_deadlines_can_change_until_the_job_is_suspended(ns):
     template = {"spec": {"nodeSelector": {"no": "where"}}}
     first = jobs.manifest(template=template, resources={"limits": {"cpu": 0.5}}, files={"a": "b"})
     ns.create(first)
     changes = {
         "nodes": 2,
+        "minNodes": 1,
+        "spareNodes": 1,
+        "leaseSeconds": 9,
         "gpusPerNode": 1,
         "procsPerNode": 2,
         "image": "other",
@@ -74,7 +77,7 @@ def test_only_the_policy_and_deadlines_can_change_until_the_job_is_suspended(ns)
     for field, value in changes.items():
         edited = first | {"spec": first["spec"] | {field: value}}
         done = ns.create(edited, "--dry-run=server", check=False)
-        if field in MUTABLE:
+        if field in (*MUTABLE, *SIZE_FIELDS):
             assert done.returncode == 0, done.stderr
         else:
             assert f"{field} cannot be changed" in done.stderr

@@ -39,9 +39,10 @@ rules:
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [get, create, delete]
+  # Patch is for a job whose size is changed.
   - apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io]
     resources: [podgroups]
-    verbs: [create, delete]
+    verbs: [create, patch, delete]
   - apiGroups: [kueue.x-k8s.io]
     resources: [workloads]
     verbs: [delete]

@@ -8,7 +8,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
   - apiGroups: [rankwise.dev]
-    resources: [trainingjobs, trainingjobs/status]
+    resources: [trainingjobs, trainingjobs/status, trainingjobs/scale]
     verbs: [get, list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -21,4 +21,7 @@ rules:
   - apiGroups: [rankwise.dev]
     resources: [trainingjobs]
     verbs: [create, update, patch, delete, deletecollection]
+  - apiGroups: [rankwise.dev]
+    resources: [trainingjobs/scale]
+    verbs: [update, patch]
 {{- end }}

@@ -9,7 +9,7 @@ from rankwise_cli.output import say
 from rankwise_operator.api import problems
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
-from rankwise_operator.plan import checkpoints, command
+from rankwise_operator.plan import checkpoints, command, gangs
 from rankwise_operator.plan.template import pod_template
 
 MAX_PROBLEMS = 20  # how many of a manifest's mistakes are reported at once
@@ -23,7 +23,7 @@ def validate(document: dict[str, Any], source: str) -> TrainingJob:
     except ValidationError as error:
         found = problems.describe(error)[:MAX_PROBLEMS]
         raise InputError(*(f"{source}: {problem}" for problem in found)) from None
-    if mistake := command.mistake(job.spec):
+    if mistake := command.mistake(job.spec) or gangs.mistake(job):
         raise InputError(f"{source}: {mistake}")
     return job
 

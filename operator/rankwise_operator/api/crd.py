@@ -5,7 +5,7 @@ from typing import Any
 
 from rankwise_operator.api.base import GROUP, KIND, PLURAL, VERSION, Manifest, rules
 from rankwise_operator.api.job import JOB_RULES, TrainingJob
-from rankwise_operator.api.spec import MUTABLE, SPEC_RULES
+from rankwise_operator.api.spec import MUTABLE, NOT_RESIZABLE, SIZE_FIELDS, SPEC_RULES
 from rankwise_operator.api.status import SUSPENDED
 
 _RULES = "x-kubernetes-validations"
@@ -20,6 +20,23 @@ _COLUMNS = (
     ("Age", "date", ".metadata.creationTimestamp"),
     ("Message", "string", ".status.message"),
 )
+# Only `kubectl get -o wide` shows these, after the others.
+_WIDE_COLUMNS = (
+    ("Current", "integer", ".status.nodes"),
+    ("Min", "integer", ".spec.minNodes"),
+    ("Spares", "integer", ".spec.spareNodes"),
+    ("Ready-Spares", "integer", ".status.spareNodes"),
+)
+_SCALE = {
+    "specReplicasPath": ".spec.nodes",
+    "statusReplicasPath": ".status.nodes",
+    "labelSelectorPath": ".status.selector",
+}
+# The phase is checked as well as `spec.suspend`, since only the phase shows that the operator has
+# stopped making pods from the old spec.
+_IS_SUSPENDED = f"oldSelf.spec.suspend && oldSelf.?status.?phase.orValue('') == '{SUSPENDED}'"
+# Without `resizable`, the job either has no pods yet, or has them from an older operator.
+_IS_RESIZABLE = "oldSelf.?status.?resizable.orValue(!oldSelf.?status.?incarnations.hasValue())"
 
 
 def crd() -> Manifest:
@@ -27,9 +44,10 @@ def crd() -> Manifest:
         "name": VERSION,
         "served": True,
         "storage": True,
-        "subresources": {"status": {}},
+        "subresources": {"status": {}, "scale": _SCALE},
         "additionalPrinterColumns": [
-            {"name": name, "type": kind, "jsonPath": path} for name, kind, path in _COLUMNS
+            *(_column(*column) for column in _COLUMNS),
+            *(_column(*column) | {"priority": 1} for column in _WIDE_COLUMNS),
         ],
         "schema": {"openAPIV3Schema": job_schema()},
     }
@@ -58,6 +76,10 @@ def crd() -> Manifest:
     }
 
 
+def _column(name: str, kind: str, path: str) -> Manifest:
+    return {"name": name, "type": kind, "jsonPath": path}
+
+
 @functools.cache
 def job_schema() -> Manifest:
     """The job's OpenAPI schema, with its CEL rules. Callers share the result, so only read it."""
@@ -69,7 +91,7 @@ def job_schema() -> Manifest:
     properties["status"] = _without_defaults(properties["status"])
     schema["required"] = ["spec"]
     spec = properties["spec"]
-    fixed = [_unchanged(name) for name in spec["properties"] if name not in MUTABLE]
+    fixed = [_edit_rule(name) for name in spec["properties"] if name not in MUTABLE]
     spec |= SPEC_RULES
     schema[_RULES] = schema[_RULES] + rules(*fixed)[_RULES]
     # The server fills in the defaults inside an object only if the object exists.
@@ -78,18 +100,13 @@ def job_schema() -> Manifest:
     return schema
 
 
-def _unchanged(name: str) -> tuple[str, str]:
-    """The CEL rule and the message that keep a spec field fixed until the job is suspended.
-
-    The rule checks the phase as well as `spec.suspend`, since only the phase shows that the
-    operator has stopped making pods from the old spec.
-    """
+def _edit_rule(name: str) -> tuple[str, str]:
+    """The CEL rule and the message that say when a spec field may change."""
     new, old = f"self.spec.{name}", f"oldSelf.spec.{name}"
-    return (
-        f"(has({new}) ? has({old}) && {new} == {old} : !has({old})) || oldSelf.spec.suspend"
-        f" && oldSelf.?status.?phase.orValue('') == '{SUSPENDED}'",
-        f"{name} cannot be changed until the job is Suspended; first set suspend to true",
-    )
+    rule = f"(has({new}) ? has({old}) && {new} == {old} : !has({old})) || {_IS_SUSPENDED}"
+    if name in SIZE_FIELDS:
+        return f"{rule} || {_IS_RESIZABLE}", f"{name} {NOT_RESIZABLE}"
+    return rule, f"{name} cannot be changed until the job is Suspended; first set suspend to true"
 
 
 def _structural(node: Manifest, definitions: Manifest) -> Manifest:

@@ -9,7 +9,7 @@ import yaml
 from rankwise_operator.api.base import GROUP, PLURAL, Manifest
 from rankwise_operator.api.crd import crd, job_schema
 from rankwise_operator.api.job import MAX_NAME
-from rankwise_operator.api.spec import MUTABLE
+from rankwise_operator.api.spec import MUTABLE, SIZE_FIELDS
 
 _NOTICE = "Generated from operator/rankwise_operator/api by `make generate`. Do not edit."
 _BOUNDS = {
@@ -36,6 +36,7 @@ def generated_files() -> dict[str, str]:
 def _reference() -> str:
     fields = job_schema()["properties"]
     mutable = ", ".join(f"`{name}`" for name in MUTABLE)
+    sizes = ", ".join(f"`{name}`" for name in SIZE_FIELDS)
     lines = [
         f"<!-- {_NOTICE} -->",
         "# TrainingJob reference",
@@ -46,8 +47,8 @@ def _reference() -> str:
     for part, intro in (
         (
             "spec",
-            f"These can change at any time: {mutable}. The others can change only while the job is "
-            "suspended.",
+            f"These can change at any time: {mutable}. So can {sizes}, unless `status.resizable` "
+            "is false. The others can change only while the job is suspended.",
         ),
         ("status", "Times are UTC, in RFC 3339 form."),
     ):

@@ -39,8 +39,20 @@ _SHARED_GPU = "procsPerNode cannot exceed gpusPerNode, because two ranks cannot 
 NO_IMAGE = "image is required on a cluster; use any image that has python3 and your libraries"
 
 _NO_QUEUES = "queue needs a gang of Kueue or Volcano"
+_MIN_ABOVE_NODES = "minNodes cannot exceed nodes; lower minNodes, or raise nodes"
+KUEUE_IS_FIXED = (
+    "minNodes cannot be below nodes under Kueue, which admits a fixed group of pods; "
+    "remove minNodes, and use spareNodes to replace a lost node quickly"
+)
+NOT_RESIZABLE = (
+    "cannot be changed while this job has its pods, because Kueue has admitted them as a fixed "
+    "group or because they run the worker of release 0.1.0; suspend the job, edit it once it is "
+    "Suspended, and resume it"
+)
 
-# Everything else can change only while the job is suspended.
+# These can change while the job runs, if its status says that it is resizable.
+SIZE_FIELDS = ("nodes", "minNodes", "spareNodes")
+# These can change at any time. Everything else can change only while the job is suspended.
 MUTABLE = (
     "failurePolicy",
     "suspend",
@@ -53,6 +65,11 @@ SPEC_RULES = rules(
     (
         "!has(self.procsPerNode) || self.gpusPerNode == 0 || self.procsPerNode <= self.gpusPerNode",
         _SHARED_GPU,
+    ),
+    ("!has(self.minNodes) || self.minNodes <= self.nodes", _MIN_ABOVE_NODES),
+    (
+        "!has(self.minNodes) || self.minNodes >= self.nodes || self.scheduling.gang != 'Kueue'",
+        KUEUE_IS_FIXED,
     ),
     (
         "has(self.image) || (has(self.template) && has(self.template.spec)"
@@ -147,7 +164,7 @@ class Spec(Model):
     # could read none.
     min_nodes: int | None = Field(default=None, ge=1, le=MAX_NODES)
     """The fewest nodes that the job trains on while pods are missing. It grows back when they
-    arrive. The default is `nodes`."""
+    arrive. The default is `nodes`, which it cannot exceed. Under Kueue it cannot be lower."""
     spare_nodes: int | None = Field(default=None, ge=0, le=MAX_SPARES)
     """How many extra pods wait, prepared and warm, to take a lost node's place. They hold their
     GPUs meanwhile. The default is 0."""
@@ -296,4 +313,12 @@ class Spec(Model):
     def _a_gpu_for_each_rank(self) -> Self:
         if 0 < self.gpus_per_node < (self.procs_per_node or 0):
             raise ValueError(f"{_SHARED_GPU}; got {self.procs} ranks for {self.gpus_per_node}")
+        return self
+
+    @model_validator(mode="after")
+    def _min_nodes_can_be_met(self) -> Self:
+        if self.least_nodes > self.nodes:
+            raise ValueError(f"{_MIN_ABOVE_NODES}; got {self.min_nodes} and {self.nodes}")
+        if self.least_nodes < self.nodes and self.scheduling.gang == "Kueue":
+            raise ValueError(KUEUE_IS_FIXED)
         return self

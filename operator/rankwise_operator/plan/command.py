@@ -36,9 +36,19 @@ def _conflict(wrapper: torchrun.Torchrun, spec: Spec) -> str | None:
     """Where torchrun's flags contradict the spec."""
     wrapper.shown_ranks()  # raises if --local-ranks-filter is malformed
     procs = wrapper.procs
-    if (conflict := wrapper.conflict(spec.nodes, spec.procs)) or not procs:
+    conflict = wrapper.conflict(spec.nodes, spec.procs) or _min_nodes_conflict(wrapper, spec)
+    if conflict or not procs:
         return conflict
     flag = f"--nproc-per-node is {procs}"
     if 0 < spec.gpus_per_node < procs:
         return f"{flag} but each node has {count(spec.gpus_per_node, 'GPU')}; remove the flag"
     return f"{flag}, and the most is {MAX_PROCS}" if procs > MAX_PROCS else None
+
+
+def _min_nodes_conflict(wrapper: torchrun.Torchrun, spec: Spec) -> str | None:
+    if wrapper.nodes is None or spec.least_nodes in wrapper.nodes:
+        return None
+    return (
+        f"--nnodes is {wrapper.flags['nnodes']} but minNodes is {spec.least_nodes}; "
+        f"write --nnodes={spec.least_nodes}:{spec.nodes}, or remove the flag"
+    )

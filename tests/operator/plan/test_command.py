@@ -53,6 +53,8 @@ def test_every_flag_of_the_real_torchrun_is_in_the_docs_as_it_is_treated():
     ("command", "spec", "cause"),
     [
         ("torchrun --nnodes=4 a.py", {"nodes": 2}, "--nnodes is 4 but nodes is 2"),
+        ("torchrun --nnodes=4 a.py", {"nodes": 4, "minNodes": 2}, "write --nnodes=2:4"),
+        ("torchrun --nnodes=2:4 a.py", {"nodes": 4, "minNodes": 1}, "2:4 but minNodes is 1"),
         ("torchrun --nproc-per-node=4 a.py", {"procsPerNode": 2}, "4 but procsPerNode is 2"),
         ("torchrun --nproc-per-node=3 a.py", {"gpusPerNode": 2}, "3 but each node has 2 GPUs"),
         ("torchrun --nproc-per-node=many a.py", {}, "whole number"),
@@ -75,6 +77,7 @@ def test_a_command_that_cannot_work_is_named(command, spec, cause):
         (f"torchrun {TITAN} a.py", {"nodes": 2}, 16),
         ("torchrun --nnodes=1:4 --nproc-per-node=gpu a.py", {"nodes": 2, "gpusPerNode": 4}, 8),
         ("torchrun --nnodes=$(NNODES) --nproc-per-node=$(NPROC_PER_NODE) a.py", {"nodes": 2}, 2),
+        ("torchrun --nnodes 2:4 a.py", {"nodes": 4, "minNodes": 2, "spareNodes": 1}, 4),
         ("torchrun --nproc-per-node=cpu a.py", {"procsPerNode": 3}, 3),
         ("python accelerate.py launch", {"nodes": 2}, 2),
     ],

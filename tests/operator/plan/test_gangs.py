@@ -81,6 +81,32 @@ def test_a_pod_group_asks_for_all_of_the_job_and_the_template_wins():
     assert made["Pod"]["spec"]["schedulerName"] == "mine"
 
 
+@pytest.mark.parametrize("gang", ["Volcano", "Coscheduling"])
+@pytest.mark.parametrize(("size", "members"), [({"minNodes": 2}, 2), ({}, 4)])
+def test_a_pod_group_needs_the_minimum_and_no_spare(gang, size, members):
+    job = stored(nodes=4, spareNodes=1, gpusPerNode=8, scheduling={"gang": gang}, **size)
+    spec = planned(job)["PodGroup"]["spec"]
+    assert spec["minMember"] == members
+    assert spec["minResources"] == {"nvidia.com/gpu": str(8 * members)}
+    assert not gangs.of_job(job).is_fixed_size
+
+
+def test_kueue_admits_the_spares_with_the_nodes():
+    job = stored(nodes=3, spareNodes=2, scheduling={"gang": "Kueue"})
+    made = planned(job)["Pod"]
+    assert made["metadata"]["annotations"]["kueue.x-k8s.io/pod-group-total-count"] == "5"
+    assert gangs.of_pod(made).is_fixed_size
+    assert gangs.mistake(job) is None
+
+
+def test_a_minimum_is_a_mistake_only_if_the_queue_label_chooses_kueue():
+    job = stored(nodes=3, minNodes=2)
+    assert gangs.mistake(job) is None
+    assert "admits a fixed group" in gangs.mistake(labelled(job, **{QUEUE: "a"}))
+    under_volcano = stored(nodes=3, minNodes=2, scheduling={"gang": "Volcano"})
+    assert gangs.mistake(labelled(under_volcano, **{QUEUE: "a"})) is None
+
+
 def test_autoscalers_are_told_to_keep_away_unless_the_user_says_otherwise():
     key = "karpenter.sh/do-not-disrupt"
     job = stored(template={"metadata": {"annotations": {key: "false"}}})

@@ -6,13 +6,14 @@ To add one, write a subclass of `Gang` in a file here, list it in `_GANGS`, and 
 
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
+from rankwise_operator.api.spec import KUEUE_IS_FIXED
 from rankwise_operator.plan import names
 from rankwise_operator.plan.gangs.base import Gang
 from rankwise_operator.plan.gangs.coscheduling import Coscheduling
 from rankwise_operator.plan.gangs.kueue import QUEUE_LABEL, Kueue, NoGang, has_taken
 from rankwise_operator.plan.gangs.volcano import Volcano
 
-__all__ = ["Gang", "of_job", "of_pod"]
+__all__ = ["Gang", "mistake", "of_job", "of_pod"]
 
 _GANGS = {gang.name: gang for gang in (Kueue(), Volcano(), Coscheduling())}
 
@@ -30,3 +31,13 @@ def of_pod(pod: Manifest) -> Gang:
     """
     name = pod["metadata"].get("annotations", {}).get(names.GANG_ANNOTATION)
     return _GANGS.get(name, _GANGS[Kueue.name] if has_taken(pod) else NoGang())
+
+
+def mistake(job: TrainingJob) -> str | None:
+    """Why the job cannot run under its gang scheduler, if that is so.
+
+    The CRD checks this for `scheduling.gang`, but CEL cannot see the job's labels.
+    """
+    if of_job(job).is_fixed_size and job.spec.least_nodes < job.spec.nodes:
+        return f"spec.minNodes: the job has the label {QUEUE_LABEL}, and {KUEUE_IS_FIXED}"
+    return None

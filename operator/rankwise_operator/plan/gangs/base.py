@@ -22,6 +22,8 @@ class Gang:
     # The finalizer with which the scheduler keeps each pod until it is replaced. Such a scheduler
     # deletes a replacement as one pod too many, unless the old pod has failed or is gone.
     finalizer: str | None = None
+    # Whether it admits a set number of pods, so that a job can neither start short nor be resized.
+    is_fixed_size = False
 
     def pod_layer(self, job: TrainingJob) -> Manifest:
         """The labels, annotations and fields to merge into every pod."""
@@ -50,9 +52,10 @@ class Gang:
 def pod_group(job: TrainingJob, template: Manifest) -> Manifest:
     """The fields that Volcano's and coscheduling's PodGroups share.
 
-    `minResources` leaves out sidecars, since it is only a minimum.
+    The group can start once `minNodes` pods fit. `minResources` leaves out sidecars, since it is
+    only a minimum.
     """
-    resources, nodes = trainer(template).get("resources", {}), job.spec.nodes
+    resources, nodes = trainer(template).get("resources", {}), job.spec.least_nodes
     amounts = resources.get("limits", {}) | resources.get("requests", {})
     totals = {name: _times(str(amount), nodes) for name, amount in amounts.items()}
     return {"minMember": nodes, "minResources": totals}

@@ -39,6 +39,7 @@ class Kueue(Gang):
     kind = "Workload"
     api_versions = (f"{_GROUP}/v1beta2", f"{_GROUP}/v1beta1")
     finalizer = f"{_GROUP}/managed"
+    is_fixed_size = True
 
     def pod_layer(self, job: TrainingJob) -> Manifest:
         given = job.metadata.labels or {}
@@ -69,7 +70,7 @@ class Kueue(Gang):
 
 def _group_layer(job: TrainingJob, labels: dict[str, str]) -> Manifest:
     annotations = {
-        f"{_GROUP}/pod-group-total-count": str(job.spec.nodes),
+        f"{_GROUP}/pod-group-total-count": str(job.spec.pods),
         f"{_GROUP}/pod-group-pod-index-label": names.NODE_LABEL,
         # Kueue's own hash covers affinity, which differs in a pod that avoids a machine.
         f"{_GROUP}/role-hash": "trainer",
