@@ -93,7 +93,8 @@ class Draft:
             self.notes.append("suspend is not carried over: Kueue holds the job's pods instead")
         if not given.name:
             self.notes.append(f"generateName is not carried over, so the name is {self.name}")
-        first = ("nodes", "gpusPerNode", "procsPerNode", "image", "launch", "command")
+        size = ("nodes", "minNodes", "spareNodes", "gpusPerNode", "procsPerNode")
+        first = (*size, "image", "launch", "command")
         spec = dict.fromkeys(first) | self.spec
         return {
             "apiVersion": API_VERSION,

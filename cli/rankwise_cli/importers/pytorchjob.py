@@ -1,7 +1,7 @@
 """Kubeflow's PyTorchJob, `kubeflow.org/v1`."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Annotated
 
 from pydantic import Field
@@ -13,6 +13,7 @@ from rankwise_cli.importers.launch import KubeflowLaunch, set_command
 from rankwise_cli.importers.models import Foreign, Object, Template, read
 from rankwise_cli.output import as_json
 from rankwise_operator.api.base import Manifest
+from rankwise_operator.plan.gangs.kueue import QUEUE_LABEL
 from rankwise_operator.plan.merge import merge
 
 # Under the restart policy ExitCode, Kubeflow retries only the exit codes of signals, from 128 up.
@@ -42,8 +43,8 @@ class _RunPolicy(Foreign):
 
 
 class _Elastic(Foreign):
-    min_replicas: int | None = None
-    max_replicas: int | None = None
+    min_replicas: int | None = Field(default=None, ge=0)
+    max_replicas: int | None = Field(default=None, ge=0)
     max_restarts: int | None = None
     n_proc_per_node: int | None = None
     rdzv_backend: str | None = None
@@ -68,21 +69,53 @@ def convert(document: Manifest, sources: Sources) -> Draft:
         raise InputError(f"spec.pytorchReplicaSpecs: expected Master or Worker, not {min(unknown)}")
     if not (roles := {name: role for name, role in sorted(roles.items()) if role.replicas}):
         raise InputError("spec.pytorchReplicaSpecs: has no replicas; give it at least one")
-    nodes, elastic = sum(role.replicas for role in roles.values()), job.spec.elastic_policy
+    pods, elastic = sum(role.replicas for role in roles.values()), job.spec.elastic_policy
+    size, notes = _size(job, pods)
     procs = int(text) if (text := str(job.spec.nproc_per_node)).isdecimal() else None
     # In a PyTorchJob, RANK counts pods, and so does WORLD_SIZE unless nprocPerNode is a number.
-    variables = {"RANK": "$(NODE_RANK)", "WORLD_SIZE": str(nodes * (procs or 1))}
+    world = str(size["nodes"] * (procs or 1))
+    if "minNodes" in size:
+        world = "$(WORLD_SIZE)" if procs else "$(NNODES)"
+    variables = {"RANK": "$(NODE_RANK)", "WORLD_SIZE": world}
     kubeflow = KubeflowLaunch(
         (elastic and elastic.n_proc_per_node) or procs, elastic=_elastic_variables(elastic)
     )
     kubeflow = dataclasses.replace(kubeflow, variables=variables if "Master" in roles else {})
-    draft, *others = [_convert(job, role, nodes, kubeflow, sources) for role in roles.values()]
+    draft, *others = [_convert(job, role, size, kubeflow, sources) for role in roles.values()]
+    draft.notes += notes
     for other in others:
         draft.notes += [
             f"every node is like the Master, but the Worker's {where} was {value}"
             for where, value in _differences(draft.spec, other.spec)
         ]
     return draft
+
+
+def _size(job: _Job, pods: int) -> tuple[dict[str, int], list[str]]:
+    """The spec's fields for the job's size, and notes on what they cannot say.
+
+    Kubeflow makes as many pods as there are replicas, and gives torchrun the elastic range as its
+    --nnodes. One end of the range stands for both.
+    """
+    elastic = job.spec.elastic_policy or _Elastic()
+    least = elastic.min_replicas or elastic.max_replicas or pods
+    most = elastic.max_replicas or least
+    if least > most:
+        raise InputError(f"spec.elasticPolicy: minReplicas is {least}, above maxReplicas of {most}")
+    nodes, notes = min(pods, most), []
+    size = {"nodes": nodes}
+    if pods > most:  # torchrun keeps these waiting until another node is lost
+        size["spareNodes"] = pods - most
+    if most > pods:
+        notes.append(
+            "elasticPolicy's range is not carried over above the replicas; "
+            f"`rankwise scale` grows the job, which has {count(nodes, 'node')}"
+        )
+    if least < nodes and QUEUE_LABEL in job.metadata.labels:
+        notes.append("minReplicas is not carried over: Kueue admits a fixed group of pods")
+    elif least < nodes:
+        size["minNodes"] = least
+    return size, notes
 
 
 def _elastic_variables(elastic: _Elastic | None) -> dict[str, str]:
@@ -97,9 +130,9 @@ def _elastic_variables(elastic: _Elastic | None) -> dict[str, str]:
 
 
 def _convert(
-    job: _Job, role: _Replicas, nodes: int, kubeflow: KubeflowLaunch, sources: Sources
+    job: _Job, role: _Replicas, size: Mapping[str, int], kubeflow: KubeflowLaunch, sources: Sources
 ) -> Draft:
-    draft, policy = Draft(job, {"nodes": nodes}), job.spec.run_policy
+    draft, policy = Draft(job, dict(size)), job.spec.run_policy
     set_command(draft, draft.take_pod(role.template.pod(), "pytorch", sources.entrypoint), kubeflow)
     _set_restarts(draft, role.restart_policy, job.spec)
     if policy.scheduling_policy:
@@ -111,10 +144,6 @@ def _convert(
     }
     if policy.clean_pod_policy == "All":
         draft.notes.append("cleanPodPolicy is not carried over: pods stay, without their GPUs")
-    elastic = job.spec.elastic_policy
-    if elastic and {elastic.min_replicas, elastic.max_replicas} - {None, nodes}:
-        size = count(nodes, "node")
-        draft.notes.append(f"elasticPolicy's range is not carried over: the job has {size}")
     return draft
 
 
@@ -145,8 +174,11 @@ def _set_scheduling(draft: Draft, policy: _Scheduling) -> None:
     if policy.priority_class:
         priority = {"spec": {"priorityClassName": policy.priority_class}}
         draft.spec["template"] = merge(priority, draft.spec["template"])
-    if policy.min_available not in (None, draft.spec["nodes"]):
-        draft.notes.append("minAvailable is not carried over: a gang has all of the job's nodes")
+    least = draft.spec.get("minNodes") or draft.spec["nodes"]
+    if policy.min_available not in (None, least):
+        draft.notes.append(
+            f"minAvailable is not carried over: the gang needs {count(least, 'pod')}"
+        )
 
 
 def _differences(ours: object, theirs: object, where: str = "") -> Iterator[tuple[str, str]]:

@@ -148,6 +148,32 @@ def test_the_same_processes_start_with_the_same_meaning_of_rank(imported, case):
     assert (spec["nodes"], spec.get("procsPerNode"), notes) == (3, procs, "")
 
 
+@pytest.mark.parametrize(
+    ("policy", "size"),
+    [
+        ({}, (4, None, None)),
+        ({"minReplicas": 2, "maxReplicas": 4}, (4, 2, None)),
+        ({"minReplicas": 2, "maxReplicas": 8}, (4, 2, None)),
+        ({"minReplicas": 2, "maxReplicas": 3}, (3, 2, 1)),
+        ({"minReplicas": 3}, (3, None, 1)),  # Kubeflow takes one end of the range for both
+        ({"maxReplicas": 4}, (4, None, None)),
+    ],
+)
+def test_an_elastic_range_becomes_a_minimum_and_spares(imported, policy, size):
+    spec, _ = imported(pytorchjob("torchrun t.py", 4, False, elasticPolicy=policy))
+    assert (spec["nodes"], spec.get("minNodes"), spec.get("spareNodes")) == size
+
+
+def test_an_elastic_job_has_no_fixed_world_size_and_under_kueue_no_minimum(imported):
+    theirs = pytorchjob("bash run.sh", elasticPolicy={"minReplicas": 1, "maxReplicas": 3})
+    assert "WORLD_SIZE=$(NNODES)" in imported(theirs)[0]["command"]
+    theirs["metadata"]["labels"] = {"kueue.x-k8s.io/queue-name": "q"}
+    spec, notes = imported(theirs)
+    assert ("minNodes" in spec, "minReplicas is not carried over" in notes) == (False, True)
+    theirs["spec"]["elasticPolicy"]["minReplicas"] = 4
+    assert "minReplicas is 4, above maxReplicas of 3" in imported(theirs, code=2)
+
+
 def test_the_pod_and_the_policy_are_carried_over(imported):
     mounts, ports = [{"name": "d", "mountPath": "/d"}], [{"name": "pytorchjob-port"}]
     policy = {"backoffLimit": 5, "activeDeadlineSeconds": 9, "ttlSecondsAfterFinished": 0}
