@@ -27,6 +27,9 @@ _LOST_STEPS = Counter("rankwise_lost_steps", "Steps that failures have cost.", [
 
 _PER_JOB = {
     "gpus": "GPUs that the job's pods hold on machines.",
+    "nodes": "How many nodes the job's latest attempt has.",
+    "wanted_nodes": "How many nodes the job's spec asks for.",
+    "spare_nodes": "How many of the job's spares are ready to take a lost node's place.",
     "restarts": "How much of maxRestarts the job has spent.",
     "recovery_seconds": "From the job's latest failure to the next attempt's first step.",
     "goodput": "The share of its running time in which the job took steps that were not lost.",
@@ -65,6 +68,9 @@ class Jobs(Collector):
         recoveries = [failure.recovery_seconds for failure in reversed(status.failures)]
         values: dict[str, float | None] = {
             "gpus": job.spec.gpus_per_node * sum(pod.holds_a_machine for pod in pods),
+            "nodes": status.nodes,
+            "wanted_nodes": job.spec.nodes,
+            "spare_nodes": status.spare_nodes,
             "restarts": status.restarts,
             "recovery_seconds": next((taken for taken in recoveries if taken is not None), None),
             "goodput": status.progress.goodput if status.progress else None,

@@ -20,16 +20,21 @@ def test_a_jobs_series_last_until_it_has_finished():
     jobs, pods = Jobs(), [pod({"running": {}}), pod(exited(), phase="Failed")]
     status = {
         "phase": "Running",
+        "nodes": 2,
+        "spareNodes": 0,
         "restarts": 2,
         "progress": {"goodput": 0.9},
         "conditions": [{"type": "Stalled", "status": "True"}],
         "failures": [{"attempt": 0, "cause": "Signal", "recoverySeconds": 0.4, "lostSteps": 3}],
         "checkpoint": {"step": 100, "time": "1970-01-01T00:01:00Z", "snapshotStep": 120},
     }
-    jobs.update(KEY, stored(gpusPerNode=8, status=status), pods)
+    jobs.update(KEY, stored(nodes=3, gpusPerNode=8, status=status), pods)
     assert samples(jobs) == {
         "rankwise_jobs": 1,
         "rankwise_job_gpus": 8,
+        "rankwise_job_nodes": 2,
+        "rankwise_job_wanted_nodes": 3,
+        "rankwise_job_spare_nodes": 0,
         "rankwise_job_restarts": 2,
         "rankwise_job_recovery_seconds": 0.4,
         "rankwise_job_goodput": 0.9,
