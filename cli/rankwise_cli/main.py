@@ -11,6 +11,7 @@ from rankwise_cli.commands import (
     render,
     root,
     run,
+    scale,
     stacks,
     status,
     why,
@@ -31,6 +32,7 @@ app.command()(status.status)
 app.command()(logs.logs)
 app.command()(why.why)
 app.command()(stacks.stacks)
+app.command()(scale.scale)
 app.command()(lifecycle.suspend)
 app.command()(lifecycle.resume)
 app.command()(lifecycle.delete)

@@ -41,6 +41,7 @@ def test_the_usual_roles_cover_jobs_but_not_their_status(ns, role, allowed):
     until(lambda: may("list", "tj"))
     assert {verb for verb in ("list", "create", "patch", "delete") if may(verb, "tj")} == allowed
     assert not may("update", "tj", "--subresource=status")
+    assert may("patch", "tj", "--subresource=scale") == (role == "edit")
 
 
 @pytest.mark.usefixtures("whole_cluster")

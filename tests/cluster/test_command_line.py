@@ -159,7 +159,7 @@ def test_status_stacks_and_why_find_the_rank_that_stands_still(user, ns, test_be
         shown = user("status", "job").stdout
     finally:
         os.kill(coordinator, signal.SIGCONT)
-    assert "the coordinator on node 0 does not answer" in shown
+    assert re.search(r"the coordinator in pod \S+\s+does\s+not\s+answer", shown)
     assert "node 1" in shown
 
 

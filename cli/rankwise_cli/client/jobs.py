@@ -1,4 +1,4 @@
-"""Submits, reads, follows, suspends and deletes jobs on a cluster."""
+"""Submits, reads, follows, scales, suspends and deletes jobs on a cluster."""
 
 import base64
 import contextlib
@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from rankwise_cli.client import left_out
+from rankwise_cli.client import left_out, scaling, size
 from rankwise_cli.client.api import READ_SECONDS, Api, NotInstalled
 from rankwise_cli.client.code import Archive
 from rankwise_cli.client.kubeconfig import log_in
@@ -140,8 +140,9 @@ class Client:
         attempt: int | None = None,
         tail: int | None = None,
         on_status: Callable[[TrainingJob], None] = lambda _: None,
+        nodes: Collection[int] = (),
     ) -> Iterator[Line]:
-        """Yields the log lines of all nodes, or of these ranks and this attempt.
+        """Yields the log lines of all pods, or of these ranks and nodes and this attempt.
 
         With `follow`, it goes on until the job has finished, and calls `on_status` with the job
         about once a second or more.
@@ -149,20 +150,35 @@ class Client:
         changes = self.changes(job)
         found = next(changes)
         name = found.metadata.name
-        if beyond := [rank for rank in ranks if not 0 <= rank < found.spec.world_size]:
-            raise InputError(f"{name} has ranks 0 to {found.spec.world_size - 1}, not {beyond[0]}")
+        most = size.most_nodes(found)
+        for kind, given, limit in ("ranks", ranks, most * found.spec.procs), ("nodes", nodes, most):
+            if beyond := [number for number in given if not 0 <= number < limit]:
+                raise InputError(f"{name} has {kind} 0 to {limit - 1}, not {beyond[0]}")
         if (attempt or 0) > (latest := found.status.attempt or 0) and not follow:
             raise InputError(f"the latest attempt of {name} is {latest}, not {attempt}")
-        logs = Logs(self.api, found, Filter(tuple(ranks), attempt), lambda: self.pods(found))
+        wanted = Filter(tuple(ranks), attempt, tuple(nodes))
+        logs = Logs(self.api, found, wanted, lambda: self.pods(found))
         yield from logs.so_far(tail)
         if follow:
             yield from logs.follow(changes, on_status)
 
     def pods(self, job: TrainingJob) -> list[Pod]:
-        """The job's pods of every placement, with each node's oldest first."""
+        """The job's pods of every placement, with each index's oldest first."""
         selector = f"{names.UID_LABEL}={names.uid(job)}"
         listed = self.api.items(path("Pod", self.namespace), labelSelector=selector)
         return sorted(owned(listed, names.uid(job)), key=lambda pod: pod.placement)
+
+    def scale(
+        self, name: str, nodes: int, min_nodes: int | None = None, spare_nodes: int | None = None
+    ) -> bool:
+        """Sets the job's size, and keeps what is not given. Returns whether that changed anything.
+
+        It does not wait for the job to reach that size, which `status.nodes` shows.
+        """
+        if patch := scaling.changes(self._unfinished(name), nodes, min_nodes, spare_nodes):
+            # Strict, since an older CRD would silently drop the fields that it does not know.
+            self._call("PATCH", name, {"spec": patch}, fieldValidation="Strict")
+        return bool(patch)
 
     def suspend(self, name: str) -> bool:
         """Returns whether that changed anything."""
@@ -176,10 +192,13 @@ class Client:
         """Deletes the job, and with it its pods, their logs and its code."""
         self._call("DELETE", name, {"propagationPolicy": "Background"})
 
-    def _set_suspend(self, name: str, suspend: bool) -> bool:
+    def _unfinished(self, name: str) -> TrainingJob:
         if (job := self.status(name)).status.is_final:
             raise InputError(f"{name} has {job.status.phase.lower()} already; run it as a new job")
-        if job.spec.suspend == suspend:
+        return job
+
+    def _set_suspend(self, name: str, suspend: bool) -> bool:
+        if self._unfinished(name).spec.suspend == suspend:
             return False
         self._call("PATCH", name, {"spec": {"suspend": suspend}})
         return True
@@ -206,9 +225,9 @@ class Client:
             if event["type"] == "DELETED":
                 raise deleted
 
-    def _call(self, method: str, name: str, body: Manifest | None = None) -> Any:
+    def _call(self, method: str, name: str, body: Manifest | None = None, **query: object) -> Any:
         try:
-            return self.api.call(method, self._path(_checked(name, "job")), body)
+            return self.api.call(method, self._path(_checked(name, "job")), body, **query)
         except ClusterError as error:
             if error.status != 404 or isinstance(error, NotInstalled):
                 raise

@@ -19,7 +19,7 @@ from rankwise_operator.api.pod import TRAINER
 from rankwise_operator.decide import times
 from rankwise_operator.decide.pods import Pod, current, in_placement
 
-# The most nodes whose logs are followed. Each takes a thread, and a connection to the API server.
+# The most pods whose logs are followed. Each takes a thread, and a connection to the API server.
 MAX_FOLLOWED = 512
 POLL_SECONDS = 1.0
 # How long to wait for more lines after the job has finished. A dead machine's log never ends.
@@ -37,7 +37,8 @@ class _PodLog:
     def __init__(self, api: Api, job: TrainingJob, pod: Pod, wanted: Filter) -> None:
         self.is_complete = False
         self.thread = threading.Thread()
-        self._api, self._pod, self._reader = api, pod, Reader(pod, job.status.failures, wanted)
+        self._api, self._pod = api, pod
+        self._reader = Reader(pod, job.status.failures, wanted, job.spec.procs)
         self._where = f"{path('Pod', job.metadata.namespace, pod.name)}/log"
 
     def read(self, has_ended: bool, **query: object) -> Iterator[Line]:
@@ -51,7 +52,7 @@ class _PodLog:
                 raise
             if has_ended or "follow" not in query:
                 text = f"[rankwise] cannot read the log of pod {self._pod.name}: {error}"
-                yield Line(datetime.now(UTC), self._pod.node, None, text)
+                yield Line(datetime.now(UTC), self._pod.node, None, text, self._pod.node)
         self.is_complete = has_ended
 
 
@@ -115,8 +116,12 @@ class Logs:
             self._is_closed = True
 
     def _pods(self) -> list[Pod]:
-        nodes = {rank // self._job.spec.procs for rank in self._wanted.ranks}
-        return [pod for pod in self._list_pods() if not nodes or pod.node in nodes]
+        """The pods whose logs may have wanted lines."""
+        pods, nodes = self._list_pods(), self._wanted.all_nodes(self._job.spec.procs)
+        if not nodes or (_can_move_nodes(self._job) and self._job.spec.pods <= MAX_FOLLOWED):
+            return pods
+        indices = _known_pods_of(self._job, nodes)
+        return [pod for pod in pods if pod.node in indices]
 
     def _log_of(self, pod: Pod) -> _PodLog:
         if pod.name not in self._logs:
@@ -135,8 +140,9 @@ class Logs:
 
     def _start_readers(self) -> bool:
         """Starts a reader for each log that lacks one. Returns whether every log has begun."""
+        is_narrowed = self._wanted.ranks or self._wanted.nodes
         try:
-            pods = [pod for pod in self._pods() if self._wanted.ranks or pod.node < MAX_FOLLOWED]
+            pods = [pod for pod in self._pods() if is_narrowed or pod.node < MAX_FOLLOWED]
         except ClusterError as error:
             if self._job.status.is_final or not error.may_pass:
                 raise
@@ -177,8 +183,25 @@ class Logs:
 
 
 def latest_pods(job: TrainingJob, pods: Iterable[Pod]) -> dict[int, Pod]:
-    """Each node's latest pod in the job's current placement."""
+    """Each index's latest pod in the job's current placement."""
     return current(in_placement(job, pods))
+
+
+def _can_move_nodes(job: TrainingJob) -> bool:
+    """Whether some node may have run in a pod with another index."""
+    spec, status = job.spec, job.status
+    has_moved = status.moved_nodes or any(one.pod_index is not None for one in status.failures)
+    return bool(spec.least_nodes < spec.pods or has_moved)
+
+
+def _known_pods_of(job: TrainingJob, nodes: set[int]) -> set[int | None]:
+    """The indices of the pods that status shows to have run these nodes."""
+    moved = job.status.moved_nodes or {}
+    return {
+        *nodes,
+        *(int(pod) for pod, node in moved.items() if node in nodes),
+        *(failure.pod_index for failure in job.status.failures if failure.node_index in nodes),
+    }
 
 
 def _has_log(pod: Pod) -> bool:
@@ -186,5 +209,6 @@ def _has_log(pod: Pod) -> bool:
 
 
 def _pods_version(job: TrainingJob) -> object:
-    """A value that changes whenever the job gets a new pod."""
-    return job.status.phase, job.status.incarnations, job.status.placed.number
+    """A value that changes whenever the job gets a new pod, or a node moves to another."""
+    status = job.status
+    return status.phase, status.incarnations, status.placed.number, status.moved_nodes

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from rankwise.protocol.messages import Phase
 from rankwise.protocol.queries import NodeView, Query, Trend
 from rankwise.protocol.rank_state import RankActivity
-from rankwise_cli.client import coordinator
+from rankwise_cli.client import coordinator, size
 from rankwise_cli.client.jobs import OUTAGE_SECONDS, Client
 from rankwise_cli.client.logs import latest_pods
 from rankwise_cli.errors import ClusterError
@@ -34,6 +34,8 @@ _BY_ACTIVITY = {
     **dict.fromkeys((RankActivity.EXITED, RankActivity.LEFT_GROUP), DONE),
     RankActivity.LOST_PEER: STOPPED,
 }
+# A pod that runs no node is shown as one of these, or as starting or lost.
+READY, WARMING = "ready", "warming"
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Node:
     machine: str | None
     gpus: tuple[str, ...]
     ranks: tuple[str, ...]  # the state of each
+    pod_index: int
 
     @property
     def state(self) -> str:
@@ -52,8 +55,19 @@ class Node:
 
 
 @dataclass(frozen=True)
+class Spare:
+    """A pod that runs no node: a spare, or one that the job is waiting for in order to grow."""
+
+    pod_index: int
+    pod: str | None
+    machine: str | None
+    gpus: tuple[str, ...]
+    state: str
+
+
+@dataclass(frozen=True)
 class Snapshot:
-    """A job, each node's latest pod, and the coordinator's live view of each node."""
+    """A job, and for each pod index its latest pod and the coordinator's live view of that."""
 
     job: TrainingJob
     pods: Mapping[int, Pod]
@@ -62,18 +76,38 @@ class Snapshot:
     unreachable: str | None = None  # why there are no views
 
     def nodes(self) -> list[Node]:
-        return [self._node(index) for index in range(self.job.spec.nodes)]
+        return [self._node(index, pod) for index, pod in enumerate(self._pod_of_each_node())]
+
+    def spares(self) -> list[Spare]:
+        if self.job.status.is_final or self.job.status.phase == SUSPENDED:
+            return []
+        # After scaling down, pods that are no longer wanted stay until they are released.
+        live = (index for index, pod in self.pods.items() if not pod.is_lost)
+        idle = {*range(self.job.spec.pods), *live}.difference(self._pod_of_each_node())
+        return [
+            Spare(index, *self._place(index), self._spare_state(index)) for index in sorted(idle)
+        ]
 
     def data(self) -> Manifest:
         """For `-o json`: the TrainingJob, with the live details under `live`."""
         live = {
             "nodes": [vars(node) for node in self.nodes()],
+            "spares": [vars(spare) for spare in self.spares()],
             "trend": dataclasses.asdict(self.trend),
         }
         return self.job.manifest() | {"live": live | {"unreachable": self.unreachable}}
 
-    def _node(self, index: int) -> Node:
-        pod, view, procs = self.pods.get(index), self.views.get(index), self.job.spec.procs
+    def _pod_of_each_node(self) -> list[int]:
+        """By the coordinator's word if it gives one, since status may be an attempt behind."""
+        live = {
+            view.runs_node: pod for pod, view in self.views.items() if view.runs_node is not None
+        }
+        if live and live.keys() == set(range(len(live))):
+            return [live[node] for node in range(len(live))]
+        return size.assignment(self.job).pods
+
+    def _node(self, index: int, pod_index: int) -> Node:
+        pod, view, procs = self.pods.get(pod_index), self.views.get(pod_index), self.job.spec.procs
         ranks = [self._state(pod, view)] * procs
         if view and view.is_connected and len(view.activities) == procs:
             ranks = [_BY_ACTIVITY.get(activity, STILL) for activity in view.activities]
@@ -84,9 +118,23 @@ class Snapshot:
                 ranks[failure.rank % procs] = FAILED
             elif failure.rank is None and failure.node_index == index:
                 ranks = [FAILED] * procs
+        return Node(index, *self._place(pod_index), tuple(ranks), pod_index)
+
+    def _place(self, pod_index: int) -> tuple[str | None, str | None, tuple[str, ...]]:
+        """A pod's name, its machine and its GPUs."""
+        pod, view = self.pods.get(pod_index), self.views.get(pod_index)
         gpus = (view and view.gpus) or ("GPU",) * self.job.spec.gpus_per_node
-        name, machine = (pod.name, pod.machine) if pod else (None, None)
-        return Node(index, name, machine, gpus, tuple(ranks))
+        return (pod.name, pod.machine, gpus) if pod else (None, None, gpus)
+
+    def _spare_state(self, pod_index: int) -> str:
+        pod, view = self.pods.get(pod_index), self.views.get(pod_index)
+        if pod and pod.is_lost:
+            return LOST
+        if not view:
+            return READY if pod and pod.is_ready else STARTING
+        if not view.is_connected or view.preparing:
+            return STARTING
+        return WARMING if view.is_spare and not view.is_warm else READY
 
     def _state(self, pod: Pod | None, view: NodeView | None) -> str:
         """The state to show for a node's ranks when the coordinator gives none for each."""
@@ -126,10 +174,11 @@ def poll_snapshots(client: Client, name: str) -> Iterator[Snapshot]:
 
 def _take_snapshot(client: Client, job: TrainingJob) -> Snapshot:
     pods = latest_pods(job, client.pods(job))
-    if job.status.is_final or not (0 in pods and pods[0].is_running):
+    asked = coordinator.pod_of(job, pods)
+    if job.status.is_final or not (asked and asked.is_running):
         return Snapshot(job, pods)
     try:
-        answers = coordinator.ask(client, job, pods[0], Query())
+        answers = coordinator.ask(client, job, asked, Query())
     except coordinator.Unreachable as error:
         return Snapshot(job, pods, unreachable=str(error))
     views = {answer.node: answer for answer in answers if isinstance(answer, NodeView)}

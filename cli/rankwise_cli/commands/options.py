@@ -61,6 +61,14 @@ Jobs = Annotated[
     list[str], typer.Argument(metavar="JOB...", parser=_job_name, autocompletion=_complete_job_name)
 ]
 
+# For `run` and `scale`.
+MinNodes = Annotated[
+    int | None, number_option(1, "The fewest nodes to train on while pods are missing.")
+]
+SpareNodes = Annotated[
+    int | None, number_option(0, "Extra pods that wait to take a lost node's place.")
+]
+
 # These describe a job's pods, for `run` and for the test job of `doctor`.
 Procs = Annotated[int | None, number_option(1, "Ranks on each node. Default: one per GPU.")]
 Cpu = Annotated[str | None, text_option("CORES", "CPU cores for each node, such as 16.")]

@@ -26,8 +26,10 @@ def run(
         str | None, text_option("IMAGE", "Any image that has python3 and your libraries.")
     ] = None,
     nodes: Annotated[
-        int | None, number_option(1, "How many pods. Default: torchrun's --nnodes, or 1.")
+        int | None, number_option(1, "How many nodes. Default: torchrun's --nnodes, or 1.")
     ] = None,
+    min_nodes: options.MinNodes = None,
+    spare_nodes: options.SpareNodes = None,
     gpus: Annotated[int | None, number_option(0, "GPUs for each node.")] = None,
     procs: options.Procs = None,
     cpu: options.Cpu = None,
@@ -45,6 +47,9 @@ def run(
     ] = False,
     max_restarts: Annotated[
         int | None, number_option(0, "How often to restart after a failure. Default: 3.")
+    ] = None,
+    lease_seconds: Annotated[
+        int | None, number_option(1, "Seconds out of touch until a pod is lost. Default: 15.")
     ] = None,
     checkpoint: Annotated[
         str | None,
@@ -95,6 +100,8 @@ def run(
         command=command or [],
         image=image,
         nodes=nodes,
+        min_nodes=min_nodes,
+        spare_nodes=spare_nodes,
         gpus=gpus,
         procs=procs,
         cpu=cpu,
@@ -108,6 +115,7 @@ def run(
         prepare=prepare,
         per_node=per_node,
         max_restarts=max_restarts,
+        lease_seconds=lease_seconds,
         resume_arg=resume_arg or [],
         checkpoint=checkpoint,
         checkpoint_from=checkpoint_from,

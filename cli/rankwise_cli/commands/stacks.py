@@ -14,7 +14,7 @@ def stacks(
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """Show each rank's current stack, the rarest first."""
-    from rankwise_cli.client import coordinator
+    from rankwise_cli.client import coordinator, size
     from rankwise_cli.views import terminal
     from rankwise_cli.views.stacks import view
 
@@ -31,4 +31,4 @@ def stacks(
     if output:
         terminal.dump({"stacks": [dataclasses.asdict(stack) for stack in groups]}, output)
     else:
-        terminal.show(view(groups, found.spec.world_size))
+        terminal.show(view(groups, size.assignment(found).world_size))

@@ -16,6 +16,9 @@ _FLAGS = {
     "spec.checkpoint.path": "--checkpoint",
     "spec.checkpoint.from": "--checkpoint-from",
     "spec.nodes": "--nodes",
+    "spec.minNodes": "--min-nodes",
+    "spec.spareNodes": "--spare-nodes",
+    "spec.leaseSeconds": "--lease-seconds",
     "spec.gpusPerNode": "--gpus",
     "spec.procsPerNode": "--procs",
     "spec.image": "--image",
@@ -31,7 +34,9 @@ _FLAGS = {
 _PHRASES = {
     r"\bprocsPerNode\b": "--procs",
     r"\bgpusPerNode\b": "--gpus",
-    r"(?<=but )nodes\b|(?<=set )nodes\b|(?<=lower )nodes\b": "--nodes",
+    r"\bminNodes\b": "--min-nodes",
+    r"\bspareNodes\b": "--spare-nodes",
+    r"\b(but|set|lower|raise|exceed|below) nodes\b": r"\1 --nodes",
     r"set launch: PerNode( in the spec)?": "add --per-node",
     r"^queue needs a gang of": "needs a --gang of",
 }

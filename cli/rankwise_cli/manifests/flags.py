@@ -28,6 +28,8 @@ class Flags:
     command: list[str] = field(default_factory=list)
     image: str | None = None
     nodes: int | None = None
+    min_nodes: int | None = None
+    spare_nodes: int | None = None
     gpus: int | None = None
     procs: int | None = None
     cpu: str | None = None
@@ -41,6 +43,7 @@ class Flags:
     prepare: str | None = None
     per_node: bool = False
     max_restarts: int | None = None
+    lease_seconds: int | None = None
     resume_arg: list[str] = field(default_factory=list)
     checkpoint: str | None = None
     checkpoint_from: str | None = None
@@ -89,7 +92,10 @@ class Flags:
         )
         gang = self.gang.capitalize() if self.gang else self.queue and "Kueue"
         spec = _given(
-            nodes=self.nodes or _torchrun_nodes(self.command),
+            nodes=self.nodes or _torchrun_nodes(self.command, is_elastic=bool(self.min_nodes)),
+            minNodes=self.min_nodes,
+            spareNodes=self.spare_nodes,
+            leaseSeconds=self.lease_seconds,
             gpusPerNode=self.gpus,
             procsPerNode=self.procs,
             image=self.image,
@@ -114,11 +120,14 @@ def _given(**values: object) -> Manifest:
     return {name: value for name, value in values.items() if value not in (None, [], {})}
 
 
-def _torchrun_nodes(command: list[str]) -> int | None:
-    """The fewest nodes that the command's `--nnodes` allows, if it starts with torchrun."""
+def _torchrun_nodes(command: list[str], is_elastic: bool) -> int | None:
+    """The nodes that the command's `--nnodes` asks for, if it starts with torchrun.
+
+    Of a range, that is the high end for a job that can also train on fewer, or else the low end.
+    """
     with contextlib.suppress(SetupError):  # validation reports it
         if (wrapper := torchrun.unwrap(command)) and wrapper.nodes:
-            return wrapper.nodes[0]
+            return wrapper.nodes[-1 if is_elastic else 0]
     return None
 
 

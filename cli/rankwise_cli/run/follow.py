@@ -5,8 +5,7 @@ from http import HTTPStatus
 from pathlib import Path
 
 from rankwise.protocol.messages import Phase
-from rankwise.text import count
-from rankwise_cli.client import Client
+from rankwise_cli.client import Client, size
 from rankwise_cli.client.logs import MAX_FOLLOWED
 from rankwise_cli.errors import ClusterError
 from rankwise_cli.output import say
@@ -36,8 +35,7 @@ def follow_to_end(client: Client, job: TrainingJob, result: Path | None) -> int:
             say(last_said := message)
 
     try:
-        size = f"{count(spec.nodes, 'node')} x {count(spec.procs, 'rank')}"
-        say(f"submitted {name} in the namespace {client.namespace}: {size}")
+        say(f"submitted {name} in the namespace {client.namespace}: {size.describe(spec)}")
         warn_of_unfollowed_nodes(job)
         for line in client.logs(job, follow=True, on_status=on_status):
             print(line.text, flush=True)
@@ -64,5 +62,5 @@ def say_job_continues(client: Client, job: TrainingJob) -> None:
 
 
 def warn_of_unfollowed_nodes(job: TrainingJob) -> None:
-    if job.spec.nodes > MAX_FOLLOWED:
-        say(f"following the first {MAX_FOLLOWED} nodes; `logs --rank` reaches the others")
+    if job.spec.pods > MAX_FOLLOWED:
+        say(f"following the first {MAX_FOLLOWED} pods; `logs --rank` reaches the others")

@@ -5,18 +5,21 @@ from collections.abc import Sequence
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from rankwise_cli.client import size
 from rankwise_cli.views import terminal
 from rankwise_cli.views.status import age, phase_of
 from rankwise_cli.views.terminal import words
 from rankwise_operator.api.job import TrainingJob
 
-_HEADINGS = ("NAMESPACE", "NAME", "PHASE", "RANKS", "RESTARTS", "STEP", "AGE", "MESSAGE")
+_HEADINGS = ("NAMESPACE", "NAME", "PHASE", "RANKS", "SPARES", "RESTARTS", "STEP", "AGE", "MESSAGE")
 
 
 def view(jobs: Sequence[TrainingJob], everywhere: bool, now: float, width: int) -> RenderableType:
     """One line for each job. A long line is cut at its end, so names stay whole."""
     table = [[Text(heading, "bold") for heading in _HEADINGS], *(_row(job, now) for job in jobs)]
-    table = [row[0 if everywhere else 1 :] for row in table]
+    is_shown = {"NAMESPACE": everywhere, "SPARES": any(job.spec.spare_nodes for job in jobs)}
+    columns = [index for index, name in enumerate(_HEADINGS) if is_shown.get(name, True)]
+    table = [[row[index] for index in columns] for row in table]
     for column in list(zip(*table, strict=True))[:-1]:
         widest = max(cell.cell_len for cell in column)
         for cell in column:
@@ -30,11 +33,16 @@ def view(jobs: Sequence[TrainingJob], everywhere: bool, now: float, width: int) 
 def _row(job: TrainingJob, now: float) -> list[Text]:
     status = job.status
     step = status.progress.step if status.progress else None
+    ranks = Text(f"{size.assignment(job).nodes}x{job.spec.procs}")
+    if size.is_short(job):
+        ranks.append(f" of {job.spec.nodes}x{job.spec.procs}", "yellow")
+    has_spares = job.spec.spare_nodes and not status.is_final
     return [
         words(job.metadata.namespace),
         words(job.metadata.name),
         terminal.phase(phase_of(status)),
-        Text(f"{job.spec.nodes}x{job.spec.procs}"),
+        ranks,
+        Text(f"{status.spare_nodes or 0}/{job.spec.spare_nodes}" if has_spares else "-"),
         Text(str(status.restarts)),
         Text("-" if step is None else str(step)),
         Text(age(job, now)),

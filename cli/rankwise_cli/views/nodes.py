@@ -9,7 +9,7 @@ from rich.text import Text
 
 from rankwise.text import clip, count
 from rankwise_cli.client import snapshot
-from rankwise_cli.client.snapshot import STATES, Node
+from rankwise_cli.client.snapshot import STATES, Node, Spare
 from rankwise_cli.views.terminal import indented, ranges, rows, words
 
 MAX_ROWS, MAX_ODD_ROWS = 16, 6
@@ -24,6 +24,7 @@ _MARKS = {
     snapshot.DONE: ("■", "green"),
     snapshot.STOPPED: ("-", "dim"),
 }
+_SPARE_STYLES = {snapshot.READY: "green", snapshot.LOST: "bold red"}
 
 
 def view(nodes: Sequence[Node]) -> Iterator[RenderableType]:
@@ -47,6 +48,28 @@ def view(nodes: Sequence[Node]) -> Iterator[RenderableType]:
         )
 
 
+def spares(pods: Sequence[Spare], title: str) -> Iterator[RenderableType]:
+    """A row for each pod that runs no node. Of many, those that are not ready come first."""
+    if not pods:
+        return
+    tally = collections.Counter(pod.state for pod in pods)
+    summary = ", ".join(f"{number} {state}" for state, number in tally.items())
+    yield Text.assemble((title, "bold"), "  ", summary)
+    if len(pods) > MAX_ODD_ROWS:
+        pods = sorted(pods, key=lambda pod: pod.state == snapshot.READY)
+    yield rows(
+        [
+            Text(f"pod {pod.pod_index}"),
+            Text(pod.state, _SPARE_STYLES.get(pod.state, "yellow")),
+            words(clip(pod.machine or "no machine", 28)),
+            words(_gpus(pod.gpus), "dim"),
+        ]
+        for pod in pods[:MAX_ODD_ROWS]
+    )
+    if more := pods[MAX_ODD_ROWS:]:
+        yield indented(Text(f"and {len(more)} more; -o json has every pod", "dim"))
+
+
 def _map(nodes: Sequence[Node]) -> Iterator[RenderableType]:
     """A grid with one mark for each node or run of nodes, which shows its worst state."""
     each = math.ceil(len(nodes) / (MAP_WIDTH * MAX_ROWS))
@@ -65,8 +88,9 @@ def _map(nodes: Sequence[Node]) -> Iterator[RenderableType]:
 def _row(node: Node) -> list[Text]:
     size = len(node.ranks)
     each, first = math.ceil(size / MAX_MARKS), node.index * size
+    moved = "" if node.pod_index == node.index else f" (pod {node.pod_index})"
     return [
-        Text(f"node {node.index}"),
+        Text.assemble(f"node {node.index}", (moved, "dim")),
         _marks(_worst(node.ranks[start : start + each]) for start in range(0, size, each)),
         Text(ranges(range(first, first + size)), "dim"),
         words(clip(node.machine or "no machine", 28)),

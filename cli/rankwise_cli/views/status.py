@@ -35,8 +35,9 @@ def age(job: TrainingJob, now: float) -> str:
 
 def view(snapshot: Snapshot, now: float) -> RenderableType:
     job, status = snapshot.job, snapshot.job.status
+    current = snapshot.nodes()
     facts = [
-        f"{count(job.spec.nodes, 'node')} x {count(job.spec.procs, 'rank')}",
+        _size(job, len(current)),
         f"{status.restarts} of {count(job.spec.failure_policy.max_restarts, 'restart')}",
         f"{age(job, now)} old",
     ]
@@ -51,12 +52,22 @@ def view(snapshot: Snapshot, now: float) -> RenderableType:
         work.warnings(status, now),
         _progress(snapshot),
         work.saved(status, now),
-        nodes.view(snapshot.nodes()),
+        nodes.view(current),
+        nodes.spares(snapshot.spares(), "Spares" if job.spec.spare_nodes else "Other pods"),
         _attempts(status, now),
     ):
         if lines := list(section):
             parts += [Text(), *lines]
     return Group(*parts)
+
+
+def _size(job: TrainingJob, current: int) -> str:
+    wanted, ranks = job.spec.nodes, count(job.spec.procs, "rank")
+    if job.status.is_final or current == wanted:
+        return f"{count(current, 'node')} x {ranks}"
+    if current < wanted:
+        return f"{current} of {wanted} nodes x {ranks}"
+    return f"{current} nodes x {ranks}, shrinking to {wanted}"
 
 
 def chart(values: Sequence[float], from_zero: bool = False) -> str:
@@ -116,10 +127,10 @@ def _attempts(status: Status, now: float) -> Iterator[RenderableType]:
 def _gap(first: int, following: int) -> list[list[Text]]:
     """A row for the attempts from `first` up to `following`, of which status has no record.
 
-    Status keeps only ten failures, and nothing of an attempt that was suspended.
+    Status keeps only ten failures, and nothing of an attempt that was suspended or resized.
     """
     label = str(first) if following == first + 1 else f"{first}-{following - 1}"
-    what = Text("suspended, or no longer on record", "dim")
+    what = Text("suspended, resized, or no longer on record", "dim")
     return [[Text(label), Text(), what]] if first < following else []
 
 

@@ -12,7 +12,7 @@ from rich.text import Text
 from rankwise.protocol.messages import Phase
 from rankwise.protocol.queries import Stack
 from rankwise.text import count
-from rankwise_cli.client import checkpoints, left_out
+from rankwise_cli.client import checkpoints, left_out, size
 from rankwise_cli.views import stacks, terminal, work
 from rankwise_cli.views.status import phase_of
 from rankwise_cli.views.terminal import indented, rows, words
@@ -100,6 +100,12 @@ def explain(job: TrainingJob, found: Sequence[Stack], invoke: Callable[..., str]
             advice += "; nothing ends a stall unless failurePolicy.hangTimeoutSeconds is set"
     elif phase != Phase.RUNNING:
         advice = advice_for(status)
+    elif size.is_short(job):
+        remedy = advice_for(status) or f"`{invoke('status', name)}` shows them"
+        advice = (
+            f"it trains on {status.nodes} of {job.spec.nodes} nodes, and grows once more pods are "
+            f"ready; {remedy}"
+        )
     if failure and phase == Phase.FAILED:
         # The verdict is shown in full below, so leave it out of the title.
         message = message.partition(f": {failure.verdict()}")[0]
@@ -146,7 +152,12 @@ def _failure(failure: Failure, first: Failure) -> Iterator[RenderableType]:
     yield Text.assemble(
         (f"Attempt {failure.attempt} failed", "bold"), "  ", words(failure.cause, "red")
     )
-    place = {"rank": failure.rank, "node": failure.node_index, "machine": failure.node_name}
+    place = {
+        "rank": failure.rank,
+        "node": failure.node_index,
+        "pod": failure.pod_index,
+        "machine": failure.node_name,
+    }
     is_new = (first.cause, first.location) != (failure.cause, failure.location)
     facts = {
         "who": ", ".join(f"{word} {value}" for word, value in place.items() if value is not None),

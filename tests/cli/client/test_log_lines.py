@@ -22,7 +22,7 @@ def stamped(lines, minute=0):
 
 
 def texts(raw, failures=(), **wanted):
-    return [line.text for line in Reader(pod(), failures, Filter(**wanted)).read(raw)]
+    return [line.text for line in Reader(pod(), failures, Filter(**wanted), 2).read(raw)]
 
 
 def test_each_line_belongs_to_its_attempt_in_whatever_order_the_streams_come():
@@ -38,7 +38,8 @@ def test_a_log_that_has_lost_its_start_goes_by_the_time_of_the_failures():
 
 
 def test_a_stream_that_is_opened_again_repeats_nothing():
-    reader, raw = Reader(pod(), [], Filter()), stamped(f"[rank 0] {number}" for number in range(5))
+    reader = Reader(pod(), [], Filter(), 2)
+    raw = stamped(f"[rank 0] {number}" for number in range(5))
     lines = [*reader.read(raw[:3]), *reader.read(raw[1:])]
     assert [line.text[-1] for line in lines] == list("01234")
 
@@ -48,3 +49,28 @@ def test_a_launchers_lines_are_all_of_its_ranks_and_strays_get_their_node():
     assert texts(raw[:2], ranks=[1]) == ["[node 0] shared"]
     assert texts(raw, ranks=[1]) == ["[node 0] shared", "[rankwise] unable to \\xff retrieve"]
     assert texts(raw)[1:] == ["[node 0] an entrypoint's", "[rankwise] unable to \\xff retrieve"]
+
+
+MOVING = [
+    "[node 0] as itself",
+    "[rankwise] pod 0 is a spare in attempt 1",
+    "an entrypoint's",
+    "[rankwise] output of attempt 2",  # stdout has overtaken stderr
+    "[node 1] as another",
+    "[rankwise] pod 0 is node 1 of 2 in attempt 2",
+    "[rank 3] a rank's",
+    "[rankwise] the agent's",
+]
+
+
+def test_a_line_belongs_to_the_node_that_its_pod_was_running():
+    raw = stamped(MOVING)
+    assert texts(raw, nodes=[0]) == texts(raw, ranks=[1]) == MOVING[:1]
+    assert texts(raw, nodes=[1]) == texts(raw, attempt=2) == MOVING[4:]
+    assert texts(raw, ranks=[3]) == [MOVING[4], MOVING[6]]
+    assert texts(raw, attempt=1) == [MOVING[1]]
+    assert texts(raw)[2] == "[pod 0] an entrypoint's"
+
+
+def test_a_log_that_has_lost_its_announcement_goes_by_its_ranks():
+    assert texts(stamped(MOVING[6:]), nodes=[1]) == MOVING[6:]

@@ -1,27 +1,12 @@
 """Commands against an API server on loopback that holds one job."""
 
-import contextlib
 import json
 
 import pytest
 
 from rankwise_cli.client import Client
 from rankwise_operator.plan import names
-from tests.support.http_api import api_server, write_kubeconfig
 from tests.support.jobs import stored
-
-
-@pytest.fixture
-def cluster(tmp_path_factory, monkeypatch):
-    with contextlib.ExitStack() as stack:
-
-        def start(**answers):
-            server = stack.enter_context(api_server(**answers))
-            file = tmp_path_factory.mktemp("kube") / "config"
-            monkeypatch.setenv("KUBECONFIG", write_kubeconfig(file, {"server": server.url}))
-            return server
-
-        yield start
 
 
 def holding(job):
