@@ -23,7 +23,7 @@ def take(memory, snapshot=SNAPSHOT):
     os.pwrite(memory.slots[1].shared, b"shared", 0)
     for fd in memory.slots[1].own:
         os.pwrite(fd, DATA, STAMP_BYTES)
-        write_stamp(fd, Stamp(Copy(3, snapshot), 0, 0))
+        write_stamp(fd, Stamp(Copy(3, snapshot), STAMP_BYTES, len(DATA)))
 
 
 def fetch(source, target, token="token", meanwhile=lambda server: None):
@@ -76,7 +76,7 @@ def test_a_copy_of_a_slot_that_a_rank_begins_to_overwrite_does_not_count(monkeyp
 
 def test_a_node_holds_a_snapshot_only_if_all_its_ranks_have_finished_it():
     take(memory := SnapshotMemory(2))
-    assert memory.held() == (SNAPSHOT,)
+    assert memory.held() == (Copy(3, SNAPSHOT),)
     write_stamp(memory.slots[1].own[1], Stamp(Copy(3, Snapshot(0, 5, 10, 1)), 0, 0))
     assert memory.held() == ()
 

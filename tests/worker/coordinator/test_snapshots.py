@@ -88,7 +88,8 @@ class Node:
                 self.send(write=result)
 
     def report_after_failure(self):
-        held, copies = tuple(filter(None, self.own)), tuple(filter(None, self.copy))
+        held = tuple(Copy(self.index, snapshot) for snapshot in self.own if snapshot)
+        copies = tuple(filter(None, self.copy))
         return SnapshotReport(1, self.report.address, held, copies)
 
 
@@ -135,7 +136,7 @@ class Job:
         if lost is not None:
             reports[lost] = SnapshotReport(1)
         chosen = RestoreChooser(self.config, Warnings()).from_memory(reports)
-        return chosen[0].snapshot.step if chosen else None
+        return chosen.snapshot.step if chosen else None
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -199,9 +200,10 @@ def test_without_a_path_a_stop_is_saved_only_if_the_copies_stay(leaving, ending)
 
 
 def test_a_restored_snapshot_is_never_written_into_its_former_folder():
-    planner, snapshot = SnapshotPlanner(CheckpointConfig("/job"), Warnings()), Snapshot(0, 1, 7, 0)
+    planner = SnapshotPlanner(CheckpointConfig("/job"), Warnings())
+    held = (Copy(0, Snapshot(0, 1, 7, 0, nodes=1)),)
     planner.begin_attempt(1, {0: None}, None)
-    planner.update(0, SnapshotReport(1, held=(snapshot,), call=0, replicas=("",), step=8))
+    planner.update(0, SnapshotReport(1, held=held, call=0, replicas=("",), step=8))
     planner.advance(0)
     assert planner.order(0).write.folder == "/job/step-7-attempt-1"
 
@@ -260,8 +262,9 @@ def test_a_checkpoint_is_never_passed_over_silently(listing, expected, folder, p
 def test_two_failures_at_the_restored_step_go_back_only_if_there_is_an_earlier_checkpoint(
     own, folder
 ):
-    chooser, snapshot = RestoreChooser(CheckpointConfig("/job"), Warnings()), Snapshot(0, 30, 30, 0)
-    reports = {0: SnapshotReport(1, held=(snapshot,), listing=Listing(own))}
+    chooser = RestoreChooser(CheckpointConfig("/job"), Warnings())
+    snapshot = Snapshot(0, 30, 30, 0, nodes=1)
+    reports = {0: SnapshotReport(1, held=(Copy(0, snapshot),), listing=Listing(own))}
     for is_stuck in (True, False, True):
         chooser.note_end(snapshot, is_stuck, reports)
         assert chooser.from_memory(reports)

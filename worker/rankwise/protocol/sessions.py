@@ -3,6 +3,8 @@
 A connection lasts for one call of `keep`, `train` or `fit`. The rank sends `Open` and then its
 `RankReport`s. The agent sends the descriptors of the rank's memory, then `Opened`, and then
 `RankOrder`s. Both ends run the same worker, so these fields need no compatibility.
+
+To reshard a snapshot, a rank opens a second connection, on which it sends `Fetch`es with a span.
 """
 
 from dataclasses import dataclass
@@ -20,6 +22,7 @@ class Open:
     rank: int | None  # None in a process that has no RANK and is in no group
     label: str
     group_size: int | None  # None unless it is in a process group with others
+    is_for_reading: bool = False
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,15 @@ class Opened:
     config: CheckpointConfig = CheckpointConfig()
     restore: Restore = Restore()
     warning: str | None = None
+    # If the rank must read the snapshot through its agent, the former rank whose state it takes.
+    former_rank: int | None = None
+
+
+@dataclass(frozen=True)
+class ReadAnswer:
+    """The bytes of the span follow it, unless there is a problem."""
+
+    problem: str | None = None
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from rankwise.protocol.codec import Word
 from rankwise.protocol.work import Source
 
 SLOTS = (0, 1)
+SPAN_BYTES = 2**22
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,9 @@ class Snapshot:
     label: str = ""  # describes that call
     # A digest of how replicated tensors are laid out, which the ranks fill in. Empty without any.
     layout: str = ""
+    nodes: int = 0  # how many took it. Each has a part
+    # Every part has the whole model and optimizer, as with DDP. The ranks fill that in too.
+    is_replicated: bool = False
 
     @property
     def key(self) -> tuple[int, int]:
@@ -32,7 +36,7 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class Copy:
-    """One node's part of a snapshot, which another node holds."""
+    """One node's part of a snapshot, in its own pod or in another."""
 
     node: int
     snapshot: Snapshot
@@ -45,6 +49,24 @@ class Peer:
     node: int
     host: str
     port: int
+
+
+@dataclass(frozen=True)
+class Holder:
+    """A pod that has parts of a snapshot in its memory, and where it serves them."""
+
+    host: str
+    port: int
+    parts: tuple[int, ...]  # the nodes that took them
+
+
+@dataclass(frozen=True)
+class Gathering:
+    """How a node restores a snapshot that it cannot simply read from its own memory."""
+
+    part: int  # the node whose ranks' state this node's ranks take, apart from their shards
+    holders: tuple[Holder, ...]
+    is_in_place: bool = False  # that part is all that it needs, and is fetched whole
 
 
 @dataclass(frozen=True)
@@ -126,7 +148,7 @@ class SnapshotOrder:
 
     attempt: int
     restore: Restore | None = None  # None until every node has reported
-    restore_from: Peer | None = None  # if this node lacks its part of that snapshot
+    gathering: Gathering | None = None  # if this node needs other pods for that snapshot
     uses_memory: bool = True
     shares: bool = True  # a node holds replicated tensors once, and not once for each rank
     round: Round | None = None
@@ -134,6 +156,7 @@ class SnapshotOrder:
     write: Write | None = None
     abandoned: str | None = None  # the folder of a write that has failed, to be removed
     ending: Ending | None = None
+    keeps_restored: bool = False  # even without `uses_memory`, since nothing newer is safe yet
 
 
 @dataclass(frozen=True)
@@ -143,8 +166,10 @@ class SnapshotReport:
     attempt: int
     address: Peer | None = None
     # What its memory held when the attempt began.
-    held: tuple[Snapshot, ...] = ()
+    held: tuple[Copy, ...] = ()  # with the replicated tensors; the pod may have run another node
     copies: tuple[Copy, ...] = ()
+    # What the attempt before went on from, if this pod ran a node in it and knows.
+    former: Restore | None = None
     listing: Listing | None = None  # only from node 0
     call: int | None = None  # the one that all of its ranks are in, if there is one
     label: str = ""
@@ -158,12 +183,22 @@ class SnapshotReport:
 
 
 @dataclass(frozen=True)
+class Span:
+    """Some bytes of one rank's file."""
+
+    local_rank: int
+    offset: int
+    length: int  # at most SPAN_BYTES
+
+
+@dataclass(frozen=True)
 class Fetch:
     """One agent's request to another, for a node's part of a snapshot."""
 
     node: int
     snapshot: Snapshot
     with_shared: bool  # also the replicated tensors
+    span: Span | None = None  # only this much of it. More such requests may follow
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,11 @@ def read_stamp(fd: int) -> Stamp | None:
         return None
 
 
+def used_bytes(fd: int) -> int:
+    """Where the snapshot in a file ends. The file may be longer, from a larger one before."""
+    return stamp.offset + stamp.length if (stamp := read_stamp(fd)) else 0
+
+
 def part_in(files: Sequence[int]) -> Copy | None:
     """What the files of one node's ranks hold, if they all hold the same snapshot."""
     parts = {stamp.part if (stamp := read_stamp(fd)) else None for fd in files}

@@ -19,7 +19,7 @@ class Source(Word):
     """Where an attempt got its training state from."""
 
     MEMORY = "Memory"  # each node's own snapshot
-    PEER = "Peer"  # the same, but a replaced node took its part from another node's copy
+    PEER = "Peer"  # the same, but some node took its share from another pod's memory
     CHECKPOINT = "Checkpoint"  # one that Rankwise wrote
     SCRIPT = "Script"  # a file that the script itself had saved
     NOTHING = "Nothing"
@@ -41,6 +41,7 @@ class Reason(Word):
     CHECKPOINT_SLOW = "CheckpointSlow"
     CHECKPOINT_SKIPPED = "CheckpointSkipped"
     ROLLED_BACK = "RolledBack"
+    STATE_RESIZED = "StateResized"
 
 
 @dataclass(frozen=True)

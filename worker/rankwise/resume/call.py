@@ -18,19 +18,20 @@ from rankwise.library.topology import whole_number
 from rankwise.probe.groups import world
 from rankwise.probe.steps import STEPS
 from rankwise.probe.work import WORK
+from rankwise.protocol.checkpoints import read_manifest
 from rankwise.protocol.sessions import Place, RankOrder, Size
 from rankwise.protocol.snapshots import Ending, Round, RoundResult, Snapshot, SnapshotOrder
 from rankwise.protocol.work import Reason
 from rankwise.resume import restoring
 from rankwise.resume.capture import Capture
-from rankwise.resume.connection import AgentConnection
+from rankwise.resume.connection import AgentConnection, Unusable
 from rankwise.resume.contents import Contents
 from rankwise.resume.dcp import DistributedCheckpoint
 from rankwise.resume.formats import Format
 from rankwise.resume.shards import Meshes
 from rankwise.resume.slots import SlotFiles
 from rankwise.resume.writer import CheckpointWriter
-from rankwise.text import one_line
+from rankwise.text import count, one_line
 
 # At its end, a call waits up to this long for a checkpoint that is being written.
 CLOSE_SECONDS = 60.0
@@ -91,6 +92,8 @@ class TrainingCall:
         self.place, self.offer = place, opened.restore.snapshot
         self._connection, self._objects, self._kind = connection, objects, kind
         self._restore = opened.restore
+        # After `restore`: how many ranks the state is from, and whose this rank has taken.
+        self.former_world_size, self.former_rank = place.world_size, place.rank
         self._step_page = memoryview(mmap.mmap(step_file, 0)).cast("q")
         os.close(step_file)
         self._slots = [SlotFiles(*files[index : index + 2]) for index in range(0, len(files), 2)]
@@ -123,21 +126,28 @@ class TrainingCall:
         Parameters are the exception: they are on the CPU, and must be copied before the next step.
         """
         assert self.offer, "there is nothing to restore"
-        meshes, folder = Meshes(self._objects()), self._restore.folder
         self._step_page[0] = self.offer.step
         try:
             with WORK.unwatched():
-                if folder:
-                    state = restoring.from_checkpoint(Path(folder), self._kind, self.place, meshes)
-                else:
-                    state = restoring.from_slot(self._slots[self.offer.slot or 0], meshes)
-        except restoring.DamagedCheckpoint as error:
+                state = self._read(self.offer, Meshes(self._objects()))
+        except Unusable as error:
             self._connection.report(unusable=str(error))
             raise
         WORK.resume(self._restore.source, self.offer.step)
         if self.place.rank == 0:
             print(f"[rankwise] going on from {self.origin}", file=sys.stderr)
         return state
+
+    @property
+    def is_resized(self) -> bool:
+        """Whether the restored state is from another number of ranks."""
+        return self.former_world_size != self.place.world_size
+
+    def warn_of_resize(self, differences: str) -> None:
+        """Says once for the job what could not follow the change exactly."""
+        if self.place.rank == 0:
+            sizes = f"{count(self.former_world_size, 'rank')} to {self.place.world_size}"
+            WORK.warn(Reason.STATE_RESIZED, f"{self.origin} has gone from {sizes}: {differences}")
 
     def commit(self, step: int, state: Callable[[], Any]) -> None:
         """`state` is called only if this step's snapshot is wanted. It must use no collective."""
@@ -183,6 +193,20 @@ class TrainingCall:
         return write is not None and write.snapshot.step <= max(self._step, self._step_page[0])
 
     # On the script's thread
+
+    def _read(self, offer: Snapshot, meshes: Meshes) -> Any:
+        place, former_rank = self.place, self._connection.opened.former_rank
+        if self._restore.folder:
+            folder = Path(self._restore.folder)
+            self.former_world_size = read_manifest(folder).world_size
+            self.former_rank = place.rank % self.former_world_size
+            return restoring.from_checkpoint(folder, self._kind, place, meshes)
+        slot = self._slots[offer.slot or 0]
+        if former_rank is None:
+            return restoring.from_slot(slot, meshes)
+        self.former_world_size = offer.nodes * place.position.procs_per_node
+        self.former_rank = former_rank
+        return restoring.from_other_pods(offer, former_rank, slot, place, meshes)
 
     def _do_what_is_due(
         self, order: SnapshotOrder, due: Round | None, is_ready: bool, state: Callable[[], Any]

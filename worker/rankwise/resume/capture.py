@@ -25,7 +25,7 @@ class Capture:
         self.size: Size | None = None  # what each slot must have room for
         self.digest = ""  # of the replicated tensors' values, when they were first measured
         self._place, self._slots, self._replicas = place, slots, replicas.Replicas(objects)
-        self._layout, self._shares = Layout([]), True
+        self._layout, self._shares, self._is_replicated = Layout([]), True, False
         self._gpu: GpuCopier | None = None
         self._device: Any = None  # a GPU that the state is on, and so has a context
         self._may_defer, self._steady_since = False, (time.perf_counter(), 0)
@@ -37,6 +37,8 @@ class Capture:
         pairs = zip(contents.infos, contents.tensors, strict=True)
         alike = [tensor for info, tensor in pairs if info.is_replicated]
         self.digest = (self.digest or replicas.digest(alike)) if alike else ""
+        has_shards = any(info.sharding for info in contents.infos)
+        self._is_replicated = bool(alike) and not has_shards and self._replicas.are_all_replicated()
         if device := next((one.device for one in contents.tensors if one.is_cuda), None):
             self._gpu, self._device = gpu_copy.copier(), device
         own = self._layout.size.own + len(self._layout.table) + len(contents.skeleton)
@@ -82,7 +84,8 @@ class Capture:
                     from_gpu.append(Transfer(target, source, originals[index], *kind))
                 else:
                     target.copy_(source)
-        (since, first_step), taken = self._steady_since, replace(snapshot, layout=layout.digest)
+        taken = replace(snapshot, layout=layout.digest, is_replicated=self._is_replicated)
+        since, first_step = self._steady_since
         step_seconds = (began - since) / max(snapshot.step - first_step, 1)
         pause = self._gpu.take_stall_seconds() if self._gpu else 0.0
 

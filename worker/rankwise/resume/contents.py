@@ -108,7 +108,9 @@ class Packer(pickle.Pickler):
         device = None if address in self._loaded_in_place and not is_sharded else tensor.device
         info = _describe(tensor.dtype, tensor.shape, device, self._gpu, is_replicated, spec)
         # Tied weights are different objects in a `state_dict`, and are held once.
-        index = self._indices.setdefault((address, id(info), tensor.stride()), len(self._tensors))
+        # Empty shards all have the address 0, but are parts of different tensors.
+        identity = (address, id(info), tensor.stride()) if address else id(value)
+        index = self._indices.setdefault(identity, len(self._tensors))
         if index == len(self._tensors):
             self._infos.append(info)
             self._tensors.append(tensor)

@@ -23,7 +23,7 @@ from rankwise.protocol import codec
 from rankwise.protocol.sessions import Place
 from rankwise.resume.contents import Contents, TensorInfo, unpack
 from rankwise.resume.formats import to_device
-from rankwise.resume.shards import Box, Meshes
+from rankwise.resume.shards import Box, Meshes, overlap, require_all_ranks
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -108,11 +108,8 @@ class DistributedCheckpoint:
         def tensor_at(position: int) -> Tensor:
             saved = described.tensors[position]
             info, sharding = saved.info, saved.info.sharding
-            if sharding and place.world_size != world_size != math.prod(sharding.mesh_shape):
-                raise StateMismatchError(
-                    f"{folder} has tensors that were sharded over only some of its {world_size} "
-                    f"ranks, as in a pipeline, so it cannot be loaded into {place.world_size}"
-                )
+            if sharding:
+                require_all_ranks(sharding, world_size, place.world_size, str(folder))
             box = meshes.box(sharding) if sharding else (info.shape, (0,) * len(info.shape))
             records = [saved.record] if saved.record else index.get(saved.key or "", ())
             return to_device(_read_box(folder, records, box, info), info, meshes, copy=False)
@@ -257,21 +254,14 @@ def _read_box(folder: Path, records: Sequence[Record], box: Box, info: TensorInf
     """Puts one part of a tensor together from the records that overlap it."""
     import torch
 
-    shape, offset = box
     if same := next((one for one in records if (one.shape, one.offset) == box), None):
         return _load(folder, same)
-    result, filled = torch.empty(shape, dtype=info.torch_dtype, device="cpu"), 0
+    result, filled = torch.empty(box[0], dtype=info.torch_dtype, device="cpu"), 0
     for record in records:
-        inside, of_record = [], []
-        for size, start, its_size, its_start in zip(
-            shape, offset, record.shape, record.offset, strict=True
-        ):
-            low, high = max(start, its_start), min(start + size, its_start + its_size)
-            inside.append(slice(low - start, max(low, high) - start))
-            of_record.append(slice(low - its_start, max(low, high) - its_start))
-        if count := math.prod(part.stop - part.start for part in inside):
-            result[tuple(inside)] = _load(folder, record)[tuple(of_record)]
-            filled += count
+        if common := overlap(box, (record.shape, record.offset)):
+            inside, of_record = common
+            result[inside] = _load(folder, record)[of_record]
+            filled += result[inside].numel()
     if filled != result.numel():
         raise StateMismatchError(f"{folder} lacks a part of a tensor that this rank needs")
     return result

@@ -7,6 +7,7 @@ from rankwise.probe.work import WORK
 from rankwise.protocol.work import Reason
 from rankwise.resume import buckets, generators, objects
 from rankwise.resume.call import TrainingCall
+from rankwise.resume.resizing import Resizing
 
 # The key of what is kept without being asked for. No keyword argument can have this name.
 _IMPLICIT = "rankwise.implicit"
@@ -30,6 +31,7 @@ class KeptObjects:
         self._named = named
         self._call = TrainingCall.open(f"keep({', '.join(sorted(named))})", named.values)
         self._buckets = buckets.BucketOrders(named.values())
+        self._resizing = Resizing(named, self._call) if self._call else None
 
     def restore(self) -> int:
         """Loads the state that the job has for this call, if any, and returns its step."""
@@ -37,14 +39,20 @@ class KeptObjects:
             return 0
         self._step, saved = self._call.offer.step, self._call.restore()
         objects.check_names(self._named, saved.keys() - {_IMPLICIT}, self._call.origin)
+        resizing = self._resizing if self._call.is_resized else None
+        former_facts = saved[_IMPLICIT].get("resizing", {})
         for name, kept in self._named.items():
-            if name in saved:
+            if name in saved and resizing:
+                resizing.load(name, saved[name], former_facts)
+            elif name in saved:
                 objects.load(name, kept, saved[name], self._call.origin)
             else:
                 message = f"{self._call.origin} has nothing named {name}, so that starts afresh"
                 WORK.warn(Reason.NOT_RESUMABLE, message)
         self._buckets.restore(saved[_IMPLICIT]["buckets"])
         generators.set_states(saved[_IMPLICIT]["generators"])
+        if resizing:
+            resizing.finish(self._step, former_facts)
         return self._step
 
     def commit(self, step: int) -> None:
@@ -55,4 +63,5 @@ class KeptObjects:
     def _state(self) -> dict[str, Any]:
         state = {name: objects.state_of(kept) for name, kept in self._named.items()}
         implicit = {"generators": generators.get_states(), "buckets": self._buckets.state()}
-        return state | {_IMPLICIT: implicit}
+        facts = self._resizing.facts if self._resizing else {}
+        return state | {_IMPLICIT: implicit | {"resizing": facts}}

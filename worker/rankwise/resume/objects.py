@@ -7,6 +7,7 @@ from typing import Any
 
 from rankwise.errors import StateMismatchError
 from rankwise.resume import generators
+from rankwise.resume.shards import shard_like
 
 # Their `state_dict` needs the other ranks, but each rank takes its snapshots by itself.
 _REFUSED = {
@@ -23,7 +24,7 @@ def check(name: str, kept: Any) -> None:
     for part in kept.modules() if isinstance(kept, torch.nn.Module) else [kept]:
         if remedy := _REFUSED.get(kind := type(part).__name__):
             raise TypeError(f"keep() cannot keep {name}, since it has a {kind}; {remedy}")
-    if _is_stateful(kept) or isinstance(kept, torch.Tensor) or _is_generator(kept):
+    if _is_stateful(kept) or isinstance(kept, torch.Tensor) or is_generator(kept):
         return
     if (inner := _find_live_object(kept, set())) is not None:
         raise TypeError(
@@ -67,15 +68,17 @@ def load(name: str, kept: Any, state: Any, origin: str) -> None:
 
     try:
         if isinstance(kept, torch.nn.Module):
-            check_shapes(state_of(kept), state)
+            check_shapes(live := state_of(kept), state)
+            state.update({key: shard_like(value, live[key]) for key, value in state.items()})
             unwrap(kept).load_state_dict(state)
         elif isinstance(kept, torch.Tensor):
             check_shapes({"it": kept}, {"it": state})
             with torch.no_grad():
-                kept.copy_(state)
+                kept.copy_(shard_like(state, kept))
         elif hasattr(kept, "load_state_dict"):
             kept.load_state_dict(state)
             _hide_next_iterator(kept)
+            _shard_whole_moments(kept)
             match_strides(kept)
         elif isinstance(kept, torch.Generator):
             kept.set_state(state)
@@ -123,14 +126,14 @@ def _find_live_object(value: Any, seen: set[int]) -> Any:
         return None
     seen.add(id(value))
     for item in value.values() if isinstance(value, dict) else value:
-        if _is_stateful(item) or isinstance(item, torch.nn.Parameter) or _is_generator(item):
+        if _is_stateful(item) or isinstance(item, torch.nn.Parameter) or is_generator(item):
             return item
         if (inner := _find_live_object(item, seen)) is not None:
             return inner
     return None
 
 
-def _is_generator(kept: Any) -> bool:
+def is_generator(kept: Any) -> bool:
     import torch
 
     numpy = sys.modules.get("numpy.random")
@@ -174,6 +177,15 @@ def match_strides(optimizer: Any) -> None:
                 if isinstance(value, torch.Tensor) and value.shape == parameter.shape:
                     like = torch.empty_like(parameter, dtype=value.dtype, device=value.device)
                     state[key] = like.copy_(value)
+
+
+def _shard_whole_moments(optimizer: Any) -> None:
+    import torch
+
+    if isinstance(optimizer, torch.optim.Optimizer):
+        for parameter, state in optimizer.state.items():
+            if getattr(parameter, "ndim", 0) and isinstance(state, dict):
+                state.update({key: shard_like(value, parameter) for key, value in state.items()})
 
 
 def _hide_next_iterator(loader: Any) -> None:

@@ -53,6 +53,13 @@ class Replicas:
         """The addresses of DDP's parameters and of their optimizers' state."""
         return {one.data_ptr() for one in self._with_state(self._parameters) if _is_plain(one)}
 
+    def are_all_replicated(self) -> bool:
+        """Whether DDP has every parameter of the models and the optimizers."""
+        groups = (group for one in self._optimizers for group in one.param_groups)
+        parameters = [*self._in_models, *(one for group in groups for one in group["params"])]
+        in_ddp = {id(one) for one in self._parameters if _is_plain(one)}
+        return bool(parameters) and all(id(one) in in_ddp for one in parameters)
+
     def loaded_in_place(self) -> set[int]:
         """The addresses of the tensors that a restore copies into, and does not replace."""
         return {one.data_ptr() for one in (*self._in_models, *self._objects) if _is_plain(one)}

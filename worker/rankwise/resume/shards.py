@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -53,6 +54,45 @@ def describe(spec: Any) -> Sharding:
         min(mesh.mesh.flatten().tolist()),
         all(split.dim is not None or index == 0 for split, index in position),
     )
+
+
+def overlap(box: Box, other: Box) -> tuple[tuple[slice, ...], tuple[slice, ...]] | None:
+    """Where their common part is in each of the two, or None if they have none."""
+    in_box, in_other = [], []
+    for size, start, its_size, its_start in zip(*box, *other, strict=True):
+        low, high = max(start, its_start), min(start + size, its_start + its_size)
+        if low >= high:
+            return None
+        in_box.append(slice(low - start, high - start))
+        in_other.append(slice(low - its_start, high - its_start))
+    return tuple(in_box), tuple(in_other)
+
+
+def require_all_ranks(sharding: Sharding, then: int, now: int, origin: str) -> None:
+    """`then` and `now` are numbers of ranks. Another mesh's tensors may have the same names."""
+    if now != then != math.prod(sharding.mesh_shape):
+        raise StateMismatchError(
+            f"{origin} has tensors that were sharded over only some of its {then} ranks, as in a "
+            f"pipeline, so it cannot be loaded into {now}"
+        )
+
+
+def shard_like(value: Any, live: Any) -> Any:
+    """This rank's shard of a whole tensor, if `live` is a DTensor. Any other value stays as it is.
+
+    A script may shard its model only if it has several ranks.
+    """
+    import torch
+
+    is_whole = type(value) in (torch.Tensor, torch.nn.Parameter)
+    if type(live).__name__ != "DTensor" or not is_whole or value.shape != live.shape:
+        return value
+    mesh, placements = live.device_mesh, live.placements
+    shape, offset = _local_box(live.shape, mesh, placements)
+    part = value[tuple(slice(at, at + size) for size, at in zip(shape, offset, strict=True))]
+    local = part.to(live.device, copy=True).contiguous()
+    options = {"run_check": False, "shape": live.shape, "stride": live.stride()}
+    return type(live).from_local(local, mesh, placements, **options)
 
 
 class Meshes:

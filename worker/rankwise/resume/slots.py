@@ -106,32 +106,41 @@ class SlotFiles:
 
     def read(self) -> Contents:
         """The snapshot in this slot. Its tensors change if the slot is written to."""
-        import torch
-
         if not (stamp := read_stamp(self._own)):
             raise ValueError("the snapshot is no longer in memory")
-        description = os.pread(self._own, stamp.length, stamp.offset)
-        end = _LENGTH.size + _LENGTH.unpack_from(description)[0]
-        layout = Layout(codec.loads(_Table, description[_LENGTH.size : end]).infos)
-        files = (False, self._own, layout.size.own), (True, self._shared, layout.size.shared)
-        maps = {is_shared: mmap.mmap(fd, length) for is_shared, fd, length in files if length}
+        layout, skeleton = parse_description(os.pread(self._own, stamp.length, stamp.offset))
+        tensors = _views(self._own, layout, is_shared=False) | self.read_shared(layout)
+        return Contents(skeleton, layout.infos, [tensors[index] for index in sorted(tensors)])
 
-        def tensor(info: TensorInfo, offset: int) -> Tensor:
-            """With a storage of its own, or `torch.save` would write the whole file."""
-            if not info.nbytes:
-                return torch.empty(info.shape, dtype=info.torch_dtype, device="cpu")
-            count = info.nbytes // info.torch_dtype.itemsize
-            memory = maps[info.is_replicated]
-            flat = torch.frombuffer(memory, dtype=info.torch_dtype, count=count, offset=offset)
-            return flat.view(info.shape)
-
-        return Contents(
-            description[end:], layout.infos, list(map(tensor, layout.infos, layout.offsets))
-        )
+    def read_shared(self, layout: Layout) -> dict[int, Tensor]:
+        """The replicated tensors, by their index."""
+        return _views(self._shared, layout, is_shared=True)
 
     def close(self) -> None:
         self.buffers, self._targets = {}, None
         self._close()
+
+
+def parse_description(description: bytes) -> tuple[Layout, bytes]:
+    """The layout and the skeleton that `SlotFiles.seal` has written."""
+    end = _LENGTH.size + _LENGTH.unpack_from(description)[0]
+    return Layout(codec.loads(_Table, description[_LENGTH.size : end]).infos), description[end:]
+
+
+def _views(fd: int, layout: Layout, is_shared: bool) -> dict[int, Tensor]:
+    """The tensors in one file. Each has its own storage, or `torch.save` would write the file."""
+    import torch
+
+    length = layout.size.shared if is_shared else layout.size.own
+    memory, views = mmap.mmap(fd, length) if length else None, {}
+    for index, (info, offset) in enumerate(zip(layout.infos, layout.offsets, strict=True)):
+        if info.is_replicated == is_shared and info.nbytes:
+            count = info.nbytes // info.torch_dtype.itemsize
+            flat = torch.frombuffer(memory, dtype=info.torch_dtype, count=count, offset=offset)
+            views[index] = flat.view(info.shape)
+        elif info.is_replicated == is_shared:
+            views[index] = torch.empty(info.shape, dtype=info.torch_dtype, device="cpu")
+    return views
 
 
 def _close_all(*files: int) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from rankwise.agent import tasks
 from rankwise.agent.settings import Settings
 from rankwise.agent.snapshots import transfer
+from rankwise.agent.snapshots.gathering import Gatherer, OutOfReach
 from rankwise.agent.snapshots.memory import SnapshotMemory
 from rankwise.agent.snapshots.rank_server import answer
 from rankwise.agent.snapshots.sessions import Session, Sessions
@@ -21,6 +21,7 @@ from rankwise.protocol.sessions import Open, Opened, Place, RankOrder, RankRepor
 from rankwise.protocol.snapshots import (
     Ending,
     Fetch,
+    Gathering,
     Peer,
     Restore,
     RoundResult,
@@ -28,11 +29,7 @@ from rankwise.protocol.snapshots import (
     SnapshotOrder,
     SnapshotReport,
 )
-from rankwise.protocol.timing import DEFAULT_LEASE_SECONDS
 from rankwise.text import count
-
-# For how long a replaced node tries to get its part from the peer that has the copy.
-FETCH_SECONDS = 2 * DEFAULT_LEASE_SECONDS
 
 
 @dataclass(frozen=True)
@@ -40,7 +37,7 @@ class NodeResources:
     """What outlives an attempt."""
 
     memory: SnapshotMemory
-    address: Peer | None  # of the server for other agents, in a job with several nodes
+    address: Peer | None  # of the server for other agents
     send: Callable[[SnapshotReport], None]
     on_snapshot: Callable[[], None]  # the ranks have taken one
     find_room: Callable[[Sessions], str | None]  # returns why there is none
@@ -53,12 +50,23 @@ class AttemptSnapshots:
     know, and sends whatever has changed.
     """
 
-    def __init__(self, attempt: int, settings: Settings, node: NodeResources) -> None:
+    def __init__(
+        self, attempt: int, settings: Settings, node: NodeResources, former: Restore | None
+    ) -> None:
         self.order = SnapshotOrder(attempt)
         self.sessions = Sessions(settings.position.procs_per_node)
         self._settings, self._node, memory = settings, node, node.memory
         self._config = settings.job.checkpoint or CheckpointConfig()
-        self._report = SnapshotReport(attempt, node.address, memory.held(), memory.copies())
+        self._report = SnapshotReport(attempt, node.address, memory.held(), memory.copies(), former)
+        self._gatherer: Gatherer | None = None
+        self._former_node: int | None = None  # whose state the ranks read through the gatherer
+        self._has_made_room = False
+        # The slots that hold a snapshot of another size, and so may be larger than they need be.
+        self._untrimmed = {
+            part.snapshot.slot
+            for part in self._report.held
+            if part.snapshot.nodes != settings.position.nodes
+        }
         self._sent: SnapshotReport | None = None
         self._restore: asyncio.Future[Restore] = asyncio.get_running_loop().create_future()
         self._tasks: dict[str, asyncio.Task[None]] = {}  # by purpose
@@ -70,7 +78,7 @@ class AttemptSnapshots:
         if order.round != self.order.round:
             self._cancel("copy")
         if order.restore and not self.order.restore:
-            self._start("restore", self._prepare(order.restore, order.restore_from))
+            self._start("restore", self._prepare(order.restore, order.gathering))
         self.order = replace(order, ending=order.ending or self.order.ending)
         self.sync()
 
@@ -87,6 +95,10 @@ class AttemptSnapshots:
         self, request: Open, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         position = self._settings.position
+        if request.is_for_reading:
+            if self._gatherer:
+                await self._gatherer.serve_reads(reader, writer)
+            return
         if request.group_size not in (None, position.world_size):
             self._refuse_group(request, writer)
             return
@@ -103,6 +115,9 @@ class AttemptSnapshots:
             self.sync()
             restore = _for_call(await asyncio.shield(self._restore), session)
             opened = Opened(place, self._settings.job.run_id, self._config, restore)
+            if self._former_node is not None:
+                former_position = replace(position, node=self._former_node)
+                opened = replace(opened, former_rank=former_position.rank(place.local_rank))
             if former and former.request.pid != request.pid and not restore.snapshot:
                 opened = replace(opened, warning=_run_again(former, session))
             answer(writer, opened, self._node.memory.files_for(place.local_rank))
@@ -146,12 +161,20 @@ class AttemptSnapshots:
         if not self.sessions.sizes:
             return
         if not self.order.uses_memory:  # and every rank has restored what there was
-            if memory.allocated_bytes:
+            if memory.allocated_bytes and not self.order.keeps_restored:
                 memory.release()
         elif not self._report.no_room and any(one.granted != one.report.size for one in sessions):
+            self._clear_slot_of_other_size()
             self._report = replace(self._report, no_room=self._node.find_room(self.sessions))
             for session in () if self._report.no_room else sessions:
                 session.granted = session.report.size
+
+    def _clear_slot_of_other_size(self) -> None:
+        """Once, before any round. The other slot has the restored snapshot, and stays as it is."""
+        restore, has_done_so, self._has_made_room = self.order.restore, self._has_made_room, True
+        restored = restore.snapshot if restore and not restore.folder else None
+        if restored and restored.nodes != self._settings.position.nodes and not has_done_so:
+            self._node.memory.slots[1 - (restored.slot or 0)].clear()
 
     def _check_round(self) -> None:
         """Once the ranks have taken their snapshot, fetches the copy that completes the round."""
@@ -161,11 +184,19 @@ class AttemptSnapshots:
         if not (result := self.sessions.result_of_round(ordered)):
             return
         self._node.on_snapshot()
+        self._trim_slot(result)
         if result.taken and (peer := self.order.copy_from):
             self._copying = result.number
             self._start("copy", self._fetch_copy(peer, result.taken, result))
         else:
             self._report = replace(self._report, round=result)
+
+    def _trim_slot(self, result: RoundResult) -> None:
+        """After a change of size, once for each slot."""
+        taken, sessions = result.taken, self.sessions
+        if taken and taken.slot in self._untrimmed and sessions.sizes:
+            self._untrimmed.remove(taken.slot)
+            self._node.memory.slots[taken.slot or 0].trim(sessions.sizes)
 
     async def _fetch_copy(self, peer: Peer, snapshot: Snapshot, result: RoundResult) -> None:
         files, node = self._node.memory.slots[snapshot.slot or 0].copy, self._settings.position.node
@@ -174,31 +205,26 @@ class AttemptSnapshots:
             seconds = await transfer.fetch(peer, self._settings.token, request, files)
             result = replace(result, copy_seconds=seconds)
         except wire.BROKEN as error:
-            problem = f"node {node} cannot copy node {peer.node}'s snapshot: {_describe(error)}"
+            problem = (
+                f"node {node} cannot copy node {peer.node}'s snapshot: {transfer.describe(error)}"
+            )
             result = replace(result, copy_problem=problem)
         self._report = replace(self._report, round=result)
         self.sync()
 
-    async def _prepare(self, restore: Restore, peer: Peer | None) -> None:
-        """Lets the ranks restore, once this node has its part of the snapshot."""
-        if peer and restore.snapshot and (problem := await self._fetch_own(peer, restore.snapshot)):
-            self._report = replace(self._report, unusable=problem)
-            self.sync()
-            restore = Restore(problem=problem)
-        self._restore.set_result(restore)
-
-    async def _fetch_own(self, peer: Peer, snapshot: Snapshot) -> str | None:
-        slot, node = self._node.memory.slots[snapshot.slot or 0], self._settings.position.node
-        request, deadline = Fetch(node, snapshot, True), time.monotonic() + FETCH_SECONDS
-        while True:
+    async def _prepare(self, restore: Restore, plan: Gathering | None) -> None:
+        """Lets the ranks restore, once this node has what it needs of the snapshot."""
+        if plan and restore.snapshot:
+            memory, token = self._node.memory, self._settings.token
+            self._gatherer = Gatherer(restore.snapshot, plan, memory, token)
+            self._former_node = None if plan.is_in_place else plan.part
             try:
-                await transfer.fetch(peer, self._settings.token, request, slot.own, slot.shared)
-                return None
-            except wire.BROKEN as error:
-                if time.monotonic() >= deadline:
-                    source = f"the snapshot of step {snapshot.step} from node {peer.node}"
-                    return f"node {node} cannot fetch {source}: {_describe(error)}"
-            await asyncio.sleep(0.5)
+                await self._gatherer.fetch_part()
+            except OutOfReach as error:
+                restore = Restore(problem=f"node {self._settings.position.node} {error}")
+                self._report = replace(self._report, unusable=restore.problem)
+                self.sync()
+        self._restore.set_result(restore)
 
     async def _list_checkpoints(self) -> None:
         job = self._settings.job.run_id
@@ -233,7 +259,3 @@ def _run_again(former: Session, session: Session) -> str | None:
         "the command has run the script again by itself, so it starts over; let the command fail "
         "instead, since only an attempt that Rankwise starts gets the snapshot back"
     )
-
-
-def _describe(error: Exception) -> str:
-    return str(error) or "timed out"

@@ -1,12 +1,15 @@
 """The memory that holds a node's snapshots, and so outlives its ranks."""
 
+import contextlib
+import mmap
 import os
 import struct
 import tempfile
 from collections.abc import Sequence
 
-from rankwise.protocol.snapshots import SLOTS, Copy, Snapshot
-from rankwise.protocol.stamps import part_in
+from rankwise.protocol.sessions import Size
+from rankwise.protocol.snapshots import SLOTS, SPAN_BYTES, Copy, Fetch, Snapshot
+from rankwise.protocol.stamps import part_in, used_bytes, write_stamp
 
 _STEP = struct.Struct("q")
 _MFD_CLOEXEC = 1
@@ -23,6 +26,21 @@ def _new_file() -> int:
         return os.dup(file.fileno())
 
 
+def _allocated(fd: int) -> int:
+    return 512 * os.fstat(fd).st_blocks
+
+
+def _free_beyond(fd: int, length: int) -> None:
+    """Makes a hole. If the file were cut short, a rank that still maps it could get SIGBUS."""
+    start, size = -(-length // mmap.PAGESIZE) * mmap.PAGESIZE, os.fstat(fd).st_size
+    if size > start and _allocated(fd) > start:
+        with (
+            contextlib.suppress(OSError, AttributeError),  # only Linux can do it
+            mmap.mmap(fd, size - start, offset=start) as rest,
+        ):
+            rest.madvise(mmap.MADV_REMOVE)
+
+
 class Slot:
     """Room for one snapshot. The files are empty until somebody writes to them."""
 
@@ -34,6 +52,27 @@ class Slot:
     @property
     def files(self) -> list[int]:
         return [*self.own, self.shared, *self.copy]
+
+    def clear(self) -> None:
+        for fd in (*self.own, *self.copy):
+            write_stamp(fd, None)
+        for fd in self.files:
+            _free_beyond(fd, 0)
+
+    def trim(self, sizes: Sequence[Size]) -> None:
+        """Frees what only a larger state needed, once the ranks have taken a snapshot into it."""
+        for fd, size in zip(self.own, sizes, strict=True):
+            _free_beyond(fd, max(size.own, used_bytes(fd)))
+        _free_beyond(self.shared, max(size.shared for size in sizes))
+        for fd in self.copy:  # what it holds is from before that snapshot
+            write_stamp(fd, None)
+            _free_beyond(fd, 0)
+
+    def reusable_bytes(self, sizes: Sequence[Size], has_peer: bool) -> int:
+        """How much of what a snapshot of these sizes needs is allocated already."""
+        own = [size.own for size in sizes]
+        needs = [*own, max(size.shared for size in sizes), *(one * has_peer for one in own)]
+        return sum(min(_allocated(fd), need) for fd, need in zip(self.files, needs, strict=True))
 
 
 class SnapshotMemory:
@@ -47,15 +86,15 @@ class SnapshotMemory:
 
     @property
     def allocated_bytes(self) -> int:
-        return sum(512 * os.fstat(fd).st_blocks for slot in self.slots for fd in slot.files)
+        return sum(_allocated(fd) for slot in self.slots for fd in slot.files)
 
     @property
     def step(self) -> int | None:
         step = max(_STEP.unpack(os.pread(fd, _STEP.size, 0))[0] for fd in self._steps)
         return step if step >= 0 else None
 
-    def held(self) -> tuple[Snapshot, ...]:
-        return tuple(part.snapshot for slot in self.slots if (part := part_in(slot.own)))
+    def held(self) -> tuple[Copy, ...]:
+        return tuple(part for slot in self.slots if (part := part_in(slot.own)))
 
     def copies(self) -> tuple[Copy, ...]:
         return tuple(part for slot in self.slots if (part := part_in(slot.copy)))
@@ -67,6 +106,28 @@ class SnapshotMemory:
             if (part := part_in(files)) and (part.node, part.snapshot.key) == (node, snapshot.key):
                 return files
         return None
+
+    def read(self, request: Fetch) -> bytes | None:
+        """The bytes of the request's span, or None if they are not here."""
+        span, files = request.span, self.files_with(request.node, request.snapshot)
+        if not (span and files and 0 <= span.local_rank < len(files)):
+            return None
+        data = os.pread(files[span.local_rank], min(span.length, SPAN_BYTES), span.offset)
+        is_whole = len(data) == span.length and self.files_with(request.node, request.snapshot)
+        return data if is_whole else None
+
+    def older_slot(self) -> Slot:
+        """The one that does not hold the newest snapshot."""
+        return min(
+            self.slots, key=lambda slot: part.snapshot.key if (part := part_in(slot.own)) else ()
+        )
+
+    def move(self, slot: Slot, index: int) -> None:
+        """Gives a slot this number, in a pod without ranks. What the other holds is then void."""
+        if self.slots[index] is not slot:
+            for fd in (*self.slots[index].own, *(fd for one in self.slots for fd in one.copy)):
+                write_stamp(fd, None)
+            self.slots.reverse()
 
     def files_for(self, local_rank: int) -> list[int]:
         """What a rank is given: its step, and then its own file and the shared one of each slot."""

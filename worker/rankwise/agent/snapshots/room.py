@@ -19,7 +19,8 @@ class MemoryUse:
 
     free: int
     ranks: int
-    snapshots: int  # allocated already, as by an earlier attempt
+    # Allocated already, as by an earlier attempt, in files where the new snapshots can use it.
+    snapshots: int
     standbys: int
     has_run_out: bool  # in an earlier attempt
 

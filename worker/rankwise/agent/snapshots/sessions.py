@@ -42,7 +42,7 @@ class Sessions(dict[int, Session]):
     @property
     def sizes(self) -> list[Size] | None:
         """What each rank needs for a snapshot, once all have said so."""
-        sizes = [session.report.size for session in self.values() if session.report.size]
+        sizes = [one.report.size for _, one in sorted(self.items()) if one.report.size]
         return sizes if self.are_together and len(sizes) == self._procs else None
 
     def describe(self, report: SnapshotReport) -> SnapshotReport:

@@ -14,14 +14,15 @@ from rankwise.agent.snapshots.memory import SnapshotMemory
 from rankwise.protocol import channel as wire
 from rankwise.protocol.channel import Channel
 from rankwise.protocol.messages import Heartbeat, Welcome
-from rankwise.protocol.snapshots import Fetch, Parts, Peer
-from rankwise.protocol.stamps import STAMP_BYTES, write_stamp
+from rankwise.protocol.snapshots import Fetch, Holder, Parts, Peer
+from rankwise.protocol.stamps import STAMP_BYTES, used_bytes, write_stamp
 from rankwise.protocol.timing import DEFAULT_LEASE_SECONDS, HEARTBEAT_SECONDS
 
 SILENCE_SECONDS = DEFAULT_LEASE_SECONDS / 2
 _CHUNK_BYTES = 2**20
 # More connections than this are refused until others have ended, since they need no token yet.
 _MAX_CONNECTIONS = 64
+_KEPT_CONNECTIONS = 3  # by one reader of spans
 
 
 class TransferServer:
@@ -49,9 +50,21 @@ class TransferServer:
             if self._connections <= _MAX_CONNECTIONS:
                 await asyncio.wait_for(channel.challenge(self._token, Welcome(0)), SILENCE_SECONDS)
                 request = await asyncio.wait_for(channel.receive(), SILENCE_SECONDS)
+                while isinstance(request, Fetch) and request.span:
+                    await self._send_span(request, channel, writer)
+                    request = await asyncio.wait_for(channel.receive(), SILENCE_SECONDS)
                 if isinstance(request, Fetch):
                     await self._answer(request, channel, reader, writer)
         self._connections -= 1
+
+    async def _send_span(
+        self, request: Fetch, channel: Channel, writer: asyncio.StreamWriter
+    ) -> None:
+        if (data := self._memory.read(request)) is None:
+            raise ValueError("the part is no longer here")
+        channel.send(Parts((len(data),)))
+        writer.write(data)
+        await asyncio.wait_for(writer.drain(), SILENCE_SECONDS)
 
     async def _answer(
         self,
@@ -62,7 +75,8 @@ class TransferServer:
     ) -> None:
         memory, snapshot = self._memory, request.snapshot
         while not (stamped := memory.files_with(request.node, snapshot)):
-            if reader.at_eof() or writer.is_closing():
+            is_overtaken = any(part.snapshot.key > snapshot.key for part in memory.held())
+            if is_overtaken or reader.at_eof() or writer.is_closing():
                 return
             channel.send(Heartbeat(0))
             with contextlib.suppress(asyncio.TimeoutError):
@@ -70,7 +84,7 @@ class TransferServer:
         shared = [memory.slots[snapshot.slot or 0].shared] if request.with_shared else []
         with contextlib.ExitStack() as stack:
             files = [stack.enter_context(open(os.dup(fd), "rb")) for fd in (*stamped, *shared)]
-            parts = Parts(tuple(os.fstat(file.fileno()).st_size for file in files))
+            parts = Parts((*map(used_bytes, stamped), *(os.fstat(fd).st_size for fd in shared)))
             channel.send(parts)
             for file, size in zip(files, parts.sizes, strict=True):
                 if size:
@@ -82,23 +96,58 @@ class TransferServer:
             channel.send(parts)
 
 
+class SpanReader:
+    """Reads spans from other agents, one at a time, and keeps its latest connections open."""
+
+    def __init__(self, token: str) -> None:
+        self._token = token
+        self._open: dict[Holder, tuple[Channel, asyncio.StreamReader]] = {}
+
+    async def read(self, holder: Holder, request: Fetch) -> bytes:
+        """Raises one of `channel.BROKEN` on failure."""
+        if kept := self._open.pop(holder, None):
+            with contextlib.suppress(*wire.BROKEN):  # the other end hangs up on an idle one
+                return await self._ask(holder, request, *kept)
+        if len(self._open) >= _KEPT_CONNECTIONS:
+            self._open.pop(next(iter(self._open)))[0].close()
+        return await self._ask(holder, request, *await _connect(holder, self._token))
+
+    def close(self) -> None:
+        for channel, _ in self._open.values():
+            channel.close()
+
+    async def _ask(
+        self, holder: Holder, request: Fetch, channel: Channel, reader: asyncio.StreamReader
+    ) -> bytes:
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(channel.close)
+            channel.send(request)
+            [size] = (await _receive_parts(channel)).sizes
+            data = await _read(reader, size)
+            on_error.pop_all()
+        self._open[holder] = channel, reader
+        return data
+
+
 async def fetch(
-    peer: Peer, token: str, request: Fetch, stamped: Sequence[int], shared: int | None = None
+    peer: Peer | Holder,
+    token: str,
+    request: Fetch,
+    stamped: Sequence[int],
+    shared: int | None = None,
 ) -> float:
     """Fills the files from a peer, and returns how long the bytes took.
 
     Raises one of `channel.BROKEN` on failure, and the files then have no stamps.
     """
-    connecting = asyncio.open_connection(peer.host, peer.port, limit=_CHUNK_BYTES)
-    reader, writer = await asyncio.wait_for(connecting, SILENCE_SECONDS)
-    with contextlib.closing(channel := Channel(reader, writer)):
-        await asyncio.wait_for(channel.answer(token), SILENCE_SECONDS)
+    channel, reader = await _connect(peer, token)
+    with contextlib.closing(channel):
         channel.send(request)
         parts = await _receive_parts(channel)
         began, stamps = time.monotonic(), []
         for fd in stamped:
             write_stamp(fd, None)
-        files = [*stamped, *([] if shared is None else [shared])]
+        files = [*stamped, *([shared] if request.with_shared and shared is not None else [])]
         for fd, size in zip(files, parts.sizes, strict=True):
             if fd != shared:
                 stamps.append(await _read(reader, STAMP_BYTES))
@@ -111,6 +160,20 @@ async def fetch(
     for fd, stamp in zip(stamped, stamps, strict=True):
         os.pwrite(fd, stamp, 0)
     return time.monotonic() - began
+
+
+def describe(error: Exception) -> str:
+    return str(error) or "timed out"
+
+
+async def _connect(peer: Peer | Holder, token: str) -> tuple[Channel, asyncio.StreamReader]:
+    connecting = asyncio.open_connection(peer.host, peer.port, limit=_CHUNK_BYTES)
+    reader, writer = await asyncio.wait_for(connecting, SILENCE_SECONDS)
+    with contextlib.ExitStack() as on_error:
+        on_error.callback((channel := Channel(reader, writer)).close)
+        await asyncio.wait_for(channel.answer(token), SILENCE_SECONDS)
+        on_error.pop_all()
+    return channel, reader
 
 
 async def _receive_parts(channel: Channel) -> Parts:

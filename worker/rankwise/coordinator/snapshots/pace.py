@@ -22,6 +22,7 @@ class Pace:
     """Works out the step of the next snapshot from what the latest ones have cost."""
 
     def __init__(self, nodes: int) -> None:
+        self.backup_seconds = 0.0  # what a spare's latest copy took, which no round waits for
         self._min_period = max(MIN_PERIOD_SECONDS, nodes / NODES_PER_SECOND)
         self._periods: collections.deque[float] = collections.deque(maxlen=_KEPT_ROUNDS)
         self._step_times: collections.deque[float] = collections.deque(maxlen=_KEPT_ROUNDS)
@@ -38,7 +39,7 @@ class Pace:
     def note_taken(self, results: Collection[RoundResult]) -> None:
         """The slowest node counts, since all ranks wait for it at their next collective."""
         for_pause = (max(result.pause for result in results) + MESSAGES_SECONDS) / SNAPSHOT_SHARE
-        for_copy = max(result.copy_seconds for result in results) / COPY_SHARE
+        for_copy = max(self.backup_seconds, *(one.copy_seconds for one in results)) / COPY_SHARE
         self._periods.append(max(for_pause, for_copy, self._min_period))
         self._step_times.append(min(result.step_seconds for result in results))
         self._hits += 1

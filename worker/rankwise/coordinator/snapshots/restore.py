@@ -1,10 +1,11 @@
 """Chooses what an attempt goes on from: a snapshot, a checkpoint, or nothing."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
+from rankwise.coordinator.snapshots.parts import Parts, find_parts
 from rankwise.coordinator.work import Warnings
 from rankwise.protocol.config import CheckpointConfig
-from rankwise.protocol.snapshots import Listing, Peer, Restore, Snapshot, SnapshotReport
+from rankwise.protocol.snapshots import Listing, Restore, Snapshot, SnapshotReport
 from rankwise.protocol.work import LatestCheckpoint, Reason, Source
 
 # After so many attempts in a row have failed at the step that they restored, it is given up.
@@ -21,23 +22,18 @@ class RestoreChooser:
         self._failures = 0
 
     def from_memory(
-        self, reports: Mapping[int, SnapshotReport]
-    ) -> tuple[Restore, dict[int, Peer]] | None:
-        """The newest snapshot of which every part is left, and whom to ask for the missing ones."""
-        held = {snapshot for report in reports.values() for snapshot in report.held}
-        for snapshot in sorted(held - self._rejected, key=lambda one: one.key, reverse=True):
-            # The node that has a copy must also supply the replicated tensors, from its own part.
-            holders = {
-                copy.node: report.address
-                for report in reports.values()
-                for copy in report.copies
-                if copy.snapshot == snapshot and snapshot in report.held and report.address
-            }
-            missing = {node for node, report in reports.items() if snapshot not in report.held}
-            if missing <= holders.keys():
-                source = Source.PEER if missing else Source.MEMORY
-                return Restore(source, snapshot), {node: holders[node] for node in missing}
-        return None
+        self, reports: Mapping[int, SnapshotReport], spares: Sequence[SnapshotReport] = ()
+    ) -> Parts | None:
+        """The newest snapshot of which enough is left, in the memory of the nodes and spares."""
+        held = _held([*reports.values(), *spares]) - self._rejected
+        newest_first = sorted(held, key=lambda one: one.key, reverse=True)
+        found = (find_parts(snapshot, reports, spares) for snapshot in newest_first)
+        return next((parts for parts in found if parts.is_usable), None)
+
+    def has_newer_checkpoint(self, listing: Listing, snapshot: Snapshot) -> bool:
+        """A spare's memory may be older than the volume."""
+        usable = (one for one in listing.own if one.folder not in self.rejected_folders)
+        return any(one.snapshot.key > snapshot.key for one in usable)
 
     def needs_listing(self, attempt: int) -> bool:
         """A job's first attempt has no checkpoints of its own, so it need not wait for a volume."""
@@ -79,7 +75,11 @@ class RestoreChooser:
         self._warnings.warn(Reason.CHECKPOINT_SKIPPED, f"{why}; going back to an earlier state")
 
     def note_end(
-        self, restored: Snapshot | None, is_stuck: bool, reports: Mapping[int, SnapshotReport]
+        self,
+        restored: Snapshot | None,
+        is_stuck: bool,
+        reports: Mapping[int, SnapshotReport],
+        spares: Sequence[SnapshotReport] = (),
     ) -> None:
         """`is_stuck` says that the attempt failed by itself before it got past `restored`."""
         self._failures = self._failures + 1 if restored and is_stuck else 0
@@ -92,9 +92,25 @@ class RestoreChooser:
         if earlier:
             self._failures = 0
             self.rejected_folders |= {one.folder for one in own if one not in earlier}
-            self._rejected |= {snapshot for report in reports.values() for snapshot in report.held}
+            self._rejected |= _held([*reports.values(), *spares])
             self._warnings.warn(
                 Reason.ROLLED_BACK,
                 f"{FAILURES_BEFORE_ROLLBACK} attempts in a row failed without getting past step "
                 f"{restored.step}, so the next one goes back to {earlier[0].folder}",
             )
+
+
+def is_surely_latest(
+    parts: Parts | None, attempt: int, reports: Mapping[int, SnapshotReport]
+) -> bool:
+    """Whether `parts`, or the lack of any, is the best that there is, whatever spares may hold."""
+    formers = [report.former for report in reports.values() if report.former]
+    if not parts:
+        had_none = any(former.folder or not former.snapshot for former in formers)
+        return attempt == 0 or (had_none and not _held(reports.values()))
+    is_latest = parts.snapshot.attempt == attempt - 1
+    return not parts.lost and (is_latest or any(one.snapshot == parts.snapshot for one in formers))
+
+
+def _held(reports: Iterable[SnapshotReport]) -> set[Snapshot]:
+    return {part.snapshot for report in reports for part in report.held}

@@ -23,8 +23,8 @@ class Rounds:
         self.newest: Snapshot | None = None  # that has been whole
         self.base: Snapshot | None = None  # the newest whole one that no round overwrites
         self.shares = self.uses_memory = self.copies = True
-        self._attempt, self._warnings = attempt, warnings
-        self._pace, self._ordered = Pace(nodes), 0
+        self._attempt, self._nodes, self._warnings = attempt, nodes, warnings
+        self.pace, self._ordered = Pace(nodes), 0
         self._copy_failed_at = -math.inf
 
     @property
@@ -48,7 +48,7 @@ class Rounds:
         elif not all(result.taken for result in results):
             self.current = None
             self.shares &= not any(result.are_unlike for result in results)
-            self._pace.note_missed()
+            self.pace.note_missed()
         elif len(results) == len(reports):
             self._complete(current, results, now)
 
@@ -80,13 +80,12 @@ class Rounds:
         newest = self.newest
         is_paced = slot is not None and not is_final and newest and newest.call == call
         current = max(report.step or 0 for report in reports.values())
-        step = self._pace.next_step(newest.step if newest and is_paced else None, current)
+        step = self.pace.next_step(newest.step if newest and is_paced else None, current)
         self._ordered += 1
         self.copies = slot is not None and now - self._copy_failed_at >= COPY_RETRY_SECONDS
-        self.current = Round(
-            Snapshot(self._attempt, self._ordered, step, slot, call, label), is_final
-        )
-        return self.current.snapshot
+        snapshot = Snapshot(self._attempt, self._ordered, step, slot, call, label, "", self._nodes)
+        self.current = Round(snapshot, is_final)
+        return snapshot
 
     def _complete(self, current: Round, results: list[RoundResult], now: float) -> None:
         taken, self.current = {result.taken for result in results}, None
@@ -97,7 +96,7 @@ class Rounds:
         self.current = current if current.is_final else None
         if current.snapshot.slot is not None:
             self.base = self.newest
-            self._pace.note_taken(results)
+            self.pace.note_taken(results)
         if problem := next((one.copy_problem for one in results if one.copy_problem), None):
             self._copy_failed_at = now
             message = f"{problem}; until that works again, a lost node loses its snapshots"

@@ -40,8 +40,14 @@ class Writes:
     def is_due(self, now: float) -> bool:
         return self.is_on and not self.current and now >= self._due_at
 
+    def make_due(self) -> None:
+        self._due_at = -math.inf
+
     def has_tried(self, snapshot: Snapshot) -> bool:
         return self._tried is not None and self._tried.key == snapshot.key
+
+    def has_failed_in(self, attempt: int) -> bool:
+        return bool(self.abandoned and self._tried and self._tried.attempt == attempt)
 
     def note_written(self, snapshot: Snapshot) -> None:
         """For a snapshot that an earlier attempt has written already."""

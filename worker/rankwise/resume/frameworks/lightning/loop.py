@@ -9,8 +9,9 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from rankwise.resume import generators, objects
+from rankwise.resume import generators, objects, positions
 from rankwise.resume.buckets import BucketOrders
+from rankwise.resume.call import TrainingCall
 from rankwise.resume.frameworks import data
 from rankwise.resume.frameworks.lightning import obstacles, state
 from rankwise.resume.frameworks.lightning.checkpoint import LightningCheckpoint
@@ -104,10 +105,23 @@ class _Loop:
             real()
             return
         with self._training.loading():
+            if (call := self._training.call) and call.is_resized:
+                self._follow_resize(call)
             real()
             for optimizer in self._trainer.optimizers:
                 objects.match_strides(optimizer)
             state.load_progress(self._trainer, self._own)
+
+    def _follow_resize(self, call: TrainingCall) -> None:
+        checkpoint, configs = self._connector._loaded_checkpoint, self._trainer.lr_scheduler_configs
+        saved = zip(configs, checkpoint.get("lr_schedulers", ()), strict=False)
+        checkpoint["lr_schedulers"] = [
+            positions.stretched(one.scheduler, its) for one, its in saved
+        ]
+        call.warn_of_resize(
+            "the global batch and the steps in an epoch change with it; Lightning goes on at the "
+            "same share of the same epoch; each rank has one former rank's buffers and generators"
+        )
 
     def _run(self, real: _Method, /) -> None:
         trainer, training = self._trainer, self._training
@@ -167,7 +181,8 @@ class _Loop:
         with training.guarded():
             # Lightning does not read a loader with a length to its end, so that one's state would
             # give an empty epoch. When it trains by steps, it loads that state all the same.
-            if own and (self._trainer.max_steps != -1 or self._fit.max_batches == float("inf")):
+            is_by_steps = self._trainer.max_steps != -1 or self._fit.max_batches == float("inf")
+            if own and is_by_steps and own["length"] == self._fit.max_batches:
                 self._fit._combined_loader._load_state_dicts(_loader_states(own))
             # Otherwise Lightning goes on with the iterator that it made with the loaders.
             if self._trainer.current_epoch and not (
@@ -180,13 +195,16 @@ class _Loop:
         trainer, combined, place = self._trainer, self._fit._combined_loader, own["data"]
         state.load_progress(trainer, own)
         counts, then, now = self._epoch.batch_progress.current, own["length"], self._fit.max_batches
+        states = _loader_states(own)
         if then != now and float("inf") not in (then, now):  # as with another number of ranks
             batches = counts.ready * now // then
             batches -= batches % trainer.accumulate_grad_batches
             vars(counts).update(dict.fromkeys(vars(counts), batches))
             place = place | {"batches": batches}
-        if len(_loader_states(own)) == len(self._loaders):
-            combined._load_state_dicts(_loader_states(own))
+            pairs = zip(self._loaders, states, strict=False)
+            states = [positions.at_batch(loader, its, batches) for loader, its in pairs]
+        if len(states) == len(self._loaders):
+            combined._load_state_dicts(states)
             fetcher.iterator = iter(combined)
             fetcher.reset()
             fetcher.batches, self._data.state = own["prefetched"], place

@@ -6,6 +6,7 @@ step that includes the end of the epoch, so that a restored attempt simply begin
 
 import inspect
 import json
+import math
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,7 +16,7 @@ from rankwise.resume import generators
 from rankwise.resume.buckets import BucketOrders
 from rankwise.resume.frameworks import data
 from rankwise.resume.frameworks.rank_files import OWN
-from rankwise.resume.frameworks.trainer import obstacles, state
+from rankwise.resume.frameworks.trainer import obstacles, resizing, state
 from rankwise.resume.frameworks.trainer.checkpoint import TrainerCheckpoint
 from rankwise.resume.frameworks.training import Training
 
@@ -44,6 +45,7 @@ class _Loop:
         self._saved: dict[str, Any] | None = None  # until training has reached its place again
         self._loader: Any = None
         self._sizes: tuple[int | None, ...] = ()  # all that decides which batches a step takes
+        self._replanned: tuple[int, ...] | None = None  # the Trainer's values, after a resize
         self._steps_per_epoch = self._committed = 0
         self._epoch: int | None = None
         self._step_at_epoch = 0  # the global step from which the epoch began
@@ -75,19 +77,45 @@ class _Loop:
     # Before the first epoch
 
     def _note_sizes(self, real: _Method, /, *args: Any, **options: Any) -> Any:
-        values = real(*args, **options)
-        with self._training.guarded():
-            arguments, self._steps_per_epoch = self._trainer.args, values[1]
+        """Also reads the state, since after a resize that decides how many steps are left."""
+        values, training = real(*args, **options), self._training
+        with training.guarded():
+            arguments, loader = self._trainer.args, options.get("dataloader", args and args[-1])
             batch = arguments.train_batch_size, arguments.gradient_accumulation_steps
-            self._sizes = arguments.world_size, *batch, self._steps_per_epoch, values[-1]
+            self._sizes = arguments.world_size, *batch, values[1], values[-1]
+            if training.call and self._resumes:
+                with training.loading():
+                    self._saved = saved = training.call.restore()
+                    self._follow_resize(saved[OWN], resizing.Values(*values), loader)
+            values = self._replanned or values
+            self._steps_per_epoch = values[1]
         return values
+
+    def _follow_resize(self, own: dict[str, Any], values: resizing.Values, loader: Any) -> None:
+        """Changes the saved place to one in today's epoch, if the job has ever been resized."""
+        call, replanned = self._training.call, own.get("replanned")
+        if own["sizes"] == self._sizes:
+            self._replanned = replanned
+        elif call and (call.is_resized or replanned):
+            has_length = sys.modules["transformers.trainer"].has_length(loader)
+            steps = resizing.steps_into_epoch(own["steps"], math.prod(own["sizes"][:3]), values)
+            steps = min(steps, values.steps_per_epoch - 1) if has_length else steps
+            own |= {"sizes": self._sizes, "steps": steps, "data": None}
+            place = own["state"]["global_step"], own["epoch"], steps
+            values = resizing.replan(values, self._trainer.args, has_length, *place)
+            self._replanned = tuple(values)
+            if call.is_resized:
+                call.warn_of_resize(
+                    f"the global batch is now {values.global_batch}; the Trainer goes on at the "
+                    f"same sample of the same epoch, and it and its schedule end at step "
+                    f"{values.max_steps}; each rank has one former rank's buffers and generators"
+                )
 
     def _init_state(self, real: _Method, /, *args: Any, **options: Any) -> Any:
         """Returns the epoch to begin with, and the number of its batches that are done."""
-        place, trainer, call = real(*args, **options), self._trainer, self._training.call
-        if call and self._resumes:
+        place, trainer = real(*args, **options), self._trainer
+        if saved := self._saved:
             with self._training.loading():
-                self._saved = saved = call.restore()
                 state.load_progress(trainer, saved)
                 place = self._place_of(saved[OWN])
         self._committed = trainer.state.global_step
@@ -98,7 +126,7 @@ class _Loop:
         if own["is_stopped_early"] or progress.global_step >= progress.max_steps:
             return progress.num_train_epochs, 0
         epoch, steps = own["epoch"], own["steps"]
-        if own["sizes"] != self._sizes:  # the Trainer's own rule, which keeps to its schedule
+        if own["sizes"] != self._sizes:  # the Trainer's own rule, for edited arguments
             epoch, steps = divmod(progress.global_step, self._steps_per_epoch)
             own["data"] = None
         return epoch, 0 if arguments.ignore_data_skip else steps * self._accumulation
@@ -206,6 +234,7 @@ class _Loop:
             "gpu": trainer.args.device.index or 0,
             "buckets": self._buckets.state(),
             "sizes": self._sizes,
+            "replanned": self._replanned,
             "is_stopped_early": trainer.control.should_training_stop and is_early,
             "epoch": epoch,
             "steps": progress.global_step - self._step_at_epoch,
