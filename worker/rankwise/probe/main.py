@@ -65,7 +65,8 @@ class Probe:
     def start(self, port: str, secret: str) -> None:
         """Connects to the agent if this process is a rank, and starts the thread."""
         self._port, self._secret = int(port), secret
-        self._store_hook.port = os.environ.get("MASTER_PORT")
+        with contextlib.suppress(Exception):  # rank 0 then serves the store itself
+            self._store_hook.begin()
         if is_rank():
             os.environ[PROBED] = str(os.getpid())  # so that its helpers get no probe
             self._connect(int(os.environ["RANK"]), whole_number(os.environ, "WORLD_SIZE"))

@@ -6,6 +6,7 @@ import os
 import socket
 import sys
 import time
+from collections.abc import Mapping
 from datetime import timedelta
 from types import ModuleType
 from typing import Any
@@ -28,16 +29,26 @@ class StoreHook:
     """
 
     def __init__(self, joined_groups: JoinedGroups) -> None:
-        self.port: str | None = None  # MASTER_PORT, before the script can change it
+        self._port: str | None = None  # MASTER_PORT, before the script can change it
+        # Until `begin` a copy, since reading RANK inside an import would tie a standby to it.
+        self._env: Mapping[str, str] = dict(os.environ)
         self._joined_groups = joined_groups
+        self._torch: ModuleType | None = None
         self._host: StoreHost | None = None
+
+    def begin(self) -> None:
+        """Called before the script runs. A standby may be another rank now than it expected."""
+        self._port, self._env = os.environ.get("MASTER_PORT"), os.environ
+        if self._torch:
+            self.prepare_host(self._torch)
 
     def prepare_host(self, torch: ModuleType) -> None:
         """Forks the store's process if this is rank 0. Called right after `import torch`."""
-        env = os.environ
-        has_peers = (whole_number(env, "WORLD_SIZE") or 1) > 1
-        if env.get("RANK") == "0" and has_peers and _is_hosted_by_rank_0():
-            self._host = StoreHost(torch.distributed)
+        self._torch, has_peers = torch, (whole_number(self._env, "WORLD_SIZE") or 1) > 1
+        if self._env.get("RANK") == "0" and has_peers and _is_hosted_by_rank_0():
+            self._host = self._host or StoreHost(torch.distributed)
+        elif self._host:
+            self._host.dismiss()
 
     def hook_into(self, module: Any) -> None:
         create = module._create_c10d_store
@@ -49,7 +60,7 @@ class StoreHook:
             host, port, rank, world_size, timeout = args[:5]
             if rank != 0:
                 _await_store(host, port, world_size, timeout)
-            if str(port) != self.port or world_size < 2 or not _is_hosted_by_rank_0():
+            if str(port) != self._port or world_size < 2 or not _is_hosted_by_rank_0():
                 return create(*args, **options)
             use_libuv = options.get("use_libuv", all(args[5:6]))
             request = Request(host, port, world_size, timeout.total_seconds(), use_libuv)

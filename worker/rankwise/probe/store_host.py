@@ -1,7 +1,8 @@
 """A process that serves PyTorch's store for rank 0, so that the store outlives that rank.
 
 It runs PyTorch's own server, and so must have PyTorch loaded. To cost no second import, it is
-forked from rank 0 right after `import torch`, before the script has loaded data or started CUDA.
+forked from rank 0 right after `import torch`, before the script has loaded data or started CUDA. A
+standby that did not expect to become rank 0 forks it at its release.
 It exits once rank 0 has ended and no rank is connected, or with the attempt's other processes.
 """
 
@@ -61,6 +62,12 @@ class StoreHost:
         self._descriptor: OwnedDescriptor | None = OwnedDescriptor(ours.detach())
         with contextlib.suppress(ChildProcessError):
             os.waitpid(child, 0)
+
+    def dismiss(self) -> None:
+        """Makes the process exit without serving."""
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor:
+            descriptor.close()
 
     def serve(self, request: Request) -> bool:
         """Returns once every rank has connected, as PyTorch does, or False if it cannot serve."""

@@ -42,6 +42,7 @@ class ImportRecord:
     stop_reason: str | None = None  # why later imports were left out
     # The modification time of each of the user's own modules, in nanoseconds.
     source_mtimes: dict[str, int] = field(default_factory=dict)
+    position: dict[str, str] = field(default_factory=dict)  # the rank's RANK, WORLD_SIZE and so on
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class StandbyOrder:
     import_record: ImportRecord | None = None  # if None, it reads the script's first lines
     unsafe_modules: tuple[str, ...] = ()  # it must stop before importing any of these
     is_throttled: bool = False  # ranks are running, so it must leave them the CPU
+    undecided: tuple[str, ...] = ()  # the position variables that no import may rely on
     env: dict[str, str] | None = None  # releases it, to run as the rank with these variables
     # For a launcher's rank: the standby's socket on which that rank's standard streams have come.
     streams_socket: int | None = None
@@ -73,6 +75,8 @@ class StandbyReport:
     cold_reason: str | None = None
     unsafe_module: str | None = None  # the module whose import was the reason
     skipped: str | None = None  # the first library that it left out, since it may start CUDA
+    position_reads: tuple[str, ...] = ()  # the position variables that its imports have relied on
+    pause_reason: str | None = None  # why it waits for its release in the middle of an import
 
 
 def encode(message: StandbyOrder | StandbyReport) -> bytes:

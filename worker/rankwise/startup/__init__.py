@@ -5,6 +5,7 @@ Every module here can shadow one of the user's, so `sitecustomize` is the only o
 
 import os
 import sys
+from collections.abc import Mapping
 
 FOLDER = os.path.dirname(__file__)
 
@@ -37,6 +38,15 @@ PER_ATTEMPT = frozenset(
         *("PET_MASTER_ADDR", "PET_MASTER_PORT", LAUNCHER, SAVES, SNAPSHOTS),
     }
 )
+# The variables that change with the job's size, and those that change with the pod's node. A
+# standby starts with their likely values, and gets the true ones when it is released.
+OF_SIZE = frozenset({"WORLD_SIZE", "ROLE_WORLD_SIZE", "GROUP_WORLD_SIZE", "NNODES", "PET_NNODES"})
+OF_NODE = frozenset({"RANK", "ROLE_RANK", "GROUP_RANK", "NODE_RANK", "PET_NODE_RANK"})
+POSITION = OF_SIZE | OF_NODE
+
+
+def position_in(env: Mapping[str, str]) -> dict[str, str]:
+    return {name: env[name] for name in sorted(POSITION) if name in env}
 
 
 def is_rank() -> bool:

@@ -5,14 +5,16 @@ import ctypes
 import gc
 import os
 import re
+import subprocess
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from rankwise.library import origins
 from rankwise.probe.groups import C10D
-from rankwise.startup import PER_ATTEMPT
+from rankwise.startup import PER_ATTEMPT, POSITION
+from rankwise.warm.position import IndirectReads, ListedName
 
 # Stands in `reads` for all variables, when code iterates over the environment.
 EVERY_NAME = "="
@@ -36,12 +38,18 @@ class ImportGuards:
 
     The standby wraps each import in `around_import`, which undoes every patch afterwards. `abort`
     is called with what a forbidden import was about to do, and never returns. `throttle` is called
-    before each module is looked up.
+    before each module is looked up, and `before_read` before a variable is.
     """
 
-    def __init__(self, abort: Callable[[str], NoReturn], throttle: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        abort: Callable[[str], NoReturn],
+        throttle: Callable[[], None],
+        before_read: Callable[[str], None],
+    ) -> None:
         self.reads: set[str] = set()  # the variables that the latest import has read
-        self._abort, self._throttle = abort, throttle
+        self._abort, self._throttle, self._before_read = abort, throttle, before_read
+        self._indirect: IndirectReads | None = None
         self._placeholders: list[weakref.ref[_Placeholder]] = []
         self._path: list[str] = []
         self._until_release, self._until_the_end = contextlib.ExitStack(), contextlib.ExitStack()
@@ -49,20 +57,24 @@ class ImportGuards:
         self._needs_group_guard = False
 
     @contextlib.contextmanager
-    def around_import(self, is_after_join: bool, follows_cuda: bool) -> Iterator[None]:
+    def around_import(
+        self, is_after_join: bool, follows_cuda: bool, set_by_script: Iterable[str]
+    ) -> Iterator[IndirectReads]:
         """Guards one import.
 
         The flags say whether a cold rank might have joined its peers, or started CUDA, by then.
+        Native code is watched for the position variables, and for those in `set_by_script`.
         """
         self.reads, self._path = set(), sys.path[:]
         self._unguarded, self._needs_group_guard = dict(_GPU_INITIALIZERS), is_after_join
         sys.meta_path.insert(0, self)
         with self._until_release, self._until_the_end:
-            self._watch_environment()
+            self._indirect = indirect = IndirectReads(set_by_script)
+            self._watch_environment(indirect)
             self._guard_frameworks()
             if follows_cuda:
                 self._guard_ctypes()
-            yield
+            yield indirect
         sys.meta_path.remove(self)
         if any(reference() is not None for reference in self._placeholders):
             gc.collect()
@@ -79,6 +91,8 @@ class ImportGuards:
     ) -> None:
         """Finds nothing, but runs before each module: it stops imports of the user's own code."""
         self._throttle()
+        if self._indirect:
+            self._indirect.before_module(name)
         self._guard_frameworks()
         if path is None and self._path and (spec := origins.find(name)):
             file = origins.file_of(spec)
@@ -87,25 +101,37 @@ class ImportGuards:
             if file and not origins.is_installed(file) and not file.startswith(added):
                 self._abort(f"imports {name}, which is not installed")
 
-    def _watch_environment(self) -> None:
+    def _watch_environment(self, indirect: IndirectReads) -> None:
         kind = type(os.environ)
         get, iterate = kind.__getitem__, kind.__iter__
+        start_program = subprocess.Popen.__init__
 
         def getitem(environ: Any, name: Any) -> Any:
             if isinstance(name, _Placeholder):
                 self._placeholders.append(weakref.ref(placeholder := _Placeholder()))
                 return placeholder
+            if isinstance(name, ListedName):
+                return indirect.listed_value(name, get(environ, name))
             if (text := os.fsdecode(name)) in PER_ATTEMPT:
                 self._abort(f"reads {text}, which changes with each attempt")
+            self._before_read(text)
             self.reads.add(text)
             return get(environ, name)
 
         def names(environ: Any) -> Iterator[Any]:
             self.reads.add(EVERY_NAME)
             present = list(iterate(environ))
-            missing = PER_ATTEMPT.difference(present) if environ is os.environ else ()
-            return iter([*present, *map(_Placeholder, missing)])
+            if environ is not os.environ:
+                return iter(present)
+            listed = [ListedName(name) if name in POSITION else name for name in present]
+            return iter([*listed, *map(_Placeholder, PER_ATTEMPT.difference(present))])
 
+        def start_unwatched(*args: Any, **options: Any) -> None:
+            with indirect.paused():
+                start_program(*args, **options)
+
+        self._until_release.callback(indirect.stop)
+        _patch(self._until_release, subprocess.Popen, "__init__", start_unwatched)
         _patch(self._until_release, kind, "__getitem__", getitem)
         _patch(self._until_release, kind, "__iter__", names)
 

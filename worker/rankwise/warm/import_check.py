@@ -29,6 +29,8 @@ class PreloadedImport:
     entry: RecordedImport
     reads: frozenset[str]  # the variables that it looked up
     modules: frozenset[str]  # all that it brought in
+    # For an import after the rendezvous: the script's own variables that it may have read unseen.
+    assumed: frozenset[str] = frozenset()
 
     def may_read(self, variable: str) -> bool:
         """Whether the import may have read this variable, in Python or in native code."""
@@ -46,8 +48,14 @@ class ImportCheck:
     """
 
     def __init__(
-        self, loaded: Sequence[PreloadedImport], connection: AgentConnection, env: dict[str, str]
+        self,
+        loaded: Sequence[PreloadedImport],
+        connection: AgentConnection,
+        env: dict[str, str],
+        has_moved: bool,
     ) -> None:
+        """`has_moved` says that the imports were recorded at another rank or size."""
+        self._has_moved = has_moved
         self.imports = [preloaded.entry for preloaded in loaded]
         self._unchecked = {preloaded.entry.name: preloaded for preloaded in loaded}
         self._connection, self._env, self._pid = connection, env, os.getpid()
@@ -73,6 +81,9 @@ class ImportCheck:
         for loaded in list(self._unchecked.values()):
             if loaded.entry.is_after_join and self._can_start_over():
                 self._compare(loaded, {name: self._original_env.get(name) for name in loaded.reads})
+                if self._has_moved:  # the script may derive a variable from its position
+                    recorded = loaded.entry.env_changes
+                    self._compare(loaded, {name: recorded[name] for name in loaded.assumed})
         self._uninstall()
 
     def _hook(self, module: ModuleType, name: str, named: Callable[..., list[str]]) -> None:

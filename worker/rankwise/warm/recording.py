@@ -13,6 +13,7 @@ from rankwise.library import origins
 from rankwise.machine.memory import private_memory
 from rankwise.protocol import codec
 from rankwise.protocol.standby import ImportRecord, RecordedImport
+from rankwise.startup import position_in
 from rankwise.warm import native, process_state
 
 _RECORD_BYTES = 450 * 1024  # so that the record fits in a probe's sample
@@ -31,7 +32,7 @@ class ImportRecorder:
         """`loaded` has the imports that this process has already made as a standby."""
         self._imports, self._memory_bytes = list(loaded), private_memory(os.getpid())
         self._bytes_left = _RECORD_BYTES - len(codec.dumps(loaded))
-        self._folder = os.getcwd()
+        self._folder, self._position = os.getcwd(), position_in(os.environ)
         self._env_changes: dict[str, str | None] = {}
         self._used_generators: set[str] = set()
         self._source_mtimes: dict[str, int] = {}
@@ -54,6 +55,7 @@ class ImportRecorder:
             program,
             self._stop_reason,
             dict(self._source_mtimes),
+            self._position,
         )
 
     def find_spec(

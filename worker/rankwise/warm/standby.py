@@ -4,16 +4,17 @@ import contextlib
 import importlib
 import os
 import sys
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NoReturn
 
 from rankwise.protocol.standby import RecordedImport, StandbyOrder, StandbyReport
-from rankwise.startup import AUTO_INIT
+from rankwise.startup import AUTO_INIT, POSITION, position_in
 from rankwise.warm import leading_imports, native, process_state
 from rankwise.warm.connection import AgentConnection
-from rankwise.warm.guards import ImportGuards
+from rankwise.warm.guards import EVERY_NAME, ImportGuards
 from rankwise.warm.import_check import ImportCheck, PreloadedImport
 
 # Without privileges a lowered priority cannot be raised again, so a standby throttles itself
@@ -29,14 +30,21 @@ class Standby:
     `entry` creates one and calls `wait`. The script must never run before the release, and must not
     be able to tell a warm start from a cold one. On any doubt the standby tells the agent why, and
     if it is released all the same, it executes its command again.
+
+    Its rank and the job's size are guesses. An import may rely on those that the agent expects to
+    be right. At one that is undecided, the import pauses until the release brings the true value.
     """
 
     def __init__(self, fd: int) -> None:
         self._connection, self._original_env = AgentConnection(fd), dict(os.environ)
-        self._guards = ImportGuards(self._give_up, self._throttle)
+        self._guards = ImportGuards(self._give_up, self._throttle, self._pause_if_undecided)
         self._loaded: list[PreloadedImport] = []
         self._file_versions: dict[str, object] = {}  # the version of each file that it has loaded
         self._source_mtimes: dict[str, int] = {}
+        self._recorded_position: dict[str, str] = {}
+        self._undecided: frozenset[str] = frozenset()
+        self._known_modules: set[str] = set()  # before the current import
+        self._open_files: set[str] = set()  # likewise
         self._first_skipped: str | None = None
         self._is_throttled = False
         self._env: dict[str, str] | None = None  # the rank's environment, once released
@@ -52,7 +60,7 @@ class Standby:
             self._give_up(f"fails with {error!r}")
         self._current = None
         if self._env is None:
-            self._connection.send(StandbyReport(skipped=self._first_skipped))
+            self._report_loaded()
         env = self._await_release()
         stale = [
             file for file, version in self._file_versions.items() if _file_version(file) != version
@@ -68,14 +76,34 @@ class Standby:
         # Set them again, since undoing an import's recorded changes may have overwritten them.
         process_state.set_variables(self._env_updates)
         importlib.invalidate_caches()
-        return ImportCheck(self._loaded, self._connection, env)
+        return ImportCheck(self._loaded, self._connection, env, self._has_moved)
+
+    @property
+    def _has_moved(self) -> bool:
+        """Whether it has been released at another rank or size than that of its import record."""
+        return self._env is not None and self._recorded_position not in ({}, position_in(self._env))
+
+    @property
+    def _reads(self) -> set[str]:
+        """The variables that the imports so far have read."""
+        return self._guards.reads.union(*(preloaded.reads for preloaded in self._loaded))
+
+    def _report_loaded(self, pause_reason: str | None = None) -> None:
+        self._connection.send(
+            StandbyReport(
+                skipped=self._first_skipped,
+                position_reads=tuple(self._reads & POSITION),
+                pause_reason=pause_reason,
+            )
+        )
 
     def _load_all(self, order: StandbyOrder) -> None:
         """Makes the recorded imports in order, until one is unsafe or the standby is released."""
         self._is_throttled, record = order.is_throttled, order.import_record
         imports = list(record.imports if record else ())
+        self._undecided = frozenset(order.undecided)
         if record:
-            self._source_mtimes = record.source_mtimes
+            self._source_mtimes, self._recorded_position = record.source_mtimes, record.position
         elif script := leading_imports.script():
             self._file_versions[script[0]] = _file_version(script[0])
             imports = leading_imports.first_imports(*script)
@@ -112,11 +140,16 @@ class Standby:
         `is_first` says that no code of the script's comes before this import.
         """
         settings, generators = process_state.settings(), process_state.generators()
-        known, path = set(sys.modules), sys.path[:]
+        self._known_modules, path = set(sys.modules), sys.path[:]
+        self._open_files = process_state.files_being_written() if self._undecided else set()
         is_new_package = entry.name.partition(".")[0] not in sys.modules
         is_after_join = entry.is_after_join or AUTO_INIT in os.environ
-        with self._guards.around_import(is_after_join, entry.had_gpu_context and is_new_package):
+        follows_cuda = entry.had_gpu_context and is_new_package
+        assumed = frozenset(entry.env_changes if entry.is_after_join else ())
+        with self._guards.around_import(is_after_join, follows_cuda, assumed) as indirect:
             __import__(entry.name, fromlist=entry.fromlist)
+        indirect_reads = indirect.result()
+        self._check_position(indirect_reads & POSITION)
         reads, has_gpu = frozenset(self._guards.reads), process_state.has_gpu_context()
         altered = process_state.changed(settings, process_state.settings())
         advanced = process_state.changed(generators, process_state.generators())
@@ -135,10 +168,40 @@ class Standby:
             self._give_up("starts CUDA")
         if self._env is None and process_state.has_children():
             self._give_up("leaves a process running")
-        modules = frozenset(sys.modules.keys() - known)
+        if self._env is not None and (self._has_moved or self._undecided):
+            reads |= {EVERY_NAME}  # the end of this import was not watched
+        else:
+            assumed &= indirect_reads
+        entry = replace(entry, had_gpu_context=False)
+        self._loaded.append(PreloadedImport(entry, reads, self._note_new_modules(), assumed))
+
+    def _note_new_modules(self) -> frozenset[str]:
+        """Returns the modules that the current import has loaded, and notes their files."""
+        modules = frozenset(sys.modules.keys() - self._known_modules)
         files = filter(None, (process_state.file_of(sys.modules.get(module)) for module in modules))
-        self._file_versions |= {file: _file_version(file) for file in files}
-        self._loaded.append(PreloadedImport(replace(entry, had_gpu_context=False), reads, modules))
+        self._file_versions = {file: _file_version(file) for file in files} | self._file_versions
+        return modules
+
+    def _check_position(self, indirect_reads: set[str]) -> None:
+        """Gives up if the import that has just ended relied on a guess that is or may be wrong."""
+        self._guards.reads |= indirect_reads
+        if self._env is None and (undecided := self._guards.reads & self._undecided):
+            self._give_up(f"may read {min(undecided)}, which is not decided yet")
+        self._check_unchanged(indirect_reads)
+
+    def _pause_if_undecided(self, variable: str) -> None:
+        """Called before an import reads a variable. What it has loaded so far stays warm."""
+        if variable not in self._undecided or self._env is not None:
+            return
+        # A file that it is writing may be a lock, for which running ranks would then wait.
+        is_busy = process_state.files_being_written() - self._open_files
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and not (is_busy or process_state.has_children()):
+            self._note_new_modules()
+            self._report_loaded(
+                f"importing {self._current} reads {variable}, which is not decided yet"
+            )
+            self._await_release()
 
     def _throttle(self) -> None:
         """Called between modules. It reads new orders, and sleeps if the standby is throttled."""
@@ -163,11 +226,14 @@ class Standby:
         self._env_updates = {
             name: value for name, value in env.items() if self._original_env.get(name) != value
         }
-        reads = self._guards.reads.union(*(preloaded.reads for preloaded in self._loaded))
+        self._check_unchanged(self._reads)
+        process_state.set_variables(self._env_updates)
+
+    def _check_unchanged(self, reads: set[str]) -> None:
+        """Gives up if the release has changed one of these variables, which imports have read."""
         if stale := reads & self._env_updates.keys():
             self._current = None
-            self._give_up(f"{min(stale)} has changed")
-        process_state.set_variables(self._env_updates)
+            self._give_up(f"{min(stale)} has changed, and a library has read it on import")
 
     def _await_release(self) -> dict[str, str]:
         while self._env is None:

@@ -29,7 +29,8 @@ class LauncherCheck:
     that runs without Rankwise's `sitecustomize`, and would wait in vain for the other nodes.
     """
 
-    def __init__(self, position: NodePosition) -> None:
+    def __init__(self, position: NodePosition, has_original_size: bool) -> None:
+        self._has_original_size, self._has_warned_of_size = has_original_size, False
         self.program: str | None = None  # the name alone, since arguments may hold secrets
         self._position, self._checked_at, self._has_warned = position, -math.inf, False
 
@@ -57,7 +58,20 @@ class LauncherCheck:
                         "warning: torchrun runs with PYTHONPATH replaced, so its flags are not "
                         "corrected and its ranks are not watched; add to that variable instead"
                     )
-                return reason_never_to_start(launch, self._position, env)
+                return self._problem_with_flags(launch, env)
+        return None
+
+    def _problem_with_flags(self, launch: torchrun.Torchrun, env: Mapping[str, str]) -> str | None:
+        """A size that the job may get back to is no reason to fail it."""
+        sizes, nodes = launch.nodes, self._position.nodes
+        if self._has_original_size or not sizes or nodes in sizes or sizes == range(1, 2):
+            return reason_never_to_start(launch, self._position, env)
+        if not self._has_warned_of_size:
+            self._has_warned_of_size = True
+            log(
+                f"warning: torchrun has --nnodes={launch.flags['nnodes']}, and so cannot start "
+                f"while the job has {count(nodes, 'node')}. {_OUT_OF_REACH}"
+            )
         return None
 
 

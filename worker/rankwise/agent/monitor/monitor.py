@@ -19,6 +19,7 @@ from rankwise.agent.monitor.unprobed import UNPROBED_CHECK_SECONDS, UnprobedChec
 from rankwise.agent.process.ranks import Launch, Ranks
 from rankwise.agent.process.reaper import Child, Reaper
 from rankwise.agent.settings import Settings
+from rankwise.agent.setup.launches import is_as_submitted
 from rankwise.agent.setup.preflight import Inspection
 from rankwise.diagnosis import hints
 from rankwise.diagnosis.blame import blame
@@ -76,7 +77,7 @@ class Monitor:
         self.ranks = Ranks(
             with_probe, reaper, self._ranks_changed, release(with_probe), self._probed_pids
         )
-        self._launcher_check = LauncherCheck(settings.position)
+        self._launcher_check = LauncherCheck(settings.position, is_as_submitted(settings, attempt))
         self.blocked = BlockedRanks(self.ranks, self._probes, on_change)
         self._saves = SaveGuard(self.ranks, self._probes, self._send_progress)
         self.gpu_check = GpuCheck(inspection, settings.position, on_change)

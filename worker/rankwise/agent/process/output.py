@@ -103,7 +103,8 @@ class Output:
         self._loop = asyncio.get_running_loop()
         self._ended: list[asyncio.Future[None]] = []
         self._is_buffered, self._lock = is_buffered, threading.Lock()
-        self._unshown: collections.deque[tuple[int, str]] = collections.deque(maxlen=TAIL_LINES)
+        self._unshown: collections.deque[tuple[int, list[str]]]
+        self._unshown = collections.deque(maxlen=TAIL_LINES)
 
     @contextlib.contextmanager
     def pipe(self, stream: int) -> Iterator[int]:
@@ -123,9 +124,9 @@ class Output:
         """Waits for both streams to end, but only so long: a leftover child can keep them open."""
         await asyncio.wait(self._ended, timeout=seconds)
 
-    def release(self) -> None:
-        """Shows what has been buffered, and from then on each line as it comes."""
-        self._is_buffered = False
+    def release(self, label: str) -> None:
+        """Shows what has been buffered, and from then on each line as it comes, with this label."""
+        self._prefix, self._is_buffered = f"[{label}] ", False
         if self._unshown:
             threading.Thread(target=self._show, daemon=True).start()
 
@@ -154,10 +155,11 @@ class Output:
                 self.tail.extend(kept)
                 self.last_line_at = time.monotonic()
             if self._is_shown:
-                self._unshown.append((stream, "".join(f"{self._prefix}{line}\n" for line in lines)))
+                self._unshown.append((stream, lines))
                 self._show()
 
     def _show(self) -> None:
         with self._lock:
             while self._unshown and not self._is_buffered:
-                console.write_output(*self._unshown.popleft())
+                stream, lines = self._unshown.popleft()
+                console.write_output(stream, "".join(f"{self._prefix}{line}\n" for line in lines))

@@ -18,7 +18,7 @@ from rankwise.launchers.rendezvous import LauncherSettings
 from rankwise.machine import nccl, network
 from rankwise.protocol import codec
 from rankwise.protocol.config import LaunchMode
-from rankwise.protocol.identity import NodePosition
+from rankwise.protocol.identity import NodePosition, node_identity
 from rankwise.protocol.messages import Order
 from rankwise.protocol.work import SaveSettings
 from rankwise.startup import CHECKPOINT, LAUNCHER, PER_ATTEMPT, RECORD, REFUSAL_FILE, SAVES
@@ -37,7 +37,16 @@ def launches(
         log(f"node {settings.position.node}: {nccl.explain(overrides, order.p2p_limitation)}")
     if order.resumes and settings.job.resume_args and settings.position.node == 0:
         log(f"adding resumeArgs to the command: {shlex.join(settings.job.resume_args)}")
-    return list(_plan(settings, workspace, inspection, order, rendezvous))
+    has_original_size = is_as_submitted(settings, rendezvous.attempt)
+    return list(_plan(settings, workspace, inspection, order, rendezvous, has_original_size))
+
+
+def is_as_submitted(settings: Settings, attempt: int) -> bool:
+    """Whether the job is known to have the size for which its command was written."""
+    roster = settings.read_policy().roster
+    if not roster:
+        return True
+    return attempt == 0 and roster.generation <= 1 and roster.nodes == settings.position.nodes
 
 
 def next_launches(
@@ -46,6 +55,7 @@ def next_launches(
     """The processes of the attempt after `order`, for starting standbys ahead of it.
 
     They lack the variables in `PER_ATTEMPT`, whose values come only with that attempt's order.
+    Their node and size are those of `settings`, and so a guess. A spare's node may be too high.
     """
     order = replace(order, resumes=order.history.has_stepped)
     rendezvous = Rendezvous(0, 0, host, 0, 1)
@@ -58,6 +68,7 @@ def _plan(
     inspection: Inspection,
     order: Order,
     rendezvous: Rendezvous,
+    has_original_size: bool = False,
     omitted: Collection[str] = (),
 ) -> Iterator[Launch]:
     job, position = settings.job, settings.position
@@ -65,6 +76,7 @@ def _plan(
         job = replace(job, command=job.command + job.resume_args)
     address = settings.address or network.address_towards(rendezvous.host)
     shared = environment.tuning(position, inspection, address) | dict(inspection.env)
+    shared |= node_identity(position)  # `prepare` ran with the pod's index and first size
     if order.p2p_limitation:
         shared |= nccl.without_peer_to_peer(shared)
     if order.warm_restart:
@@ -94,6 +106,8 @@ def _plan(
     words, shown = job.command, None
     if wrapper := torchrun.unwrap(job.command):
         flags = {name: expand(text, shared) for name, text in wrapper.flags.items()}
+        if not has_original_size:
+            flags.pop("nnodes", None)
         wrapper = replace(wrapper, flags=flags, program=expand(wrapper.program, shared))
         _check_shape(wrapper, position, len(inspection.gpus or ()))
         words, shown = wrapper.rank_command(shared, workspace.folder), wrapper.shown_ranks()

@@ -40,10 +40,10 @@ class Reservation:
 
 
 class StorePorts:
-    """Node 0's ports for PyTorch's store and XLA's coordinator, fresh for each attempt.
+    """A pod's ports for PyTorch's store and XLA's coordinator, fresh for each attempt.
 
-    The agent reports `offer` to the coordinator, and calls `take` when an attempt starts on those
-    ports. The ports of the next attempt are always reserved already.
+    Any pod may come to run node 0. So each agent reports `offer` to the coordinator, and calls
+    `take` when an attempt starts on those ports. The next ones are always reserved already.
     """
 
     def __init__(self, host: str | None) -> None:

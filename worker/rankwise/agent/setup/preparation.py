@@ -1,4 +1,4 @@
-"""Gets a node ready, once in its pod's life: the job's `prepare`, and then the preflight."""
+"""Gets a pod ready, once in its life: the job's `prepare`, and then the preflight."""
 
 import asyncio
 import json
@@ -47,7 +47,7 @@ class Preparation:
         self.unfit: Verdict | None = None  # why the node will never be ready
         self.inspection: preflight.Inspection | None = None
         self._settings, self._workspace, self._reaper = settings, workspace, reaper
-        self._on_change = on_change
+        self._name, self._on_change = _name_of(settings), on_change
         self._shell: Ranks | None = None
         self._exported = settings.home / "exported.json"  # it holds the job's secrets
         self._shell_changed = asyncio.Event()
@@ -80,7 +80,7 @@ class Preparation:
             if finding.cause:
                 self._give_up(Verdict(finding.cause, finding.message))
             else:
-                log(f"warning: node {settings.position.node}: {finding.message}")
+                log(f"warning: {self._name}: {finding.message}")
         if not self.unfit:
             self._set_status(None)
 
@@ -99,9 +99,7 @@ class Preparation:
                 self._give_up(failure)
                 return env
             delay, retries = min(2**retries, MAX_RETRY_SECONDS), retries + 1
-            log(
-                f"node {self._settings.position.node}: {failure.message}; trying again in {delay} s"
-            )
+            log(f"{self._name}: {failure.message}; trying again in {delay} s")
             self._set_status(one_line(f"trying again after {failure.message}", MESSAGE_BYTES))
             await self._stop_shell()
             await asyncio.sleep(delay)
@@ -122,8 +120,7 @@ class Preparation:
         program = f'trap {shlex.quote(dump)} EXIT; set -e; eval "shift; $1"; {dump}'
         shell = shutil.which("bash", path=env.get("PATH")) or "/bin/sh"
         command = (shell, "-c", program, "prepare", script)
-        label = f"node {self._settings.position.node} prepare"
-        launch = Launch(label, command, env, self._workspace.existing_folder)
+        launch = Launch(f"{self._name} prepare", command, env, self._workspace.existing_folder)
         self._shell = Ranks([launch], self._reaper, self._shell_changed.set)
         while not (self._shell.done or self._shell.setup_errors or self._shell.exit_codes):
             await self._wait_for_shell()
@@ -150,3 +147,10 @@ class Preparation:
         self.unfit = self._settings.locate(replace(verdict, message=message))
         log(str(self.unfit))
         self._set_status(message)
+
+
+def _name_of(settings: Settings) -> str:
+    """What to call a pod that has no node yet: the node with its index, if it will run that."""
+    index, roster = settings.position.node, settings.read_policy().roster
+    may_be_spare = settings.incarnation > 0 and roster and roster.is_elastic
+    return f"pod {index}" if may_be_spare or index >= settings.position.nodes else f"node {index}"

@@ -21,6 +21,9 @@ from rankwise.agent.standby.standby import StandbyProcess
 from rankwise.startup import PER_ATTEMPT, RUN_COLD
 
 _CREDENTIALS = struct.Struct("3i")  # a pid, a user and a group
+_NEVER_LAUNCHED = (
+    "under launch: PerNode, a pod has no standbys until it has run the launcher itself"
+)
 
 
 class LaunchedRanks:
@@ -29,12 +32,14 @@ class LaunchedRanks:
     Every such rank connects before its script runs; see `warm/proxy.py`. The agent reads its
     command, variables and folder from /proc. Once the ranks step steadily, `next_launches` has
     those for the pool to start standbys from. All this needs Linux.
+
+    A spare has no standbys. Its launch script has yet to run, and may install what ranks import.
     """
 
     def __init__(self, pool: StandbyPool, monitor: Callable[[], Monitor | None]) -> None:
         """`monitor` returns that of the running attempt."""
         self.address = f"rankwise-{secrets.token_hex(8)}"  # in the abstract namespace
-        self.cold_reason = "no launcher's ranks had been stepping steadily"
+        self.cold_reason = _NEVER_LAUNCHED
         self._pool, self._monitor = pool, monitor
         self._steady: dict[int | None, Launch] = {}  # by local rank
         self._loop = asyncio.get_running_loop()
@@ -49,6 +54,8 @@ class LaunchedRanks:
     def next_launches(self, procs: int) -> list[Launch]:
         """How the next attempt's ranks will probably be started, if that is known for all."""
         if monitor := self._monitor():
+            if self.cold_reason == _NEVER_LAUNCHED:
+                self.cold_reason = "no launcher's ranks had been stepping steadily"
             for launch in monitor.steady_launches():
                 env = {name: text for name, text in launch.env.items() if name not in PER_ATTEMPT}
                 self._steady[launch.local_rank] = replace(launch, env=env)

@@ -14,7 +14,7 @@ from rankwise.agent.process.ranks import Launch
 from rankwise.agent.process.reaper import TAG_VARIABLE, Reaper
 from rankwise.protocol import codec, standby
 from rankwise.protocol.standby import StandbyOrder, StandbyReport
-from rankwise.startup import PER_ATTEMPT, PROXY, STANDBY
+from rankwise.startup import PER_ATTEMPT, POSITION, PROXY, STANDBY, position_in
 
 
 class StandbyProcess:
@@ -33,6 +33,7 @@ class StandbyProcess:
     ) -> None:
         self.launch, self.has_import_record = launch, order.import_record is not None
         self.is_loaded = self.is_released = False
+        self.position_reads: frozenset[str] = frozenset()  # what its imports have relied on
         self._order, self._on_report = order, on_report
         self._folder_inode = _inode(launch.folder)
         self._outbox: asyncio.Queue[StandbyOrder] = asyncio.Queue()
@@ -51,15 +52,29 @@ class StandbyProcess:
         self._task = asyncio.create_task(self._exchange_messages(ours))
         self._original_oom_score = self._set_oom_score(1000)
 
-    def can_become(self, launch: Launch) -> bool:
-        """Whether it can run as `launch`. A release can set variables, but cannot remove any.
+    @property
+    def has_moved(self) -> bool:
+        """Whether its import record was made at another rank or size than its own."""
+        record = self._order.import_record
+        return record is not None and record.position != position_in(self.launch.env)
 
-        The rank must be the same too, since libraries read RANK when they are imported.
-        """
-        if self._streams:
-            return not self.difference_from(launch)
-        is_same = (self.launch.command, self.launch.rank) == (launch.command, launch.rank)
-        return is_same and self.launch.env.keys() <= launch.env.keys()
+    @property
+    def is_position_known(self) -> bool:
+        return not (self._order.undecided or self.has_moved)
+
+    def obstacle_to(self, launch: Launch) -> str | None:
+        """Why it cannot run as `launch`. A release can set variables, but cannot remove any."""
+        ours, theirs = position_in(self.launch.env), position_in(launch.env)
+        if stale := [name for name in self.position_reads if ours.get(name) != theirs.get(name)]:
+            return f"{min(stale)} has changed, and a library reads it on import"
+        if self.launch.command != launch.command and ours != theirs:
+            return "its command has changed along with its node or the job's size"
+        is_same = self.launch.command == launch.command and self.launch.env.keys() <= set(
+            launch.env
+        )
+        if not is_same or (self._streams and self.difference_from(launch)):
+            return "its standbys were started for another command"
+        return None
 
     def difference_from(self, launch: Launch) -> str | None:
         """What keeps it from running in place of a launcher's rank that was started like this.
@@ -73,6 +88,7 @@ class StandbyProcess:
             return "working folder"
         changed = {name for name, _ in self.launch.env.items() ^ launch.env.items()}
         changed -= PER_ATTEMPT | {TAG_VARIABLE, "TORCHELASTIC_RUN_ID"}
+        changed -= POSITION.intersection(launch.env) - self.position_reads
         return f"variable {min(changed)}" if changed else None
 
     def stop_throttling(self) -> None:
@@ -81,16 +97,16 @@ class StandbyProcess:
             self._order = replace(self._order, is_throttled=False)
             self._outbox.put_nowait(StandbyOrder())
 
-    def release(self, env: dict[str, str], streams: Sequence[int] = ()) -> None:
-        """Orders it to run the script with this environment, and a launcher's rank's `streams`."""
+    def release(self, launch: Launch, streams: Sequence[int] = ()) -> None:
+        """Orders it to run the script as `launch`, and with a launcher's rank's `streams`."""
         if self._streams:
             with self._streams:
                 socket.send_fds(self._streams, [b"."], streams)
-        self.is_released = True
+        self.launch, self.is_released = launch, True
         self._set_oom_score(self._original_oom_score)
-        self.child.output.release()
+        self.child.output.release(launch.label)
         self._outbox.put_nowait(
-            StandbyOrder(env=env | self.child.tag, streams_socket=self._streams_number)
+            StandbyOrder(env=launch.env | self.child.tag, streams_socket=self._streams_number)
         )
 
     def end(self) -> None:
@@ -123,6 +139,7 @@ class StandbyProcess:
                 while line := await reader.readline():
                     report = codec.loads(StandbyReport, line)
                     self.is_loaded = not report.cold_reason
+                    self.position_reads = frozenset(report.position_reads)
                     self._on_report(self, report)
         finally:
             sender.cancel()
