@@ -1,6 +1,9 @@
+import subprocess
+import sys
+
 import pytest
 
-from rankwise.agent.monitor.launcher import reason_never_to_start
+from rankwise.agent.monitor.launcher import LauncherCheck, reason_never_to_start
 from rankwise.launchers import torchrun
 from rankwise.protocol.identity import NodePosition
 
@@ -28,3 +31,16 @@ def test_only_a_torchrun_that_is_sure_to_wait_in_vain_is_refused(program, flags,
     launch = torchrun.in_process(f"{program} {flags} train.py".split(), ENV | env)
     reason = reason_never_to_start(launch, NodePosition(1, 2, 1), ENV | env)
     assert reason is None if named is None else named in reason
+
+
+@pytest.mark.parametrize("has_original_size", [True, False])
+def test_a_size_that_the_job_may_get_back_to_is_only_warned_of(tmp_path, capfd, has_original_size):
+    (tmp_path / "torchrun").write_text("print(flush=True); input()")
+    command = [sys.executable, tmp_path / "torchrun", "--nnodes=3", "train.py"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, env=ENV, **pipes) as launcher:
+        launcher.stdout.readline()
+        verdict = LauncherCheck(NodePosition(1, 2, 1), has_original_size).check(launcher.pid, 0)
+        launcher.kill()
+    assert (verdict is not None) == has_original_size
+    assert ("cannot start while the job has 2 nodes" in capfd.readouterr().err) != has_original_size
