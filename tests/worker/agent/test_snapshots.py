@@ -1,17 +1,31 @@
 """An agent's memory for snapshots, and copies between agents, on real sockets."""
 
 import asyncio
+import contextlib
 import os
 import random
 import socket
+from dataclasses import replace
 
 import pytest
 
-from rankwise.agent.snapshots import room, transfer
+from rankwise.agent.snapshots import gathering, room, transfer
+from rankwise.agent.snapshots.attempt import NodeResources
 from rankwise.agent.snapshots.memory import SnapshotMemory
+from rankwise.agent.snapshots.spare import SpareSnapshots
 from rankwise.protocol.channel import BROKEN
 from rankwise.protocol.sessions import Size
-from rankwise.protocol.snapshots import Copy, Fetch, Peer, Snapshot
+from rankwise.protocol.snapshots import (
+    Copy,
+    Fetch,
+    Gathering,
+    Holder,
+    Peer,
+    Round,
+    Snapshot,
+    SnapshotOrder,
+    Span,
+)
 from rankwise.protocol.stamps import STAMP_BYTES, Stamp, write_stamp
 
 SNAPSHOT = Snapshot(attempt=0, number=7, step=12, slot=1)
@@ -79,6 +93,87 @@ def test_a_node_holds_a_snapshot_only_if_all_its_ranks_have_finished_it():
     assert memory.held() == (Copy(3, SNAPSHOT),)
     write_stamp(memory.slots[1].own[1], Stamp(Copy(3, Snapshot(0, 5, 10, 1)), 0, 0))
     assert memory.held() == ()
+
+
+@contextlib.asynccontextmanager
+async def serving(memory):
+    listener = socket.create_server(("127.0.0.1", 0))
+    task = asyncio.create_task(transfer.TransferServer(memory, "token").serve(listener))
+    yield Holder(*listener.getsockname(), parts=(3,))
+    task.cancel()
+
+
+def test_spans_are_read_only_while_the_snapshot_is_there():
+    take(source := SnapshotMemory(2))
+    request = Fetch(3, SNAPSHOT, False, Span(1, STAMP_BYTES + 5, 2 * MIB))
+
+    async def run():
+        async with serving(source) as holder:
+            with contextlib.closing(transfer.SpanReader("token")) as reader:
+                for _ in range(2):
+                    assert await reader.read(holder, request) == DATA[5 : 5 + 2 * MIB]
+                write_stamp(source.slots[1].own[0], None)
+                with pytest.raises(BROKEN):
+                    await reader.read(holder, request)
+
+    asyncio.run(run())
+
+
+def test_a_part_comes_from_its_other_holder_if_the_first_has_gone(monkeypatch):
+    monkeypatch.setattr(gathering, "FETCH_SECONDS", 0.2)
+    take(source := SnapshotMemory(1))
+
+    async def fetch_from(*holders):
+        plan, target = Gathering(3, holders, is_in_place=True), SnapshotMemory(1)
+        await gathering.Gatherer(SNAPSHOT, plan, target, "token").fetch_part()
+        return target.held()
+
+    async def run():
+        with socket.socket() as deaf:
+            deaf.bind(("127.0.0.1", 0))
+            gone = Holder(*deaf.getsockname(), parts=(3,))
+            async with serving(source) as holder:
+                assert await fetch_from(gone, holder) == (Copy(3, SNAPSHOT),)
+            with pytest.raises(gathering.OutOfReach, match="node 3's part of the snapshot"):
+                await fetch_from(gone)
+
+    asyncio.run(run())
+
+
+def test_a_spare_keeps_its_whole_copy_until_the_next_one_is_whole():
+    source, target, reports = SnapshotMemory(1), SnapshotMemory(1), asyncio.Queue()
+
+    async def copy(spare, holder, snapshot):
+        node = Peer(3, holder.host, holder.port)
+        spare.follow(SnapshotOrder(0, round=Round(snapshot), copy_from=node))
+        while not (result := (await reports.get()).round):
+            pass
+        return result.taken
+
+    async def run():
+        resources = NodeResources(target, None, reports.put_nowait, None, None)
+        spare = SpareSnapshots(0, "token", resources)
+        missed, later = replace(SNAPSHOT, number=9), replace(SNAPSHOT, number=11)  # in one slot
+        async with serving(source) as holder:
+            take(source)
+            assert await copy(spare, holder, SNAPSHOT) == SNAPSHOT
+            take(source, later)
+            assert await copy(spare, holder, missed) is None
+            assert target.files_with(3, SNAPSHOT)
+            assert await copy(spare, holder, later) == later
+            assert target.files_with(3, later)
+
+    asyncio.run(run())
+
+
+def test_memory_that_a_former_size_has_left_in_other_files_is_not_counted_on_and_is_freed():
+    take(memory := SnapshotMemory(1))
+    slot, sizes = memory.slots[1], [Size(own=MIB, shared=8 * MIB)]
+    assert MIB <= slot.reusable_bytes(sizes, has_peer=True) < 1.1 * MIB
+    write_stamp(slot.own[0], Stamp(Copy(3, SNAPSHOT), STAMP_BYTES, MIB))
+    slot.trim(sizes)
+    assert memory.allocated_bytes < 1.1 * MIB
+    assert os.pread(slot.own[0], MIB, STAMP_BYTES) == DATA[:MIB]
 
 
 def test_replicated_state_is_needed_once_for_a_node_and_is_not_copied():

@@ -175,6 +175,7 @@ class AttemptSnapshots:
         restored = restore.snapshot if restore and not restore.folder else None
         if restored and restored.nodes != self._settings.position.nodes and not has_done_so:
             self._node.memory.slots[1 - (restored.slot or 0)].clear()
+            self._untrimmed.add(restored.slot)
 
     def _check_round(self) -> None:
         """Once the ranks have taken their snapshot, fetches the copy that completes the round."""

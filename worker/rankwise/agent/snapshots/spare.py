@@ -26,6 +26,7 @@ class SpareSnapshots:
         self._order = SnapshotOrder(attempt)
         self._report = SnapshotReport(attempt, node.address, memory.held(), memory.copies())
         self._copying: asyncio.Task[None] | None = None
+        self._unused = set(memory.slots)  # what they hold from earlier attempts may be larger
         self.send_report()
 
     def follow(self, order: SnapshotOrder) -> None:
@@ -57,6 +58,9 @@ class SpareSnapshots:
         """The copy goes where the node has it, so that this pod can take its place at once."""
         memory, began = self._node.memory, time.monotonic()
         slot, request = memory.older_slot(), Fetch(peer.node, snapshot, bool(snapshot.layout))
+        if slot in self._unused:
+            self._unused.remove(slot)
+            slot.clear()
         try:
             await transfer.fetch(peer, self._token, request, slot.own, slot.shared)
         except wire.BROKEN as error:

@@ -5,10 +5,13 @@ the end of the epoch. A restored attempt begins its epoch as any other, so that 
 epoch's start have run, and then moves on to the batch at which it was.
 """
 
+import copy
 import os
 from collections.abc import Callable
 from typing import Any
 
+from rankwise.probe.work import WORK
+from rankwise.protocol.work import Reason
 from rankwise.resume import generators, objects, positions
 from rankwise.resume.buckets import BucketOrders
 from rankwise.resume.call import TrainingCall
@@ -192,7 +195,7 @@ class _Loop:
         real(fetcher)
 
     def _resume_data(self, own: dict[str, Any], fetcher: Any) -> None:
-        trainer, combined, place = self._trainer, self._fit._combined_loader, own["data"]
+        trainer, place = self._trainer, own["data"]
         state.load_progress(trainer, own)
         counts, then, now = self._epoch.batch_progress.current, own["length"], self._fit.max_batches
         states = _loader_states(own)
@@ -203,10 +206,7 @@ class _Loop:
             place = place | {"batches": batches}
             pairs = zip(self._loaders, states, strict=False)
             states = [positions.at_batch(loader, its, batches) for loader, its in pairs]
-        if len(states) == len(self._loaders):
-            combined._load_state_dicts(states)
-            fetcher.iterator = iter(combined)
-            fetcher.reset()
+        if len(states) == len(self._loaders) and self._load_loaders(states, fetcher):
             fetcher.batches, self._data.state = own["prefetched"], place
         else:
             self._data.go_back(place, self._loaders, lambda: iter(fetcher))
@@ -214,6 +214,26 @@ class _Loop:
         state.load_modes(trainer, own)
         state.load_sums(trainer, own, self._training)
         generators.set_states(own["generators"])
+
+    def _load_loaders(self, states: list[Any], fetcher: Any) -> bool:
+        """Returns False if a loader refuses the state of another number of ranks."""
+        combined, call = self._fit._combined_loader, self._training.call
+        fresh = copy.deepcopy(combined._state_dicts()) if call and call.is_resized else None
+        try:
+            combined._load_state_dicts(states)
+            fetcher.iterator = iter(combined)
+            fetcher.reset()
+        except Exception as error:
+            if fresh is None:
+                raise
+            combined._load_state_dicts(fresh)
+            WORK.warn(
+                Reason.NOT_RESUMABLE,
+                "a loader is read again from the start of the epoch, since it refuses a state from "
+                f"another number of ranks ({type(error).__name__}: {error})",
+            )
+            return False
+        return True
 
     def _after_batch(self) -> None:
         if not self._epoch._is_training_done and not (
