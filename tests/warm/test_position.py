@@ -12,6 +12,7 @@ from rankwise import startup
 from rankwise.agent.process.output import Output
 from rankwise.agent.process.ranks import Launch
 from rankwise.agent.process.reaper import Reaper
+from rankwise.agent.setup.environment import expand
 from rankwise.agent.standby import sharing
 from rankwise.agent.standby.pool import NextAttempt, StandbyPool
 from rankwise.machine.memory import MemoryGauge
@@ -33,15 +34,18 @@ class Pod:
     """A real pool with one local rank, whose standby expects to be rank 1 of 2."""
 
     def __init__(self, project):
-        self._project = project
+        self._project, self.words = project, ("train.py",)
         project.library("heavy", IS_EARLY)
 
     def launch(self, rank, size=2):
         folder = self._project.folder
         path = os.pathsep.join([startup.FOLDER, str(folder / "site-packages")])
         env = {"RANK": str(rank), "WORLD_SIZE": str(size), "LOCAL_RANK": "0", "PYTHONPATH": path}
-        command = (sys.executable, "train.py")
-        return Launch(f"rank {rank}", command, env, str(folder), rank, local_rank=0)
+        command = (sys.executable, *(expand(word, env) for word in self.words))
+        used = frozenset(name for name in POSITION if f"$({name})" in str(self.words))
+        return Launch(
+            f"rank {rank}", command, env, str(folder), rank, local_rank=0, position_in_command=used
+        )
 
     def record(self, *names, **entry):
         """What rank 0 would share, had it imported these libraries."""
@@ -160,6 +164,43 @@ def test_a_variable_that_the_script_derives_from_its_rank_is_not_taken_over(proj
     )
     shared = pod.record("cache", env_changes={"CACHE": "0"})
     assert pod.run(script, shared, 5, undecided=POSITION) == ("5", False)
+
+
+@pytest.mark.parametrize("start", [("train.py",), ("-m", "train")])
+def test_a_standby_gets_the_arguments_of_its_new_position(project, pod, start):
+    pod.words = (*start, "--rank=$(RANK)", "-v", "$(WORLD_SIZE)")
+    project.library("named", IS_EARLY + "import argparse; argparse.ArgumentParser()")
+    script = "import named, sys\n"
+    script += "seen = named.is_early, type(sys.argv) is list, sys.argv[1:], sys.orig_argv[-3:]"
+    words = ["--rank=5", "-v", "6"]
+    assert pod.run(script, pod.record("named"), 5, size=6) == ([True, True, words, words], True)
+
+
+@pytest.mark.parametrize(
+    ("source", "is_spare", "is_early"),
+    [
+        ("import sys; words = sys.argv[1:]", False, [False, False]),
+        ("import sys; words = sys.argv[1:]", True, [True, True]),
+        ("import sys; words = ' '.join(sys.orig_argv).split()", True, [True, True]),
+        ("from sys import argv as words", True, [True, False]),
+    ],
+)
+def test_a_library_that_reads_the_arguments_gets_the_true_ones(
+    project, pod, source, is_spare, is_early
+):
+    pod.words = ("train.py", "$(RANK)")
+    project.library("reader", IS_EARLY + source)
+    script = "import heavy, reader; seen = reader.words[-1], heavy.is_early, reader.is_early"
+    undecided = POSITION if is_spare else frozenset()
+    found = pod.run(script, pod.record("heavy", "reader"), 5, undecided=undecided)
+    assert found == (["5", *is_early], is_spare)
+
+
+def test_a_standby_starts_over_if_the_script_itself_is_named_after_the_rank(project, pod):
+    pod.words = ("$(RANK).py",)
+    project.write("1.py", "print(1)")
+    project.write("5.py", "print(5)")
+    assert pod.run("", pod.record("heavy"), 5) == (5, False)
 
 
 def test_a_spare_that_is_short_of_memory_has_no_standbys(pod, monkeypatch, capfd):

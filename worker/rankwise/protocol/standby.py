@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 
 from rankwise.protocol import codec
 
+# Stands for the script's arguments, among the position variables below.
+ARGUMENTS = "sys.argv"
+
 
 @dataclass(frozen=True)
 class RecordedImport:
@@ -63,7 +66,10 @@ class StandbyOrder:
     unsafe_modules: tuple[str, ...] = ()  # it must stop before importing any of these
     is_throttled: bool = False  # ranks are running, so it must leave them the CPU
     undecided: tuple[str, ...] = ()  # the position variables that no import may rely on
+    watches_arguments: bool = False  # the command has a position variable in it
     env: dict[str, str] | None = None  # releases it, to run as the rank with these variables
+    # With `env`: the words of the command that have changed, by their index from its end.
+    changed_words: dict[int, str] = field(default_factory=dict)
     # For a launcher's rank: the standby's socket on which that rank's standard streams have come.
     streams_socket: int | None = None
 

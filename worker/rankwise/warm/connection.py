@@ -34,6 +34,8 @@ class AgentConnection:
             self._unread += data
         line, _, self._unread = self._unread.partition(b"\n")
         order = codec.loads(StandbyOrder, line)
+        for index, word in order.changed_words.items():
+            self._command[index] = word
         if order.streams_socket is not None:
             _take_streams(order.streams_socket)
         return order

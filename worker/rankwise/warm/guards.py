@@ -13,7 +13,9 @@ from typing import Any, NoReturn
 
 from rankwise.library import origins
 from rankwise.probe.groups import C10D
+from rankwise.protocol.standby import ARGUMENTS
 from rankwise.startup import PER_ATTEMPT, POSITION
+from rankwise.warm import arguments
 from rankwise.warm.position import IndirectReads, ListedName
 
 # Stands in `reads` for all variables, when code iterates over the environment.
@@ -49,6 +51,7 @@ class ImportGuards:
     ) -> None:
         self.reads: set[str] = set()  # the variables that the latest import has read
         self._abort, self._throttle, self._before_read = abort, throttle, before_read
+        self.watches_arguments = False  # if so, `reads` has ARGUMENTS once an import uses them
         self._indirect: IndirectReads | None = None
         self._placeholders: list[weakref.ref[_Placeholder]] = []
         self._path: list[str] = []
@@ -71,6 +74,8 @@ class ImportGuards:
         with self._until_release, self._until_the_end:
             self._indirect = indirect = IndirectReads(set_by_script)
             self._watch_environment(indirect)
+            if self.watches_arguments:
+                self._watch_arguments()
             self._guard_frameworks()
             if follows_cuda:
                 self._guard_ctypes()
@@ -134,6 +139,19 @@ class ImportGuards:
         _patch(self._until_release, subprocess.Popen, "__init__", start_unwatched)
         _patch(self._until_release, kind, "__getitem__", getitem)
         _patch(self._until_release, kind, "__iter__", names)
+
+    def _watch_arguments(self) -> None:
+        """This lasts beyond a release, which may come while a library is using the list."""
+
+        def note() -> None:
+            self.reads.add(ARGUMENTS)
+
+        def wait_and_note() -> None:
+            self._before_read(ARGUMENTS)
+            note()
+
+        for name in ("argv", "orig_argv"):
+            self._until_the_end.enter_context(arguments.watching(name, wait_and_note, note))
 
     def _guard_frameworks(self) -> None:
         """Guards each framework once it is loaded, since the same import may go on to use it."""

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NoReturn
 
-from rankwise.protocol.standby import RecordedImport, StandbyOrder, StandbyReport
+from rankwise.protocol.standby import ARGUMENTS, RecordedImport, StandbyOrder, StandbyReport
 from rankwise.startup import AUTO_INIT, POSITION, position_in
 from rankwise.warm import leading_imports, native, process_state
 from rankwise.warm.connection import AgentConnection
@@ -45,6 +45,7 @@ class Standby:
         self._undecided: frozenset[str] = frozenset()
         self._known_modules: set[str] = set()  # before the current import
         self._open_files: set[str] = set()  # likewise
+        self._settings: dict[str, object] = {}  # likewise
         self._first_skipped: str | None = None
         self._is_throttled = False
         self._env: dict[str, str] | None = None  # the rank's environment, once released
@@ -92,7 +93,7 @@ class Standby:
         self._connection.send(
             StandbyReport(
                 skipped=self._first_skipped,
-                position_reads=tuple(self._reads & POSITION),
+                position_reads=tuple(self._reads & {*POSITION, ARGUMENTS}),
                 pause_reason=pause_reason,
             )
         )
@@ -102,6 +103,7 @@ class Standby:
         self._is_throttled, record = order.is_throttled, order.import_record
         imports = list(record.imports if record else ())
         self._undecided = frozenset(order.undecided)
+        self._guards.watches_arguments = order.watches_arguments
         if record:
             self._source_mtimes, self._recorded_position = record.source_mtimes, record.position
         elif script := leading_imports.script():
@@ -139,7 +141,7 @@ class Standby:
 
         `is_first` says that no code of the script's comes before this import.
         """
-        settings, generators = process_state.settings(), process_state.generators()
+        self._settings, generators = process_state.settings(), process_state.generators()
         self._known_modules, path = set(sys.modules), sys.path[:]
         self._open_files = process_state.files_being_written() if self._undecided else set()
         is_new_package = entry.name.partition(".")[0] not in sys.modules
@@ -151,7 +153,7 @@ class Standby:
         indirect_reads = indirect.result()
         self._check_position(indirect_reads & POSITION)
         reads, has_gpu = frozenset(self._guards.reads), process_state.has_gpu_context()
-        altered = process_state.changed(settings, process_state.settings())
+        altered = process_state.changed(self._settings, process_state.settings())
         advanced = process_state.changed(generators, process_state.generators())
         drawn = set(advanced) & set(entry.used_generators)
         altered += [f"the state of {name}'s generator" for name in drawn]
@@ -217,9 +219,9 @@ class Standby:
         while self._env is None and (order := self._connection.receive(seconds)):
             self._is_throttled, seconds = order.is_throttled, 0
             if order.env is not None:
-                self._release(order.env)
+                self._release(order.env, order.changed_words)
 
-    def _release(self, env: dict[str, str]) -> None:
+    def _release(self, env: dict[str, str], changed_words: dict[int, str]) -> None:
         """Takes on the rank's environment. An import that is under way goes on as in a rank."""
         self._env, self._is_throttled = env, False
         self._guards.release()
@@ -228,6 +230,17 @@ class Standby:
         }
         self._check_unchanged(self._reads)
         process_state.set_variables(self._env_updates)
+        self._change_arguments(changed_words)
+
+    def _change_arguments(self, words: dict[int, str]) -> None:
+        if not words:
+            return
+        if ARGUMENTS in self._reads or -min(words) >= len(sys.argv):
+            self._current = None
+            self._give_up("the command has changed")
+        for index, word in words.items():
+            sys.argv[index] = sys.orig_argv[index] = word
+        self._settings["sys.argv"] = list(sys.argv)  # the current import has not changed it
 
     def _check_unchanged(self, reads: set[str]) -> None:
         """Gives up if the release has changed one of these variables, which imports have read."""

@@ -37,6 +37,7 @@ class Launch:
     is_shown: bool = True
     refusal_file: str | None = None  # a launcher writes here why it refused to start
     local_rank: int | None = None
+    position_in_command: frozenset[str] = frozenset()  # as in $(RANK)
 
 
 class Ranks:

@@ -21,7 +21,15 @@ from rankwise.protocol.config import LaunchMode
 from rankwise.protocol.identity import NodePosition, node_identity
 from rankwise.protocol.messages import Order
 from rankwise.protocol.work import SaveSettings
-from rankwise.startup import CHECKPOINT, LAUNCHER, PER_ATTEMPT, RECORD, REFUSAL_FILE, SAVES
+from rankwise.startup import (
+    CHECKPOINT,
+    LAUNCHER,
+    PER_ATTEMPT,
+    POSITION,
+    RECORD,
+    REFUSAL_FILE,
+    SAVES,
+)
 
 
 def launches(
@@ -127,6 +135,7 @@ def _plan(
             is_shown,
             env.get(REFUSAL_FILE),
             local_rank,
+            frozenset(name for name in POSITION if any(f"$({name})" in word for word in words)),
         )
 
 

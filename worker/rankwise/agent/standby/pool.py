@@ -13,7 +13,7 @@ from rankwise.agent.standby.records import ImportRecords
 from rankwise.agent.standby.standby import StandbyProcess
 from rankwise.console import log
 from rankwise.machine.memory import MemoryGauge, private_memory
-from rankwise.protocol.standby import SharedImports, StandbyOrder, StandbyReport
+from rankwise.protocol.standby import ARGUMENTS, SharedImports, StandbyOrder, StandbyReport
 
 POLL_SECONDS = 0.2
 # Free memory at the job's peak must be this many times the standbys' size.
@@ -240,7 +240,8 @@ class StandbyPool:
             self._records.by_local_rank.get(launch.local_rank),
             tuple(self._unsafe_modules | self._unsafe_for_now),
             is_throttled,
-            tuple(undecided),
+            tuple(_with_arguments(undecided, launch)),
+            watches_arguments=bool(launch.position_in_command),
         )
         try:
             self._waiting[launch.local_rank] = StandbyProcess(
@@ -294,7 +295,7 @@ class StandbyPool:
                 self._cold_reason = "its standbys were started for another command"
             elif obstacle := standby.obstacle_to(wanted[local_rank]):
                 self._cold_reason = obstacle
-            elif standby.position_reads & undecided:
+            elif standby.position_reads & _with_arguments(undecided, standby.launch):
                 self._cold_reason = "its standbys were still loading"
             else:
                 continue
@@ -309,6 +310,11 @@ class StandbyPool:
         if (topic := once_for or text) not in self._logged:
             self._logged.add(topic)
             log(f"{self.name} {text}")
+
+
+def _with_arguments(undecided: frozenset[str], launch: Launch) -> frozenset[str]:
+    """A command's arguments are undecided if any variable in them is."""
+    return undecided | {ARGUMENTS} if undecided & launch.position_in_command else undecided
 
 
 def _memory_shortage(size: int, but: str) -> str:

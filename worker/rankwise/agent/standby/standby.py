@@ -13,7 +13,7 @@ from rankwise.agent.process.output import Output
 from rankwise.agent.process.ranks import Launch
 from rankwise.agent.process.reaper import TAG_VARIABLE, Reaper
 from rankwise.protocol import codec, standby
-from rankwise.protocol.standby import StandbyOrder, StandbyReport
+from rankwise.protocol.standby import ARGUMENTS, StandbyOrder, StandbyReport
 from rankwise.startup import PER_ATTEMPT, POSITION, PROXY, STANDBY, position_in
 
 
@@ -67,14 +67,21 @@ class StandbyProcess:
         ours, theirs = position_in(self.launch.env), position_in(launch.env)
         if stale := [name for name in self.position_reads if ours.get(name) != theirs.get(name)]:
             return f"{min(stale)} has changed, and a library reads it on import"
-        if self.launch.command != launch.command and ours != theirs:
-            return "its command has changed along with its node or the job's size"
-        is_same = self.launch.command == launch.command and self.launch.env.keys() <= set(
-            launch.env
-        )
-        if not is_same or (self._streams and self.difference_from(launch)):
-            return "its standbys were started for another command"
-        return None
+        if self._streams:
+            is_suited = not self.difference_from(launch)
+        elif self.launch.command == launch.command or self._can_change_words(launch):
+            is_suited = self.launch.env.keys() <= launch.env.keys()
+        elif ARGUMENTS in self.position_reads:
+            return "its arguments have changed, and a library reads them on import"
+        else:
+            is_suited = False
+        return None if is_suited else "its standbys were started for another command"
+
+    def _can_change_words(self, launch: Launch) -> bool:
+        """Whether a release can give it the new values of `$(RANK)` and the like."""
+        ours, theirs = self.launch.command, launch.command
+        is_alike = (len(ours), ours[0]) == (len(theirs), theirs[0])
+        return is_alike and self._order.watches_arguments and ARGUMENTS not in self.position_reads
 
     def difference_from(self, launch: Launch) -> str | None:
         """What keeps it from running in place of a launcher's rank that was started like this.
@@ -102,11 +109,16 @@ class StandbyProcess:
         if self._streams:
             with self._streams:
                 socket.send_fds(self._streams, [b"."], streams)
+        pairs = enumerate(
+            zip(self.launch.command, launch.command, strict=True), -len(launch.command)
+        )
+        words = {index: new for index, (old, new) in pairs if new != old}
         self.launch, self.is_released = launch, True
         self._set_oom_score(self._original_oom_score)
         self.child.output.release(launch.label)
+        env = launch.env | self.child.tag
         self._outbox.put_nowait(
-            StandbyOrder(env=launch.env | self.child.tag, streams_socket=self._streams_number)
+            StandbyOrder(env=env, changed_words=words, streams_socket=self._streams_number)
         )
 
     def end(self) -> None:
