@@ -2,6 +2,7 @@
 
 import collections
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,8 +10,11 @@ from torch.utils.data import DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
+from rankwise.probe.work import WORK
 from rankwise.resume import generators, positions, seeds
 from rankwise.resume.contents import Packer
+from rankwise.resume.frameworks.trainer.resizing import Values, replan
+from rankwise.resume.resizing import Resizing
 from rankwise.resume.tensor_paths import find_paths
 
 pytestmark = pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")
@@ -87,6 +91,65 @@ def test_an_added_rank_gets_new_seeds_only_where_the_ranks_were_seeded_different
         seeds.reseed(named, own, former, "salt")
         is_same = [one == other for one, other in zip(draws(named), of_former, strict=True)]
     assert is_same == [False, False, True, True]
+
+
+class Refusing(torch.utils.data.IterableDataset):
+    def __init__(self, ranks, **more):
+        self.state = {"ranks": ranks, **more}
+
+    def __iter__(self):
+        return iter(range(3))
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        if state["ranks"] != self.state["ranks"]:
+            raise RuntimeError("another world size")
+
+
+@pytest.fixture
+def load_resized(monkeypatch):
+    """Loads the state of an object of 2 ranks into one of 3. Returns the warnings, as they come."""
+
+    def load(kept, former):
+        call = SimpleNamespace(origin="it", place=SimpleNamespace(rank=0, world_size=3))
+        Resizing({"data": kept}, call).load("data", former.state_dict(), {})
+        return warnings
+
+    warnings = []
+    monkeypatch.setattr(WORK, "warn", lambda _, message: warnings.append(message))
+    return load
+
+
+@pytest.mark.parametrize("wrap", [lambda data: data, StatefulDataLoader], ids=["bare", "loader"])
+def test_data_that_refuses_another_size_starts_afresh_with_a_warning(load_resized, wrap):
+    warnings = load_resized(kept := wrap(Refusing(3)), wrap(Refusing(2)))
+    assert len(list(kept)) == 3
+    [warning] = warnings
+    assert "data starts afresh" in warning
+    assert "another world size" in warning
+
+
+def test_an_object_with_weights_never_starts_afresh(load_resized):
+    with pytest.raises(RuntimeError, match="another world size"):
+        load_resized(Refusing(3), Refusing(2, weight=torch.ones(2)))
+
+
+@pytest.mark.parametrize(
+    ("max_steps", "has_length", "values", "changes"),
+    [
+        (-1, True, Values(4, 10, 0, 0, 0, 10, 40), {"max_steps": 45 + 7}),
+        (60, True, Values(6, 10, 0, 0, 0, 10, 60), {"epochs": 5}),
+        (60, False, Values(99, 60, 0, 0, 0, 60, 60), {}),
+    ],
+)
+def test_a_resized_trainer_takes_the_epochs_or_steps_that_are_left(
+    max_steps, has_length, values, changes
+):
+    arguments = SimpleNamespace(max_steps=max_steps, gradient_accumulation_steps=1)
+    replanned = replan(values, arguments, has_length, step=45, epoch=3, steps=3)
+    assert replanned == values._replace(**changes)
 
 
 class Opaque:
