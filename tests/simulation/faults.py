@@ -61,7 +61,7 @@ def crash(world, kubelet):
     ranks = kubelet.worker.ranks
     if ranks and ranks.is_training:
         world.crashed.add(ranks.attempt)
-        ranks.failure = Verdict(Cause.EXIT_CODE, rank=kubelet.pod.node)
+        ranks.failure = Verdict(Cause.EXIT_CODE, rank=ranks.position.node)
 
 
 def crash_together(world, kubelet):
@@ -94,13 +94,13 @@ def cut_off_node_0_in_its_last_checkpoint(world, kubelet):
 
     def cut_off_when_alone():
         others = [worker.ranks for worker in world.workers if worker is not first]
-        if all(other and other.is_done for other in others):
+        if all(not other or other.is_done for other in others) and any(others):
             first.kubelet.machine_cut_off_until = world.now + world.random.choice([20, 100, 300])
         elif ranks.is_training:
             world.later(1, cut_off_when_alone)
 
-    first = min(world.workers, key=lambda worker: worker.node)
-    if first.node == 0 and (ranks := first.ranks):
+    first = next((worker for worker in world.workers if worker.server), None)
+    if first and (ranks := first.ranks):
         ranks.finish_at = world.now + 200
         cut_off_when_alone()
 
@@ -190,3 +190,64 @@ def requeue_soon(world, kubelet):
 def suspend_and_resume(world, kubelet):
     world.edit(suspend=True)
     world.later(world.random.uniform(1, 60), lambda: world.edit(suspend=False))
+
+
+# Changes of size, and the faults that matter to a job which can go on without some pods
+
+
+def scale(world, kubelet):
+    spec, nodes = world.job["spec"], world.random.randint(1, 5)
+    world.edit(
+        nodes=nodes, **({"minNodes": min(spec["minNodes"], nodes)} if world.is_elastic else {})
+    )
+
+
+def change_spares(world, kubelet):
+    world.edit(spareNodes=world.random.randint(0, 2))
+
+
+def take_away_room(world, kubelet):
+    """No replacement gets a machine for a while."""
+    world.no_room_until = world.now + world.random.uniform(10, 200)
+    delete_pod(world, kubelet)
+
+
+def lose_spare(world, kubelet):
+    spares = [worker.kubelet for worker in world.workers if worker.agent.is_spare]
+    if spares and world.status.phase == "Running":
+        fault = world.random.choice([delete_pod, force_delete_pod, kill_agent, power_off_machine])
+        fault(world, world.random.choice(spares))
+
+
+def split_network(world, kubelet):
+    """Some pods reach only each other. Their kubelets may be cut off with them."""
+    kubelets = [worker.kubelet for worker in world.workers]
+    island = world.random.sample(kubelets, world.random.randint(1, len(kubelets)))
+    until, with_kubelets = world.now + world.random.uniform(5, 200), world.random.random() < 0.5
+    for member in (one for one in island if one.is_reachable):
+        member.island, member.network_down_until = island, until
+        member.machine_cut_off_until = until if with_kubelets else 0
+        world.later(until - world.now, lambda member=member: setattr(member, "island", None))
+
+
+def flap(world, kubelet):
+    """Its network goes down again and again."""
+    for turn in range(world.random.randint(2, 5)):
+        world.later(60 * turn, lambda: partition(world, kubelet))
+
+
+def lose_two_at_once(world, kubelet):
+    fault = world.random.choice([delete_pod, kill_agent, power_off_machine])
+    for worker in world.random.sample(world.workers, min(len(world.workers), 2)):
+        fault(world, worker.kubelet)
+
+
+def lose_coordinator_in_an_outage(world, kubelet):
+    operator_outage(world, kubelet)
+    fault = world.random.choice([delete_pod, kill_agent, power_off_machine, partition])
+    for host in [worker for worker in world.workers if worker.server]:
+        fault(world, host.kubelet)
+
+
+RESIZES = [scale, scale, change_spares]
+MOVES = [take_away_room, split_network, flap, lose_two_at_once, lose_coordinator_in_an_outage]

@@ -1,5 +1,6 @@
 """A model of what Kubernetes does with one pod, which has a machine to itself."""
 
+import functools
 import math
 
 from rankwise.agent import events
@@ -19,6 +20,11 @@ UNREADY_SECONDS = 6  # three failed readiness probes
 MACHINE_UNREADY_SECONDS, MACHINE_EVICTION_SECONDS = 50, 350
 
 
+@functools.lru_cache
+def _parse_policy(text):
+    return codec.loads(Policy, text)
+
+
 class Kubelet:
     """Starts and stops the pod's worker, and reports on it while the API server is in reach."""
 
@@ -27,6 +33,7 @@ class Kubelet:
         self.worker = None
         self.address = coordinator_address(manifest)
         self.network_down_until = self.machine_cut_off_until = self.heard_at = world.now
+        self.island = None  # the pods that it reaches while its network is down
         self.started_at = self.ended_at = self.ready_changed_at = None
         self.exit_code, self.is_ready, self.had_lease_at = None, False, -math.inf
         self.kill_at = math.inf
@@ -45,6 +52,10 @@ class Kubelet:
     def is_reachable(self):
         return max(self.network_down_until, self.machine_cut_off_until) <= self.world.now
 
+    def reaches(self, other):
+        is_together = self.island and self.island is other.island
+        return bool(is_together) or (self.is_reachable and other.is_reachable)
+
     @property
     def is_lost(self):
         return not self.stored or Pod(self.stored).is_lost
@@ -62,7 +73,7 @@ class Kubelet:
         return manifest if manifest and manifest["metadata"]["uid"] == self.pod.uid else None
 
     def read_policy(self):
-        return codec.loads(Policy, self.pod.annotations[names.POLICY_ANNOTATION])
+        return _parse_policy(self.pod.manifest["metadata"]["annotations"][names.POLICY_ANNOTATION])
 
     def end(self, exit_code):
         self.ended_at, self.exit_code = self.world.now, exit_code
@@ -79,14 +90,14 @@ class Kubelet:
     def _run_worker(self):
         now, worker = self.world.now, self.worker
         worker.tick()
-        if worker.lease.is_held(now):
+        if worker.has_coordinator:
             self.had_lease_at = now
         if self.is_ready != (now - self.had_lease_at < UNREADY_SECONDS):
             self.is_ready, self.ready_changed_at = not self.is_ready, now
         if now >= self.kill_at:
             self.end(137)
         elif worker.can_exit and self.world.random.random() < 0.5:
-            self.end(0 if worker.agent.has_succeeded else 1)
+            self.end(0 if worker.agent.has_succeeded or worker.agent.is_released else 1)
 
     def _sync(self, stored):
         now, api = self.world.now, self.world.api
@@ -97,7 +108,7 @@ class Kubelet:
             self._stop()
         elif self.obstacle:
             pass
-        elif not pod.machine and now >= self.schedule_at:
+        elif not pod.machine and now >= max(self.schedule_at, self.world.no_room_until):
             stored = api.put(merge(stored, {"spec": {"nodeName": f"machine-{pod.uid}"}}))
         elif pod.machine and self.started_at is None and self.ended_at is None:
             self._start()

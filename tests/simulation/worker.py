@@ -1,29 +1,34 @@
 """The real state machines of an agent and a coordinator, with models of their ranks and sockets."""
 
+import functools
 import math
 from collections import deque
 from pathlib import Path
 
 from rankwise.agent import events
 from rankwise.agent.coordinator_client import recheck_seconds
+from rankwise.agent.hosting import new_coordinator
 from rankwise.agent.lease import RECONNECT_AFTER_SECONDS, Lease
 from rankwise.agent.settings import Settings
 from rankwise.agent.state import AgentState
-from rankwise.coordinator.state import Coordinator
 from rankwise.protocol import codec
 from rankwise.protocol.config import JobConfig
+from rankwise.protocol.history import Policy
 from rankwise.protocol.identity import NodePosition
-from rankwise.protocol.messages import Dismissal, Heartbeat, Join, Store
+from rankwise.protocol.messages import Dismissal, Heartbeat, Join, Order, Store, Succession
+from rankwise.protocol.progress import ProgressSample
 from rankwise.protocol.timing import LEASE_SECONDS
+from rankwise.protocol.voters import Contact
+from rankwise_operator.plan.template import node_count
 
 
 class Ranks:
     """One node's processes in one attempt. Their SIGTERM handler is quick, slow or endless."""
 
-    def __init__(self, world, node, attempt, server):
-        self.world, self.attempt, self.server = world, attempt, server
-        self.finish_at = world.now + world.random.uniform(20, 40)
-        if node == world.last_node:
+    def __init__(self, world, position, attempt, server):
+        self.world, self.position, self.attempt, self.server = world, position, attempt, server
+        self.finish_at = world.now + world.random.uniform(20, 40) + world.extra_seconds
+        if position.node == world.last_node:
             self.finish_at += world.last_node_seconds
         self.handler_seconds = world.random.choice([0, 0, 3, 60, math.inf])
         self.failure = self.triage = self.stopped_at = self.kill_at = None
@@ -70,22 +75,33 @@ class Connection:
         self.worker, self.server = worker, server
         self.to_server, self.to_agent = deque(), deque()
         self.agent_heard_at = self.server_heard_at = self.acknowledged = now
-        self.last_order, self.is_closed_by_server = None, False
+        self.last_order, self.stamp, self.is_closed_by_server = None, None, False
 
 
 class Server:
-    """The real coordinator in one of node 0's pods, with a model of its sockets."""
+    """The real coordinator in one pod, with a model of its sockets."""
 
     def __init__(self, worker):
         self.world, self.worker, self.epoch = worker.world, worker, worker.world.now
-        history, policy = worker.kubelet.pod.handover.history, worker.kubelet.read_policy()
-        self.coordinator = Coordinator(self.world.nodes, policy, history, replaces_pods=True)
-        self.agents = {}  # the connections, by node
+        self.coordinator = new_coordinator(worker.settings, worker.agent, epoch=0)
+        self.agents = {}  # the connections, by pod
         self.failures_before_suspension = None
+        self.is_running = True
+        self.world.servers.append(self)
 
     @property
     def now(self):
         return self.world.now - self.epoch
+
+    @property
+    def is_active(self):
+        return self.is_running and not self.coordinator.has_stepped_down
+
+    @property
+    def welcome(self):
+        return self.coordinator.welcome(
+            self.worker.settings.incarnation, self.worker.kubelet.read_policy(), self.now
+        )
 
     def serve_observer(self):
         self.coordinator.observer_heartbeat(self.now)
@@ -98,47 +114,64 @@ class Server:
             self.failures_before_suspension = len(self.coordinator.history.failures)
 
     def receive(self, connection, message):
-        node, connection.server_heard_at = connection.worker.node, self.world.now
+        pod, connection.server_heard_at = connection.worker.pod, self.world.now
         if isinstance(message, Join):
             self._admit(connection, message)
-        elif self.agents.get(node) is not connection:
+        elif self.agents.get(pod) is not connection:
             return
         elif isinstance(message, Heartbeat):
-            self.coordinator.heartbeat(node, self.now)
-            connection.to_agent.append(message)
+            self.coordinator.heartbeat(pod, self.now, message.stamp)
+            connection.to_agent.append(Heartbeat(message.sent, self.now))
+        elif isinstance(message, Policy):
+            self._follow(message)
+        elif isinstance(message, ProgressSample):
+            self.coordinator.observe(pod, message, self.now)
         else:
-            self.coordinator.update(node, message, self.now)
-        self._send_order()
+            self.coordinator.update(pod, message, self.now)
+        self.send_order()
 
     def tick(self):
-        for node, connection in list(self.agents.items()):
+        for pod, connection in list(self.agents.items()):
             peer = connection.worker
             has_hung_up = peer.connection is not connection or not peer.kubelet.is_running
             is_silent = self.world.now - connection.server_heard_at >= LEASE_SECONDS
             if is_silent or (has_hung_up and peer.has_route_to(self.worker)):
-                self.agents.pop(node).is_closed_by_server = True
-                self.coordinator.disconnect(node)
-        self.coordinator.policy = self.worker.kubelet.read_policy()
+                self.agents.pop(pod).is_closed_by_server = True
+                self.coordinator.disconnect(pod)
+        self._follow(self.worker.kubelet.read_policy())
         self.coordinator.tick(self.now)
-        self._send_order()
+        self.send_order()
+        if not self.is_active:
+            self.is_running = False
+            for connection in self.agents.values():
+                connection.is_closed_by_server = True
 
-    def _admit(self, connection, join):
-        if reason := self.coordinator.join(join, self.now):
-            connection.to_agent.append(Dismissal(reason))
-            connection.is_closed_by_server = True
-            return
-        if previous := self.agents.get(join.node):
-            previous.is_closed_by_server = True
-        self.agents[join.node] = connection
-
-    def _send_order(self):
+    def send_order(self):
         """Whenever it has changed, and now and then a second time."""
-        order = self.coordinator.order()
-        for node, connection in self.agents.items():
+        order, succession = self.coordinator.order(), self.coordinator.succession
+        for pod, connection in self.agents.items():
             is_due = order != connection.last_order or self.world.random.random() < 0.01
-            if is_due and self.coordinator.applies_to(order, node):
+            if is_due and self.coordinator.applies_to(order, pod):
+                if succession and order.successor.pod == pod:
+                    connection.to_agent.append(succession)
                 connection.last_order = order
                 connection.to_agent.append(order)
+
+    def _follow(self, policy):
+        self.coordinator.follow(policy)
+        for pod in [pod for pod in self.agents if not self.coordinator.members[pod].is_connected]:
+            self.agents.pop(pod).is_closed_by_server = True
+
+    def _admit(self, connection, join):
+        if not self.is_active:
+            connection.is_closed_by_server = True
+        elif reason := self.coordinator.join(join, self.now):
+            connection.to_agent.append(Dismissal(reason))
+            connection.is_closed_by_server = True
+        else:
+            if previous := self.agents.get(join.node):
+                previous.is_closed_by_server = True
+            self.agents[join.node] = connection
 
 
 class Worker:
@@ -146,51 +179,73 @@ class Worker:
 
     def __init__(self, kubelet, job_file):
         self.world, self.kubelet, pod = kubelet.world, kubelet, kubelet.pod
-        self.node, self.job = pod.node, codec.loads(JobConfig, job_file)
+        self.pod, self.job = pod.node, codec.loads(JobConfig, job_file)
         self.settings = Settings(
             self.job,
-            NodePosition(pod.node, self.world.nodes, 1),
+            NodePosition(pod.node, node_count(pod.manifest), 1),
             token="",
-            coordinator="",
+            coordinator=kubelet.address,
             port=0,
             home=Path(),
             handover=pod.handover,
             incarnation=pod.incarnation,
+            machine=pod.machine,
+            ready_port=0,
         )
-        self.agent = AgentState(self.settings, kubelet.read_policy(), pod.uid, self.world.now)
+        policy, now = kubelet.read_policy(), self.world.now
+        contact = policy.roster and Contact(pod.node, pod.incarnation, pod.uid, 0, pod.machine)
+        self.agent = AgentState(self.settings, policy, pod.uid, now, contact)
+        self.election = self.agent.election
         self.lease, self.connection, self.ranks, self.message = Lease(), None, None, None
-        self.server = None if self.node else Server(self)
-        self._newest_incarnation, self._rechecked_at = -1, self.world.now
+        self._server = Server(self) if self.election.is_hosting else None
+        self._rechecked_at, self._better = now, None
+        self._warm_at = now + self.world.random.uniform(0, 10)
         self._last_status = self.status
 
     @property
+    def node(self):
+        return self.agent.position.node
+
+    @property
+    def server(self):
+        server = self._server if self._server and self._server.is_active else None
+        self.election.is_hosting = server is not None
+        return server
+
+    @property
     def status(self):
-        return events.LocalStatus(self.ranks and self.ranks.status, store=Store(1))
+        is_warm = self.world.now >= self._warm_at and not self.has_live_ranks
+        ranks = self.ranks and self.ranks.status
+        return events.LocalStatus(ranks, store=Store(1), has_standbys=is_warm)
 
     @property
     def has_live_ranks(self):
         return self.ranks and not (self.ranks.is_gone or self.ranks.is_done)
 
     @property
+    def has_coordinator(self):
+        return self.lease.is_held(self.world.now) and not self.election.follows_candidate
+
+    @property
     def can_exit(self):
         """An agent first sends its last state. A coordinator stays while others still need it."""
-        connection, server = self.connection, self.server
+        connection, server = self.connection, self._server
         is_sending = connection and self.has_route_to(connection.server.worker)
         if not self.agent.can_exit(self.status) or (is_sending and connection.to_server):
             return False
-        if not server:
+        if not server or not server.is_running:
             return True
         has_orders = any(peer.to_agent for peer in server.agents.values())
         return not (has_orders or server.coordinator.has_ranks_on(server.agents))
 
     def has_route_to(self, other):
-        return other is self or (self.kubelet.is_reachable and other.kubelet.is_reachable)
+        return other is self or self.kubelet.reaches(other.kubelet)
 
     def handle(self, event):
         for effect in self.agent.handle(event, self.status, self.world.now):
             match effect:
-                case events.SendState() if self.connection:
-                    self.connection.to_server.append(self.agent.node_state(self.status))
+                case events.SendState():
+                    self._send(self.agent.node_state(self.status))
                 case events.WriteTerminationMessage(message):
                     self.message = message
                 case events.ForgetRanks():
@@ -199,70 +254,100 @@ class Worker:
                 case events.StartRanks(order):
                     assert self.message.ran
                     attempt, server = order.history.attempt, self.connection.server
-                    self.ranks = Ranks(self.world, self.node, attempt, server)
+                    self.ranks = Ranks(self.world, self.agent.position, attempt, server)
                     self.world.note_start(self)
+                    if self.world.is_elastic:
+                        self._send(ProgressSample(attempt=attempt, step=1))
                 case _ if self.ranks:
                     self.ranks.carry_out(effect)
 
     def tick(self):
         self.handle(events.LeaseChecked(self.lease.is_held(self.world.now)))
+        if self.election.contact and self.election.note_own_policy(self.kubelet.read_policy()):
+            self._send(self.election.news())
         if self.ranks:
             self.ranks.run()
             if self.ranks.is_done:
-                self.world.finished.add((self.ranks.attempt, self.node))
+                self.world.finished.add((self.ranks.attempt, self.ranks.position))
         if self.status != self._last_status or self.world.random.random() < 0.05:
             self._last_status = self.status
             self.handle(events.StatusChanged())
-        self._follow_newest_coordinator()
+        self._follow_best_coordinator()
         self._stay_connected()
         if connection := self.connection:
-            connection.to_server.append(Heartbeat(self.world.now))
+            self._send(Heartbeat(self.world.now, connection.stamp))
             if self.has_route_to(connection.server.worker):
                 self._exchange(connection)
-        if self.server:
-            self.server.tick()
+        if self._server and self._server.is_running:
+            self._server.tick()
 
-    def _dial_service(self):
-        """The worker of node 0 that the Service leads to, if that can be reached."""
-        first = self.world.behind_service(self.kubelet.address)
-        return first if first and self.has_route_to(first) else None
+    def _send(self, message):
+        if self.connection:
+            self.connection.to_server.append(message)
 
-    def _follow_newest_coordinator(self):
-        if self.world.now - self._rechecked_at < recheck_seconds(self.settings.position):
+    def _find(self, addresses, is_wanted):
+        return self.world.find(addresses, self.has_route_to, is_wanted)
+
+    def _follow_best_coordinator(self):
+        now, election, own = self.world.now, self.election, self.server and self.server.welcome
+        seconds = recheck_seconds(own, self.settings.position.nodes)
+        if not self.connection or now - self._rechecked_at < seconds:
             return
-        self._rechecked_at = self.world.now
-        incarnation = first.settings.incarnation if (first := self._dial_service()) else -1
-        if self.node == 0 and incarnation > self.settings.incarnation:
+        self._rechecked_at = now
+        addresses = election.addresses(with_voters=not (own or election).has_quorum)
+        if not (better := self._find(addresses, lambda one: election.prefers(one, own, now))):
+            return
+        if own and not election.contact:
             self.handle(Dismissal("a newer agent has taken over node 0"))
-        elif self.connection and incarnation > self._newest_incarnation:
-            self._newest_incarnation, self.connection = incarnation, None
+        elif own:
+            server, self._better = self.server, better
+            server.coordinator.step_down()
+            server.send_order()
+        else:
+            self._better, self.connection = better, None
 
     def _stay_connected(self):
-        """Node 0 dials its own coordinator, and the others the Service."""
+        now, election = self.world.now, self.election
         if connection := self.connection:
-            first = connection.server.worker
+            host = connection.server.worker
             is_closed = connection.is_closed_by_server and not connection.to_agent
-            was_reset = (is_closed or not first.kubelet.is_running) and self.has_route_to(first)
-            is_silent = self.world.now - connection.agent_heard_at > RECONNECT_AFTER_SECONDS
-            if not (was_reset or is_silent):
+            was_reset = (is_closed or not host.kubelet.is_running) and self.has_route_to(host)
+            if not (was_reset or now - connection.agent_heard_at > RECONNECT_AFTER_SECONDS):
                 return
-        self.connection, first = None, self._dial_service() if self.node else self
-        if first and first.settings.incarnation >= self._newest_incarnation:
-            self._newest_incarnation = first.settings.incarnation
-            self.connection = Connection(self, first.server, self.world.now)
-            self.connection.to_server.append(self.agent.join(self.status))
+        self.connection, server, self._better = None, self._better, None
+        if election.contact and self.agent.can_exit(self.status):
+            return
+        if not server and not self.server and election.should_host(now):
+            self._server = Server(self)
+        addresses = election.addresses(with_voters=True)
+        accepts = functools.partial(election.accepts, now=now)
+        if server := server or self.server or self._find(addresses, accepts):
+            self.connection = Connection(self, server, now)
+            self._send(self.agent.join(self.status, now))
+            election.note_welcome(server.welcome, now)
+            if election.contact:
+                self._send(election.news())
 
     def _exchange(self, connection):
-        if connection.server.worker.kubelet.is_running:
+        if connection.server.worker.kubelet.is_running and connection.server.is_running:
             for message in self.world.deliver(connection.to_server):
                 connection.server.receive(connection, message)
+        else:
+            connection.to_server.clear()
+            connection.is_closed_by_server = True
         for message in self.world.deliver(connection.to_agent):
             connection.agent_heard_at = self.world.now
             if isinstance(message, Heartbeat):
-                connection.acknowledged = message.sent
+                connection.acknowledged, connection.stamp = message.sent, message.stamp
             self.lease.renew(connection.acknowledged)
             if not self.lease.is_held(self.world.now):
                 self.connection = None
                 return
-            if not isinstance(message, Heartbeat):
+            self.election.note_message(self.world.now)
+            if isinstance(message, Succession):
+                self.election.succession = message
+            elif not isinstance(message, Heartbeat):
                 self.handle(message)
+            if isinstance(message, Order) and message.successor:
+                self.connection = None
+                return

@@ -29,7 +29,7 @@ NAMES_A_WAIT = re.compile(
 class World:
     """The cluster, and a record of what really happened, to compare the job's status with."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, is_elastic=False):
         self.random = dice = random.Random(seed)
         self.nodes, self.now = dice.randint(2, 4), 0.0
         # One node finishes so much later than the others, as when it writes the last checkpoint.
@@ -40,14 +40,20 @@ class World:
             "stopGraceSeconds": dice.choice([1, 5, 60]),
         }
         template = {"spec": {"terminationGracePeriodSeconds": dice.choice([30, 120])}}
+        size, self.is_elastic, self.extra_seconds = {"nodes": self.nodes}, is_elastic, 0
+        if is_elastic:  # its attempts are longer, so that it has the time to grow
+            nodes, self.extra_seconds = dice.randint(1, 5), dice.choice([0, 60])
+            least = dice.choice([nodes, dice.randint(1, nodes)])
+            spares = dice.choice([0, 1, 2] if least < nodes else [1, 1, 2, 3])
+            size = {"nodes": nodes, "minNodes": least, "spareNodes": spares}
         self.api = Api(self)
-        self.api.put(
-            stored(nodes=self.nodes, failurePolicy=self.policy, template=template).manifest()
-        )
+        self.api.put(stored(**size, failurePolicy=self.policy, template=template).manifest())
+        self.servers = []  # every coordinator that has ever run
+        self.no_room_until = 0  # no pod gets a machine before then
         self.kubelets, self.operator = {}, None  # the former by the pod's UID
         self.operator_down_until = self.operator_blind_until = self.quota_full_until = 0
         self.started = set()  # pairs of a worker and an attempt
-        self.finished = set()  # pairs of an attempt and a node
+        self.finished = set()  # pairs of an attempt and a node's position
         self.crashed = set()  # attempts
         self.has_outcome = False  # some pod's status has said that the job is over
         self.thrown, self.planned = [], []  # faults: for a failed test's report, and still to come
@@ -63,12 +69,29 @@ class World:
         return [kubelet.worker for kubelet in self.kubelets.values() if kubelet.is_running]
 
     def edit(self, **spec):
-        self.api.put(merge(self.job, {"spec": spec}))
+        generation = self.job["metadata"].get("generation", 0) + 1
+        self.api.put(merge(self.job, {"metadata": {"generation": generation}, "spec": spec}))
 
     def later(self, seconds, action):
         self.planned.append((self.now + seconds, action))
 
-    def behind_service(self, address):
+    def find(self, addresses, reaches, is_wanted):
+        """A wanted coordinator behind any of these addresses, as `discovery.find` gives one."""
+        for host, _ in self.random.sample(addresses, len(addresses)):
+            worker = self._worker_at(host, reaches)
+            if worker and not worker.server and (redirect := worker.election.redirect):
+                worker = self._worker_at(redirect.host, reaches)
+            if worker and (server := worker.server) and is_wanted(server.welcome):
+                return server
+        return None
+
+    def _worker_at(self, host, reaches):
+        """A pod's IP is its UID."""
+        kubelet = self.kubelets.get(host)
+        worker = kubelet.is_running and kubelet.worker if kubelet else self._behind_service(host)
+        return worker if worker and reaches(worker) else None
+
+    def _behind_service(self, address):
         """The worker that the Service with this cluster IP selects, if there is one."""
         for service in self.api.of_kind("Service"):
             if service["spec"]["clusterIP"] == address:
@@ -136,8 +159,11 @@ class World:
         assert all(failure.attempt < attempt for failure in self.status.failures), self.thrown
         self.started.add((worker, attempt))
         live = [worker.ranks for worker in self.workers if worker.has_live_ranks]
+        positions = [ranks.position for ranks in live]
         attempts = {(ranks.server, ranks.attempt) for ranks in live}
         assert len(attempts) == 1, f"two live attempts at {self.now} s, after {self.thrown}"
+        assert len({position.node for position in positions}) == len(positions), self.thrown
+        assert len({position.nodes for position in positions}) == 1, self.thrown
 
     def note_report(self, kubelet):
         """An outcome does not count if its pod has been replaced, or if a release has caused it."""
@@ -196,10 +222,6 @@ class World:
         assert new.restarts + new.disruptions <= max(failed, default=-1) + 1, self.thrown
         if not new.is_final:
             assert old.placed.running_seconds <= new.placed.running_seconds, self.thrown
-        ordered = [
-            kubelet.worker.server.coordinator.history.attempt
-            for kubelet in self.kubelets.values()
-            if kubelet.worker and kubelet.worker.server
-        ]
+        ordered = [server.coordinator.history.attempt for server in self.servers]
         is_real = new.attempt is None or new.attempt <= max(ordered)
         assert is_real, f"attempt {new.attempt} never ran, after {self.thrown}"

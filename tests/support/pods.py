@@ -15,9 +15,9 @@ JOB = stored(resources={"limits": {"memory": "1Gi"}})
 RAN = codec.dumps(TerminationMessage(ran=True, history=History(attempt=0)))
 
 
-def pod(state=None, new=NewPod(0), deleted=None, **status):  # noqa: B008
+def pod(state=None, new=NewPod(0), deleted=None, job=JOB, **status):  # noqa: B008
     """A pod of `JOB` on the machine gpu-17. `state` is its trainer container's."""
-    manifest = objects.pod(JOB, pod_template(JOB, "10.0.0.1"), new)
+    manifest = objects.pod(job, pod_template(job, "10.0.0.1"), new)
     manifest["metadata"]["creationTimestamp"] = times.show(0)
     manifest["spec"]["nodeName"] = "gpu-17"
     if deleted is not None:

@@ -101,7 +101,9 @@ def _prepare_nodes(
 ) -> list[dict[str, str]]:
     """Each agent's environment: the planned pod's, with this machine's paths and ports."""
     template = pod_template(job, coordinator=LOOPBACK)
-    pods = [objects.pod(job, template, NewPod(node)) for node in range(job.spec.nodes)]
+    pods = [
+        objects.pod(job, template, NewPod(node), coordinator=None) for node in range(job.spec.nodes)
+    ]
     config = dataclasses.replace(
         objects.job_config(job, template),
         working_dir=_working_dir(job.spec),

@@ -16,6 +16,7 @@ from rankwise.protocol.config import LOOPBACK, Variable
 from rankwise.protocol.history import History
 from rankwise.protocol.messages import FINAL_PHASES, Phase, Report, TerminationMessage
 from rankwise.protocol.verdict import Cause, Verdict
+from rankwise.protocol.voters import Contact
 from rankwise_cli.local.agents import Agents
 from rankwise_cli.output import say
 from rankwise_operator.api.job import TrainingJob
@@ -70,7 +71,8 @@ class Supervisor:
         """Leaves the final status in `job`, and no process behind."""
         agents = Agents(self._changed.set, self._hooks.on_line)
         signals.handle(stop=self._interrupt, forward=agents.send)
-        observer = Observer(LOOPBACK, listener.getsockname()[1], token, self._changed.set)
+        contact = Contact(0, 0, LOOPBACK, listener.getsockname()[1])
+        observer = Observer([contact], token, self._changed.set, self.job.spec.lease)
         with contextlib.ExitStack() as undo:
             undo.callback(lambda: agents.close(output_timeout=0.5 if self.signals else None))
             undo.callback(observer.close)

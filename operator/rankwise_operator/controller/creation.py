@@ -39,11 +39,16 @@ async def create(
     pods: list[Pod] = []
 
     async def create_pod(new: NewPod) -> None:
-        pods.append(Pod(await kube.create(objects.pod(job, template, new))))
+        pods.append(Pod(await kube.create(objects.pod(job, template, new, wanted.coordinator))))
 
     try:
         template = await _ensure_service_and_config_map(kube, job, cluster_config, wanted)
         await _ensure_secret_policy_and_group(kube, job, token, cluster_config, template)
+        if wanted.is_resized and (group := objects.group(job, template)):
+            where = path(
+                group["kind"], job.metadata.namespace, names.base_name(job), group["apiVersion"]
+            )
+            await kube.patch(where, {"spec": group["spec"]})
         is_prepared = True
         await for_each(wanted.pods, create_pod)
     except ProfileError as error:
@@ -71,7 +76,7 @@ async def _ensure_service_and_config_map(
 ) -> Manifest:
     """Creates whichever of the two is missing, and returns the ConfigMap's pod template.
 
-    It also points the Service at node 0's latest pod.
+    It also points the Service at the coordinator's pod.
     """
     namespace, name = job.metadata.namespace, names.base_name(job)
     stored = await kube.get(path("ConfigMap", namespace, name))
@@ -95,8 +100,8 @@ async def _ensure_service_and_config_map(
         # Somebody deleted the Service, and the running agents still dial its old address.
         address = {"spec": {"clusterIP": coordinator_address(template)}}
         service = await kube.create(merge(objects.service(job, template), address))
-    spec = objects.service(job, template)["spec"]
-    spec["selector"] = names.pod_labels(job, 0, wanted.coordinator_incarnation)
+    selected = wanted.coordinator or 0, wanted.coordinator_incarnation
+    spec = objects.service(job, template, *selected)["spec"]
     # The port is out of date if the profile changed between the Service and the ConfigMap.
     has_port = service["spec"]["ports"][0]["port"] == spec["ports"][0]["port"]
     if not has_port or service["spec"].get("selector") != spec["selector"]:

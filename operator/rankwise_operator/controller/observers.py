@@ -1,15 +1,16 @@
 """One connection to each running job's coordinator."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from rankwise.protocol.voters import Contact
+from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.controller.queue import Key
-from rankwise_operator.decide.pods import Pod
 from rankwise_operator.observer import Observer
-from rankwise_operator.plan.template import coordinator_port
+from rankwise_operator.plan import names
 
 
 class Observers:
-    """Holds at most one `Observer` for each job, tied to the UID of node 0's pod.
+    """Holds at most one `Observer` for each job, tied to the job's placement.
 
     Each new report wakes the job. The reconciler must call `forget` for a job that is finished or
     deleted, or the observer would redial for ever.
@@ -19,24 +20,25 @@ class Observers:
         self._wake = wake
         self._observers: dict[Key, tuple[str, Observer]] = {}
 
-    def follow(self, key: Key, first: Pod | None, token: str) -> Observer | None:
-        """The observer of `first`, node 0's pod, started once that pod runs and has an IP.
+    def follow(
+        self, key: Key, job: TrainingJob, contacts: Sequence[Contact], token: str
+    ) -> Observer | None:
+        """The job's observer, started once there is a pod among `contacts`.
 
-        An ended pod keeps its observer until it is replaced, so that its last report can still be
-        read.
+        It stays when they have all ended, so that the last report can still be read.
         """
-        pod_uid = first.uid if first else None
+        placement = f"{names.uid(job)}/{job.status.placed.number}"
         if key in self._observers:
             followed, observer = self._observers[key]
-            if followed == pod_uid:
+            if followed == placement:
+                observer.follow(contacts)
                 return observer
             self.forget(key)
-        if first and pod_uid and first.is_running and (address := first.status.get("podIP")):
-            port = coordinator_port(first.manifest)
-            observer = Observer(address, port, token, lambda: self._wake(key))
-            self._observers[key] = pod_uid, observer
-            return observer
-        return None
+        if not contacts:
+            return None
+        observer = Observer(contacts, token, lambda: self._wake(key), job.spec.lease)
+        self._observers[key] = placement, observer
+        return observer
 
     def announce_suspension(self, key: Key) -> None:
         if key in self._observers:

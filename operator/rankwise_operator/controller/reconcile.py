@@ -21,7 +21,7 @@ from rankwise_operator.controller.metrics import JOBS
 from rankwise_operator.controller.observers import Observers
 from rankwise_operator.controller.queue import Key
 from rankwise_operator.controller.watch_audit import WatchAudit
-from rankwise_operator.decide import finalizers
+from rankwise_operator.decide import finalizers, roster
 from rankwise_operator.decide import status as statuses
 from rankwise_operator.decide.cleanup import cleanup_actions, release_orphans
 from rankwise_operator.decide.pods import Pod, current, in_placement, orphaned, owned
@@ -73,13 +73,15 @@ class Reconciler:
             await self._report_unreadable(key, stored, error)
             return math.inf
 
-        pods = await self._give_up_on_unreachable(key, job, owned(listed, names.uid(job)))
+        old, pods = job.status, owned(listed, names.uid(job))
+        job = roster.held_to_size(job, in_placement(job, pods))
+        pods = await self._give_up_on_unreachable(key, job, pods)
         now = time.time()
         step = await self._take_step(key, job, in_placement(job, pods), now)
-        if step.status != job.status:
+        if step.status != old:
             await self._write_status(key, stored, step.status)
-            JOBS.count(key, job.status, step.status)
-            for event in (*step.events, *statuses.events(job.status, step.status)):
+            JOBS.count(key, old, step.status)
+            for event in (*step.events, *statuses.events(old, step.status)):
                 await post_event(self._kube, job, event)
 
         job = job.model_copy(update={"status": step.status})
@@ -105,7 +107,7 @@ class Reconciler:
     ) -> list[Pod]:
         """Annotates the pods that are lost, and returns all pods as they then are."""
         pods = in_placement(job, all_pods)
-        actions = pods_to_give_up_on(job, pods, self._observe(key, job, pods))
+        actions = pods_to_give_up_on(job, pods, self._observe(key, job, pods), time.time())
         await self._executor(job).run(actions)
         annotated = {action.pod.name: action.annotated_pod for action in actions}
         return [annotated.get(pod.name, pod) for pod in all_pods]
@@ -138,12 +140,14 @@ class Reconciler:
             await self._kube.patch(f"{path(KIND, *key)}/status", {"status": change})
 
     def _observe(self, key: Key, job: TrainingJob, pods: Sequence[Pod]) -> CoordinatorView | None:
-        """Keeps a connection to node 0's latest pod, and returns what that has heard so far."""
-        first = None if job.status.is_final else current(pods).get(0)
-        observer = self._observers.follow(key, first, names.token(job, self._token_key))
-        if not observer:
+        """Keeps a connection to the job's coordinator, and returns what that has heard so far."""
+        if job.status.is_final:
             return None
-        return CoordinatorView(observer.report, observer.is_connected, not observer.has_tried)
+        contacts, token = roster.contacts(job, current(pods)), names.token(job, self._token_key)
+        if not (observer := self._observers.follow(key, job, contacts, token)):
+            return None
+        is_pending = not observer.has_tried
+        return CoordinatorView(observer.report, observer.is_connected, is_pending, observer.pod)
 
     def _executor(self, job: TrainingJob) -> Executor:
         return Executor(self._kube, job, names.token(job, self._token_key), self._cluster_config)

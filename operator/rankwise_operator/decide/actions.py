@@ -16,8 +16,10 @@ class CreatePods:
     """Creates these pods, after whatever they need and lack: the Service, ConfigMap and so on."""
 
     pods: tuple[NewPod, ...]  # empty to recreate only those of the others that were deleted
-    coordinator_incarnation: int = 0  # of node 0's latest pod, which the Service is to select
+    coordinator_incarnation: int = 0  # of the coordinator's pod, which the Service is to select
     address: str | None = None  # the Service's, if there are pods that dial it already
+    coordinator: int | None = 0  # that pod's index, or None if it must be 0
+    is_resized: bool = False  # so a gang scheduler's group is out of date
 
 
 @dataclass(frozen=True)

@@ -107,6 +107,9 @@ def _while_unfinished(job: TrainingJob, all_pods: Sequence[Pod], now: float) -> 
         for pod in pods
         if pod.holds_resources and (pod.given_up or (pod in previous and not pod.machine))
     ]
+    # A surplus pod that runs is left to its coordinator, which may still need it.
+    surplus = [pod for pod in current(pods).values() if pod.node >= job.spec.pods]
+    stranded += [pod for pod in surplus if not (pod.is_running or pod.has_ended or pod.given_up)]
     # An earlier placement's pods stay until there are newer logs, unless a quota counts them.
     is_over_quota = pending_reasons.of_status(job.status) == WaitingReason.POD_COUNT_EXCEEDED
     are_spare = is_over_quota or any(pod.has_logs for pod in pods)

@@ -1,4 +1,4 @@
-"""How many pods each node has had. A deleted pod leaves no trace, so status remembers."""
+"""How many pods each index has had. A deleted pod leaves no trace, so status remembers."""
 
 import itertools
 from collections.abc import Iterable
@@ -8,10 +8,15 @@ from rankwise_operator.decide.pods import Pod
 
 
 def count(job: TrainingJob, pods: Iterable[Pod]) -> list[int]:
-    """For each node, how many pods it has had, which is also its next pod's incarnation."""
-    runs = (run.split("x") for run in (job.status.incarnations or f"0x{job.spec.nodes}").split(","))
+    """For each index, how many pods it has had, which is also its next pod's incarnation.
+
+    The list never gets shorter, so that a job that is scaled up again reuses no name.
+    """
+    runs = (run.split("x") for run in (job.status.incarnations or "0x0").split(","))
     counts = [int(value) for value, length in runs for _ in range(int(length))]
+    counts += [0] * (job.spec.pods - len(counts))
     for pod in pods:
+        counts += [0] * (pod.node + 1 - len(counts))
         counts[pod.node] = max(counts[pod.node], pod.incarnation + 1)
     return counts
 

@@ -11,7 +11,7 @@ from rankwise.text import count
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.decide import times
 from rankwise_operator.decide.pod_failure import explain_failure
-from rankwise_operator.decide.pods import Pod, current
+from rankwise_operator.decide.pods import Pod, wanted
 from rankwise_operator.decide.replacement import is_failed_start
 
 
@@ -55,9 +55,16 @@ def from_mistake(message: str) -> Outcome:
 def from_failed_starts(job: TrainingJob, pods: Sequence[Pod]) -> Outcome | None:
     """Fails a job whose pods keep ending before they start a rank.
 
-    No coordinator counts such pods, so the failure policy's limits are applied to them here.
+    No coordinator counts such pods, so the failure policy's limits are applied to them here. They
+    are replaced for ever as long as the job has enough others.
     """
-    for pod in filter(is_failed_start, current(pods).values()):
+    latest = wanted(job, pods).values()
+    failing = sum(
+        is_failed_start(pod) or (pod.failed_starts > 0 and not pod.is_ready) for pod in latest
+    )
+    if job.spec.pods - failing >= job.spec.least_nodes:
+        return None
+    for pod in filter(is_failed_start, latest):
         verdict = explain_failure(pod)
         spent = replace(History(), restarts=pod.failed_starts, disruptions=pod.failed_starts)
         if objection := spent.reason_not_to_retry(verdict, job.spec.failure_policy.for_worker()):

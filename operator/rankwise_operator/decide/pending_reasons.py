@@ -67,7 +67,7 @@ def from_pods(pods: Iterable[Pod]) -> PendingReason | None:
 def from_queue(job: TrainingJob, pods: Collection[Pod]) -> PendingReason | None:
     """Names the queue if every pod waits to be admitted, with the scheduler's reason, if any."""
     queues = [pod.gang.queue(job, pod.manifest) for pod in pods]
-    if len(queues) < job.spec.nodes or not all(queues):
+    if len(queues) < job.spec.least_nodes or not all(queues):
         return None
     scheduled = min(pods, key=lambda pod: pod.node).condition("PodScheduled")
     detail = scheduled.get("reason") == "Unschedulable" and scheduled.get("message")
@@ -78,12 +78,14 @@ def from_queue(job: TrainingJob, pods: Collection[Pod]) -> PendingReason | None:
 def of_startup(job: TrainingJob, pods: Mapping[int, Pod], has_coordinator: bool) -> str | None:
     """What the pod that is furthest behind waits for, while nothing is known to be wrong.
 
-    `pods` are each node's latest. A coordinator knows better what a running pod waits for.
+    `pods` are each index's latest. A coordinator knows better what a running pod waits for.
     """
-    for node in range(job.spec.nodes):
-        if node not in pods or pods[node].is_lost or not pods[node].machine:
-            return f"waiting for a machine for node {node}"
-    pod = min(pods.values(), key=lambda pod: (pod.is_running, pod.is_ready, pod.node))
+    placed = {index: pod for index, pod in pods.items() if pod.machine and not pod.is_lost}
+    if len(placed) < job.spec.least_nodes:
+        noun = "node" if job.spec.least_nodes == job.spec.pods else "pod"
+        return f"waiting for a machine for {noun} {min(set(range(job.spec.pods)) - placed.keys())}"
+    behind = sorted(placed.values(), key=lambda pod: (pod.is_running, pod.is_ready, pod.node))
+    pod = behind[-job.spec.least_nodes]  # the job need not wait for those before it
     if pod.is_running:
         is_known = has_coordinator or pod.is_ready
         return None if is_known else f"waiting for the agent in pod {pod.name} to be ready"

@@ -38,7 +38,7 @@ def track_incomplete(job: TrainingJob, status: Status, pods: Iterable[Pod], now:
     `pods` are each node's latest.
     """
     placed = sum(pod.holds_a_machine and not pod.has_ended for pod in pods)
-    is_incomplete = status.phase != Phase.RUNNING and 0 < placed < job.spec.nodes
+    is_incomplete = status.phase != Phase.RUNNING and 0 < placed < job.spec.least_nodes
     since = (status.placed.incomplete_since or times.show(now)) if is_incomplete else None
     return status.with_placement(incomplete_since=since, retry_time=None)
 
@@ -51,7 +51,8 @@ def timeout_at(job: TrainingJob, status: Status) -> float:
 
 def requeue_at(job: TrainingJob, status: Status, pods: Iterable[Pod]) -> float:
     """When the job is to be requeued, for a timeout or for a machine that it excludes."""
-    return min([timeout_at(job, status), *map(avoidance.requeue_at, pods)])
+    stuck = [] if status.phase == Phase.RUNNING and status.nodes != job.spec.pods else pods
+    return min([timeout_at(job, status), *map(avoidance.requeue_at, stuck)])
 
 
 def retry_at(job: TrainingJob) -> float:
@@ -183,7 +184,7 @@ def released(job: TrainingJob, now: float) -> Status:
         status = status.with_placement(retry_time=retry)
     status = work.without_snapshot(status)
     has_secret = status.placed.has_secret or status.incarnations is not None
-    status = status.model_copy(update={"incarnations": None, "longest_stop_grace_seconds": None})
+    status = status.model_copy(update=dict.fromkeys(statuses.OF_PLACEMENT))
     status = status.with_placement(stopping_pods=0, stop_deadline=None, planned_pods=None)
     return status.with_placement(number=number + 1, releasing=False, has_secret=has_secret)
 
@@ -214,7 +215,7 @@ def resume(job: TrainingJob, now: float) -> Status:
         "",
     )
     seconds = old.placed.suspended_seconds + (math.ceil(now - times.parse(since)) if since else 0)
-    message = f"waiting for {count(job.spec.nodes, 'new pod')}"
+    message = f"waiting for {count(job.spec.pods, 'new pod')}"
     status = _waiting(job, message, statuses.gather_history(old, [], None), now)
     return status.with_placement(suspended_seconds=seconds)
 
@@ -229,7 +230,7 @@ def _waiting(
 
 
 def _fence_seconds(job: TrainingJob) -> float:
-    return fence_seconds(worker_policy(job).fence_grace)
+    return fence_seconds(worker_policy(job).fence_grace, job.spec.lease)
 
 
 def _may_start(pod: Pod) -> bool:

@@ -13,13 +13,16 @@ import pydantic_core
 
 from rankwise.protocol import codec
 from rankwise.protocol.config import Handover
+from rankwise.protocol.history import Policy
 from rankwise.protocol.messages import TerminationMessage
+from rankwise.protocol.roster import Roster
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.pod import DEFAULT_GRACE_SECONDS, TRAINER, trainer
 from rankwise_operator.decide import times
 from rankwise_operator.plan import gangs, names
 from rankwise_operator.plan.affinity import Avoidance
+from rankwise_operator.plan.template import listen_port, node_count
 
 # How long after the trainer's exit to wait for the kubelet to mark the pod as evicted.
 _SIDECAR_SECONDS = 5  # an eviction would have ended a running sidecar by then
@@ -42,7 +45,10 @@ class Pod:
 
     @property
     def node(self) -> int:
-        """The pod's index in the job. The Kubernetes Node that it runs on is `machine`."""
+        """The pod's index in the job, which is also the node that it runs until nodes are moved.
+
+        The Kubernetes Node that it runs on is `machine`.
+        """
         return int(self.manifest["metadata"]["labels"][names.NODE_LABEL])
 
     @property
@@ -85,6 +91,21 @@ class Pod:
     def handover(self) -> Handover:
         """What the operator told this pod's agent about the job's history and the previous pod."""
         return codec.loads(Handover, self.annotations.get(names.HANDOVER_ANNOTATION, "{}"))
+
+    @property
+    def has_roster(self) -> bool:
+        """Whether its agent can run any node, and the coordinator. Release 0.1.0's cannot."""
+        return '"roster":' in self.annotations.get(names.POLICY_ANNOTATION, "")
+
+    @property
+    def roster(self) -> Roster:
+        """The job's size, as this pod was last told."""
+        policy = codec.loads(Policy, self.annotations.get(names.POLICY_ANNOTATION, "{}"))
+        return policy.roster or Roster(node_count(self.manifest), node_count(self.manifest))
+
+    @property
+    def listen_port(self) -> int:
+        return listen_port(self.manifest, self.node)
 
     @property
     def avoidance(self) -> Avoidance:
@@ -273,5 +294,10 @@ def gang_of(job: TrainingJob, pods: Sequence[Pod]) -> gangs.Gang:
 
 
 def current(pods: Iterable[Pod]) -> dict[int, Pod]:
-    """Each node's latest pod."""
+    """The latest pod of each index."""
     return {pod.node: pod for pod in sorted(pods, key=lambda pod: pod.incarnation)}
+
+
+def wanted(job: TrainingJob, pods: Iterable[Pod]) -> dict[int, Pod]:
+    """Like `current`, but without the pods that scaling down has made surplus."""
+    return current(pod for pod in pods if pod.node < job.spec.pods)

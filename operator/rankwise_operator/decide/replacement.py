@@ -1,4 +1,4 @@
-"""Keeps one live pod for each node."""
+"""Keeps one live pod for each index."""
 
 import math
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from rankwise_operator.decide import incarnations, planned_pods
 from rankwise_operator.decide.avoidance import avoidance, excluded_until, of_first_pod
 from rankwise_operator.decide.pod_failure import explain_failure
 from rankwise_operator.decide.pods import Pod, current
+from rankwise_operator.decide.unreachable_pods import WAS_SILENT
 from rankwise_operator.plan import names
 from rankwise_operator.plan.objects import NewPod
 
@@ -28,10 +29,14 @@ class PlannedPod:
     pod: NewPod
     not_before: float = 0.0
     blocking_pod: Pod | None = None  # to be deleted by force first, since its gang still counts it
+    vacant_at: float = 0.0  # when the job may go on without the pod that this one replaces
 
 
 def pods_to_create(job: TrainingJob, pods: Sequence[Pod], history: History) -> list[PlannedPod]:
-    """A first pod for each node that has had none, and a replacement for each lost one."""
+    """A first pod for each index that has had none, and a replacement for each lost one.
+
+    That includes the indices that scaling down has made surplus, whose pods are not to be created.
+    """
     latest, noted, found = current(pods), planned_pods.noted(job.status, history), []
     for node, incarnation in enumerate(incarnations.count(job, pods)):
         pod = latest.get(node)
@@ -53,7 +58,8 @@ def pods_to_create(job: TrainingJob, pods: Sequence[Pod], history: History) -> l
         elif pod.is_lost:
             found.append(_replacement_for(pod, history))
         elif excluded_until(pod) < math.inf:
-            found.append(replace(_replacement_for(pod, history), not_before=excluded_until(pod)))
+            entry, due_at = _replacement_for(pod, history), excluded_until(pod)
+            found.append(replace(entry, not_before=due_at, vacant_at=due_at))
     return found
 
 
@@ -62,6 +68,8 @@ def is_failed_start(pod: Pod) -> bool:
 
     No coordinator counts these, because no attempt was harmed.
     """
+    if pod.termination_message and pod.termination_message.is_released:
+        return False
     return pod.has_ended and pod.deletion_deadline is None and not _may_have_run(pod)
 
 
@@ -79,34 +87,37 @@ def as_predecessor(pod: Pod, history: History) -> Predecessor | None:
     """
     if not _may_have_run(pod):
         return pod.handover.predecessor
-    return Predecessor(explain_failure(pod), pod.has_exited, _last_attempt(pod, history))
+    was_silent = (pod.given_up or "").startswith(WAS_SILENT)
+    return Predecessor(
+        explain_failure(pod), pod.has_exited, _last_attempt(pod, history), was_silent
+    )
 
 
 def _replacement_for(pod: Pod, history: History) -> PlannedPod:
-    failed_starts, not_before = 0, 0.0
+    failed_starts, not_before, vacant_at = 0, 0.0, pod.reason_known_at
     if is_failed_start(pod):
         failed_starts = pod.failed_starts + 1
         not_before = pod.created + min(2**failed_starts, MAX_BACKOFF_SECONDS)
     elif not pod.machine:
         failed_starts = pod.failed_starts
     elif pod.deletion_deadline is not None and not (pod.has_ended or pod.given_up):
-        not_before = pod.deletion_deadline + TERMINATING_MARGIN_SECONDS
+        vacant_at = pod.deletion_deadline + TERMINATING_MARGIN_SECONDS
     handover = Handover(history, as_predecessor(pod, history))
     new = NewPod(pod.node, pod.incarnation + 1, handover, failed_starts, avoidance(pod, history))
-    not_before = max(not_before, pod.reason_known_at)
+    not_before = max(not_before, vacant_at)
     if not (pod.gang.finalizer and pod.holds_resources):
-        return PlannedPod(new, not_before)
+        return PlannedPod(new, not_before, vacant_at=vacant_at)
     # The pod is about to fail. Its gang then stops counting it, and it can stay for its logs.
     if pod.has_ended and not pod.given_up:
         not_before = max(not_before, pod.stop_deadline + TERMINATING_MARGIN_SECONDS)
-    return PlannedPod(new, not_before, blocking_pod=pod)
+    return PlannedPod(new, not_before, pod, vacant_at)
 
 
 def _last_attempt(pod: Pod, history: History) -> int | None:
     """The latest attempt that the pod took part in, if that is known.
 
-    The kubelet may remove an evicted container before it has read the termination message. But an
-    attempt needs every node, so the pod took part in any that began during its life.
+    The kubelet may remove an evicted container before it has read the termination message. But it
+    has heard of any attempt that began during its life.
     """
     if pod.termination_message:
         return pod.termination_message.history.attempt

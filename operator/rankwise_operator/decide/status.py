@@ -2,11 +2,13 @@
 
 import functools
 import math
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from rankwise.protocol import progress as worker_progress
 from rankwise.protocol.history import History
+from rankwise.protocol.identity import Assignment
 from rankwise.protocol.messages import Phase, Report, TerminationMessage
 from rankwise.protocol.verdict import (
     LOCATION_BYTES,
@@ -17,6 +19,7 @@ from rankwise.protocol.verdict import (
 )
 from rankwise.text import abridge, clip, count, one_line, plain
 from rankwise_operator.api.job import TrainingJob
+from rankwise_operator.api.spec import MAX_NODES
 from rankwise_operator.api.status import (
     SUSPENDED,
     Condition,
@@ -29,11 +32,17 @@ from rankwise_operator.decide import times, warnings, work
 from rankwise_operator.decide.actions import Action
 from rankwise_operator.decide.outcome import Outcome
 from rankwise_operator.decide.pods import Pod
+from rankwise_operator.plan import names
 
 STATUS_MESSAGE_BYTES = 1000  # an event holds 1 KiB
 STALLED = "Stalled"
 # How long after its pods have turned ready the operator must have reached a coordinator, if it can.
 DIAL_SECONDS = 10
+# The fields of status that describe one placement's pods, and are cleared when those are released.
+OF_PLACEMENT = (
+    *("incarnations", "longest_stop_grace_seconds", "coordinator_pod", "resizable"),
+    *("nodes", "moved_nodes", "spare_nodes"),
+)
 _UNSEEN = "the operator cannot reach the coordinator, so attempts and failures may be missing here"
 
 
@@ -81,22 +90,22 @@ def infer_report(job: TrainingJob, pods: dict[int, Pod], history: History, now: 
     It goes by the pods' readiness, since an agent is ready only while it has a coordinator. It
     never guesses an attempt, which a later coordinator would take for lost and count.
     """
-    nodes, status = job.spec.nodes, job.status
+    nodes, needed, status = job.spec.pods, job.spec.least_nodes, job.status
     ready = sum(pod.is_ready for pod in pods.values())
     running = sum(pod.is_running for pod in pods.values())
     # Readiness lags, so it shows a new attempt only in a pod that was made after the last one.
     is_new = any(pod.handover.history.attempt == history.attempt for pod in pods.values())
     may_run = history.is_open or is_new
     has_settled = all(now >= pod.readiness_changed + DIAL_SECONDS for pod in pods.values())
-    was_running = status.phase == Phase.RUNNING and running == nodes
-    if may_run and (was_running or (ready == nodes and has_settled)):
+    was_running = status.phase == Phase.RUNNING and running >= min(needed, status.nodes or needed)
+    if may_run and (was_running or (ready >= needed and has_settled)):
         return Report(
             Phase.RUNNING, f"{running} of {count(nodes, 'pod')} running; {_UNSEEN}", history
         )
     message = f"{ready} of {count(nodes, 'pod')} ready"
     if ready and has_settled:
         return Report(Phase.PENDING, f"{message}; {_UNSEEN}", history)
-    message += "; waiting for the coordinator's report" if ready == nodes else ""
+    message += "; waiting for the coordinator's report" if ready >= needed else ""
     return Report(Phase.PENDING, message, history, waiting_reason=WaitingReason.PODS_STARTING)
 
 
@@ -175,9 +184,26 @@ def events(old: Status, new: Status) -> Iterator[Event]:
         yield Event("Resumed", "making new pods")
     elif new.placed.releasing and not old.placed.releasing and new.phase != SUSPENDED:
         yield Event("Requeued", new.message, warning=True)
+    yield from _size_events(old, new)
     for kind in (STALLED, SUSPENDED):
         if is_true(new, kind) and not is_true(old, kind):
             yield Event(kind, new.message, warning=kind == STALLED)
+
+
+def _size_events(old: Status, new: Status) -> Iterator[Event]:
+    if not (old.nodes and new.nodes):
+        return
+    if old.nodes != new.nodes:
+        sizes = f"{count(new.nodes, 'node')}, after {old.nodes}"
+        yield Event("Resized", f"attempt {new.attempt} runs on {sizes}")
+    elif old.moved_nodes != new.moved_nodes:
+        before, after = (Assignment(new.nodes, 1, one.moved_nodes or {}).pods for one in (old, new))
+        swaps = (
+            f"pod {pod} has taken over node {node} from pod {before[node]}"
+            for node, pod in enumerate(after)
+            if pod != before[node]
+        )
+        yield Event("Swapped", one_line("; ".join(swaps), STATUS_MESSAGE_BYTES))
 
 
 def new_failures(old: Status, new: Status) -> list[Failure]:
@@ -219,7 +245,7 @@ def _status(
         message=message,
         conditions=conditions,
         observed_generation=job.metadata.generation,
-        world_size=job.spec.world_size,
+        selector=names.selector(job),
         attempt=history.attempt if history.attempt >= 0 else None,
         restarts=history.restarts,
         disruptions=history.disruptions,
@@ -227,13 +253,31 @@ def _status(
         failures=[_failure(verdict) for verdict in history.failures],
         warnings=old.warnings,
         start_time=old.start_time or (stamp if started else None),
-        incarnations=old.incarnations,
-        longest_stop_grace_seconds=old.longest_stop_grace_seconds,
         placement=old.placement,
+        **{name: getattr(old, name) for name in OF_PLACEMENT},
     )
+    status = _with_size(job, status, report)
     status = work.recorded(job, status, history, report.progress)
     # Suspensions before the start extended the start deadline, and must not extend the active one.
     return status.with_placement(suspended_seconds=0) if started and not old.start_time else status
+
+
+def _with_size(job: TrainingJob, status: Status, report: Report) -> Status:
+    """Adds the attempt's nodes. They are limited here too, since a job can forge its report."""
+    spec, nodes, moved = job.spec, status.nodes, status.moved_nodes
+    if assignment := report.assignment:
+        nodes = min(max(assignment.nodes, 1), MAX_NODES)
+        pairs = assignment.moved.items()
+        moved = {pod: node for pod, node in pairs if re.fullmatch("[0-9]{1,4}", pod)} or None
+    elif report.phase == Phase.RUNNING:
+        nodes = nodes or spec.nodes
+    size = {
+        "nodes": nodes,
+        "moved_nodes": moved,
+        "world_size": (nodes or spec.nodes) * spec.procs,
+        "spare_nodes": min(max(report.spares, 0), spec.pods) if spec.spare_nodes else None,
+    }
+    return status.model_copy(update=size)
 
 
 def _progress(progress: worker_progress.Progress) -> Progress:
@@ -256,6 +300,7 @@ def _failure(verdict: Verdict) -> Failure:
         message=one_line(verdict.message, MESSAGE_BYTES),
         rank=verdict.rank,
         node_index=verdict.node_index,
+        pod_index=verdict.pod_index,
         node_name=verdict.node_name and one_line(verdict.node_name, 253),
         location=verdict.location and one_line(verdict.location, LOCATION_BYTES),
         hint=verdict.hint and one_line(verdict.hint, MESSAGE_BYTES),

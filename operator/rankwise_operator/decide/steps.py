@@ -12,16 +12,17 @@ from rankwise_operator.decide import (
     outcome,
     pending_reasons,
     placements,
+    roster,
     stop_reasons,
     unreachable_pods,
     warnings,
 )
 from rankwise_operator.decide import status as statuses
 from rankwise_operator.decide.actions import DeletePlacement, GiveUpOnPod
-from rankwise_operator.decide.pods import Pod, current, gang_of, termination_messages
+from rankwise_operator.decide.pods import Pod, current, gang_of, termination_messages, wanted
 from rankwise_operator.decide.status import Step
 from rankwise_operator.decide.upkeep import Upkeep, plan_upkeep
-from rankwise_operator.plan import checkpoints, command
+from rankwise_operator.plan import checkpoints, command, gangs
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class CoordinatorView:
     last_report: Report | None = None  # kept after the connection has broken
     is_connected: bool = False
     is_first_dial_pending: bool = False  # so having no report proves nothing yet
+    pod: int | None = None  # the index of the pod that it is connected to
 
     @property
     def live_report(self) -> Report | None:
@@ -38,15 +40,16 @@ class CoordinatorView:
 
 
 def pods_to_give_up_on(
-    job: TrainingJob, pods: Sequence[Pod], coordinator: CoordinatorView | None
+    job: TrainingJob, pods: Sequence[Pod], coordinator: CoordinatorView | None, now: float = 0.0
 ) -> list[GiveUpOnPod]:
     """The first decision of a pass. `next_step` must be given the pods with these annotations.
 
-    `pods` are the current placement's. `coordinator` is None if node 0 has no address to dial.
+    `pods` are the current placement's. `coordinator` is None if no pod has had an address to dial.
     """
     if not coordinator or coordinator.is_first_dial_pending or job.status.placed.releasing:
         return []
-    lost = unreachable_pods.lost(current(pods), coordinator.live_report)
+    index = roster.recorded_coordinator(job) if coordinator.pod is None else coordinator.pod
+    lost = unreachable_pods.lost(current(pods), coordinator.live_report, index, job.spec.lease, now)
     return [GiveUpOnPod(pod, reason) for pod, reason in lost]
 
 
@@ -79,7 +82,7 @@ def _release(
     # Deleting the group may delete the pods, so their termination messages go into status first.
     if status != job.status or now < gone_at:
         return Step(status, again_at=max(gone_at, now))
-    # Node 0 cannot lose its own coordinator, so it trains on until its kubelet stops it.
+    # The coordinator's pod cannot lose it, and so trains on until its kubelet stops it.
     report = coordinator.live_report
     if coordinator.is_first_dial_pending or (report and report.phase == Phase.RUNNING):
         return Step(status)
@@ -100,13 +103,13 @@ def _advance(
         status = placements.suspend(job, history, now)
         return Step(placements.record_stopping_pods(job, status, pods, now))
     if job.status.incarnations is None and (
-        mistake := command.mistake(job.spec) or checkpoints.mistake(job.spec)
+        mistake := command.mistake(job.spec) or checkpoints.mistake(job.spec) or gangs.mistake(job)
     ):
         result = outcome.from_mistake(mistake)
     if result:
         return Step(statuses.ended(job, result, history, now))
 
-    report = _report(job, current(pods), coordinator, history, now)
+    report = _report(job, wanted(job, pods), coordinator, history, now)
     deadline = outcome.deadline(job, statuses.has_started(job, report))
     if deadline and now >= deadline[0]:
         return Step(statuses.ended(job, deadline[1], history, now))
@@ -117,7 +120,7 @@ def _advance(
         # Look again once each pod's readiness has been stable for long enough to count.
         settled = (pod.readiness_changed + statuses.DIAL_SECONDS for pod in pods)
         deadline_at = min([deadline_at, *(time for time in settled if time > now)])
-    return plan_upkeep(job, pods, report, now, deadline_at)
+    return plan_upkeep(job, pods, report, now, deadline_at, coordinator.pod)
 
 
 def _report(

@@ -31,7 +31,7 @@ def in_outcome(outcome: Outcome, history: History) -> Outcome:
 
 def _with_reason(failure: Verdict, history: History, pods: Sequence[Pod]) -> Verdict:
     if failure.message == TOLD_TO_STOP:
-        for ended in _ended_pods(failure.node_index, history, pods):
+        for ended in _ended_pods(failure.pod, history, pods):
             if ended and (ended.attempt, ended.verdict.cause) == (failure.attempt, failure.cause):
                 return replace(failure, message=ended.verdict.message)
     return failure

@@ -1,52 +1,65 @@
 """Which unreachable pods to give up on, minutes before Kubernetes would.
 
 The operator's own network may be what is broken, so it gives up on a pod only if another pod of the
-job, a witness, cannot reach it either. The coordinator is the witness for the other nodes, and
-their readiness is the witness for node 0.
+job, a witness, cannot reach it either. The coordinator is the witness for the other pods, and
+their readiness is the witness for the coordinator's.
 """
 
 from collections.abc import Mapping
 
 from rankwise.protocol.messages import Report, Silence
-from rankwise.protocol.timing import LEASE_SECONDS
+from rankwise.protocol.timing import DEFAULT_LEASE_SECONDS
 from rankwise_operator.decide import times
 from rankwise_operator.decide.pods import Pod
 from rankwise_operator.plan.objects import ready_port
 
+WAS_SILENT = "was silent for"
 
-def lost(pods: Mapping[int, Pod], report: Report | None) -> list[tuple[Pod, str]]:
+
+def lost(
+    pods: Mapping[int, Pod],
+    report: Report | None,
+    coordinator: int = 0,
+    lease: float = DEFAULT_LEASE_SECONDS,
+    now: float = 0.0,
+) -> list[tuple[Pod, str]]:
     """The pods to give up on, each with the reason.
 
-    `pods` are each node's latest. `report` is None while the coordinator cannot be reached.
+    `pods` are the latest of each index, and `coordinator` is the index of the coordinator's.
+    `report` is None while that cannot be reached.
     """
     running = {node: pod for node, pod in pods.items() if pod.is_running and not pod.given_up}
-    if not (first := running.pop(0, None)):
+    first = running.pop(coordinator, None)
+    if not first or (report and report.may_be_outvoted):
         return []
-    # Pods on node 0's machine would have gone down with it, so the others are better witnesses.
+    # Pods on its machine would have gone down with it, so the others are better witnesses.
     elsewhere = [pod for pod in running.values() if pod.machine != first.machine]
     witnesses = elsewhere or list(running.values())
     cut_off = [(first, "was cut off from the other nodes")]
     if not report:
         alive = [pod for pod in witnesses if not _is_on_a_dead_machine(pod)]
-        return cut_off if alive and all(_has_lost(first, pod) for pod in alive) else []
+        return cut_off if alive and all(_has_lost(first, pod, lease) for pod in alive) else []
     silent = {
-        node: silence for node, pod in running.items() if (silence := _silence(pod, first, report))
+        node: silence
+        for node, pod in running.items()
+        if (silence := _silence(pod, first, report, lease, now))
     }
     machines = {pod.machine for pod in witnesses}
     if len(machines) > 1 and all(pod.node in silent for pod in witnesses):
-        # Several machines rarely fail at once, so node 0 may be the one that is cut off. In that
+        # Several machines rarely fail at once, so the coordinator may be what is cut off. In that
         # case their kubelets are alive and will soon mark them unready, so wait a second lease.
-        if any(_has_lost(first, pod) for pod in witnesses):
+        if any(_has_lost(first, pod, lease) for pod in witnesses):
             return cut_off
         silent = {node: silence for node, silence in silent.items() if silence.is_long}
-    return [(running[node], f"was silent for {LEASE_SECONDS:.0f} s") for node in silent]
+    return [(running[node], f"{WAS_SILENT} {lease:.0f} s") for node in silent]
 
 
-def _silence(pod: Pod, first: Pod, report: Report) -> Silence | None:
-    """The report's entry that says this pod is silent, if it has one. `first` is node 0's pod."""
+def _silence(pod: Pod, first: Pod, report: Report, lease: float, now: float) -> Silence | None:
+    """The report's entry that says this pod is silent, if any. `first` has the coordinator."""
     # A pod that this coordinator has never heard from may still be in its entrypoint. It counts as
     # silent only if it had reached an earlier coordinator.
-    is_overdue = pod.created < first.created and _has_had_a_coordinator(pod)
+    is_older = pod.created < first.created or pod.readiness_changed < now - lease
+    is_overdue = is_older and _has_had_a_coordinator(pod, lease)
     incarnations = (pod.incarnation, None) if is_overdue else (pod.incarnation,)
     return next(
         (
@@ -64,24 +77,24 @@ def _is_on_a_dead_machine(pod: Pod) -> bool:
     return tuple(conditions) == ("False", "True")
 
 
-def _has_lost(first: Pod, witness: Pod) -> bool:
-    """Whether the witness was connected to this node 0, and has since become unready."""
+def _has_lost(first: Pod, witness: Pod, lease: float) -> bool:
+    """Whether the witness was connected to this coordinator, and has since become unready."""
     return (
-        _has_had_a_coordinator(first)
-        and _has_had_a_coordinator(witness)
+        _has_had_a_coordinator(first, lease)
+        and _has_had_a_coordinator(witness, lease)
         and not witness.trainer.get("ready")
-        and witness.readiness_changed >= _started(first) + LEASE_SECONDS
+        and witness.readiness_changed >= _started(first) + lease
     )
 
 
-def _has_had_a_coordinator(pod: Pod) -> bool:
+def _has_had_a_coordinator(pod: Pod, lease: float) -> bool:
     """Whether the pod is or was ready, by the agent's own readiness probe.
 
     If the user has replaced that probe, readiness says nothing about the coordinator.
     """
     probe = pod.container.get("readinessProbe", {})
     return probe.get("tcpSocket", {}).get("port") == ready_port(pod.manifest, pod.node) and (
-        bool(pod.trainer.get("ready")) or pod.readiness_changed > _started(pod) + LEASE_SECONDS
+        bool(pod.trainer.get("ready")) or pod.readiness_changed > _started(pod) + lease
     )
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from rankwise.protocol.messages import Phase, Report
+from rankwise.protocol.roster import Vacancy
 from rankwise.text import one_line
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
@@ -15,14 +16,15 @@ from rankwise_operator.decide import (
     pending_reasons,
     placements,
     planned_pods,
+    roster,
 )
 from rankwise_operator.decide import status as statuses
 from rankwise_operator.decide.actions import Action, CreatePods, Creation, ForceDeletePod, PatchPod
 from rankwise_operator.decide.pending_reasons import PendingReason
-from rankwise_operator.decide.pods import Pod, current
+from rankwise_operator.decide.pods import Pod, current, wanted
 from rankwise_operator.decide.replacement import pods_to_create
 from rankwise_operator.decide.status import Event, Step
-from rankwise_operator.plan import checkpoints, objects
+from rankwise_operator.plan import checkpoints, names, objects
 from rankwise_operator.plan.objects import NewPod
 from rankwise_operator.plan.template import coordinator_address, overruled
 
@@ -50,17 +52,29 @@ class Upkeep:
     deadline_at: float  # when the job's start or active deadline, or another wait, runs out
     next_pod_at: float  # when the first of the pods that are not due yet will be
     creation: Creation
-    notes: Mapping[int, str]  # on the replacements that are due, by node
+    notes: Mapping[int, str]  # on the replacements that are due, by index
+    coordinator: int | None = 0  # the index of the pod that is to run it; None if it cannot move
+    vacancies: tuple[Vacancy, ...] = ()
 
     def after(self, creation: Creation | None) -> "Upkeep":
         return replace(self, actions=(), creation=creation or self.creation)
 
     def policy_updates(self) -> list[PatchPod]:
-        """Passes an edited `failurePolicy` to the coordinator, as an annotation on its pod."""
-        wanted, pod = objects.policy_annotation(self.job), self._latest.get(0)
-        if self._cannot_start or not pod or wanted.items() <= pod.annotations.items():
-            return []
-        return [PatchPod(pod.name, {"metadata": {"annotations": wanted}})]
+        """Passes edits and the roster to the coordinator, as an annotation on its pod.
+
+        The pod that was to run it before gets them too, so that it no longer thinks so.
+        """
+        job, latest, given = self.job, self._all_latest, None
+        if self.coordinator is not None and roster.can_move(latest.values()):
+            indices = len(incarnations.count(job, latest.values()))
+            given = objects.roster(job, self.coordinator, indices, self._vacancies)
+        annotation = objects.policy_annotation(job, given)
+        chosen = dict.fromkeys((self.coordinator or 0, roster.recorded_coordinator(job)))
+        return [
+            PatchPod(pod.name, {"metadata": {"annotations": annotation}})
+            for pod in filter(None, map(latest.get, chosen))
+            if not self._cannot_start and not annotation.items() <= pod.annotations.items()
+        ]
 
     def unexplained_pod(self) -> Pod | None:
         """The pod whose events are worth a request, if nothing else says why the job waits."""
@@ -79,6 +93,8 @@ class Upkeep:
         pending = None if report.phase == Phase.RUNNING else self._pending_reason(warnings)
         if pending:
             report = replace(report, message=pending.message)
+        elif self._lacks_pods and (missing := self._evident_reason):
+            report = replace(report, message=f"{report.message}; {missing.message}")
         reason = pending.reason if pending else None
         status = statuses.ongoing(job, report, now, reason)
         status = placements.track_incomplete(job, status, latest, now)
@@ -90,8 +106,11 @@ class Upkeep:
             requeued = placements.record_stopping_pods(job, requeued, self.pods, now)
             return Step(requeued, again_at=self.deadline_at)
         if self.creation.is_prepared:
-            counts = incarnations.count(job, latest)
+            pods, index = list(self._all_latest.values()), self.coordinator or 0
+            counts = incarnations.count(job, pods)
             records = {
+                "coordinator_pod": names.pod_name(job, index, max(counts[index] - 1, 0)),
+                "resizable": not roster.reason_for_fixed_size(job, pods),
                 "incarnations": incarnations.encode(counts),
                 "longest_stop_grace_seconds": objects.worker_policy(job).fence_grace,
             }
@@ -122,8 +141,25 @@ class Upkeep:
         ]
 
     @cached_property
-    def _latest(self) -> dict[int, Pod]:
+    def _all_latest(self) -> dict[int, Pod]:
         return current([*self.pods, *self.creation.pods])
+
+    @cached_property
+    def _latest(self) -> dict[int, Pod]:
+        return wanted(self.job, self._all_latest.values())
+
+    @property
+    def _vacancies(self) -> tuple[Vacancy, ...]:
+        """They are given only to a pod that runs. Another would find them out of date."""
+        pod = self._all_latest.get(self.coordinator or 0)
+        return self.vacancies if pod and pod.is_running else ()
+
+    @property
+    def _lacks_pods(self) -> bool:
+        """Whether an attempt is running on fewer pods than the job is to have."""
+        assignment = self.report.assignment
+        is_running = self.report.phase == Phase.RUNNING
+        return is_running and assignment is not None and assignment.nodes < self.job.spec.pods
 
     @property
     def _cannot_start(self) -> bool:
@@ -146,13 +182,24 @@ class Upkeep:
 
 
 def plan_upkeep(
-    job: TrainingJob, pods: Sequence[Pod], report: Report, now: float, deadline_at: float
+    job: TrainingJob,
+    pods: Sequence[Pod],
+    report: Report,
+    now: float,
+    deadline_at: float,
+    followed: int | None = None,
 ) -> Upkeep:
     """Asks for each pod that is due, after removing any pod that would block its creation.
 
     Such a pod is removed only once the status has a note on it, which takes one more pass.
+    `followed` is the index of the pod in which the operator has found the coordinator.
     """
-    planned = pods_to_create(job, pods, report.history)
+    latest, missing = current(pods), pods_to_create(job, pods, report.history)
+    vacant = (
+        entry.pod.node for entry in missing if entry.pod.incarnation and entry.vacant_at <= now
+    )
+    coordinator = roster.appointee(job, latest, followed, vacant)
+    planned = [entry for entry in missing if entry.pod.node < job.spec.pods]
     due = [entry for entry in planned if entry.not_before <= now]
     notes, written = planned_pods.notes(entry.pod for entry in due), job.status.placed.planned_pods
     unwritten = {node for node, note in notes.items() if note not in (written or [])}
@@ -161,21 +208,32 @@ def plan_upkeep(
         ForceDeletePod(entry.blocking_pod) for entry in due if entry.blocking_pod
     ]
     is_restoring, next_restore_at = _restore_schedule(pods, now)
-    if due or is_restoring:
-        actions.append(_create_pods(job, pods, [entry.pod for entry in due]))
-    later = [entry.not_before for entry in planned if entry.not_before > now]
-    next_pod_at = min([*later, next_restore_at])
+    creation = _create_pods(job, pods, [entry.pod for entry in due], coordinator)
+    has_moved = coordinator != roster.recorded_coordinator(job)
+    if due or is_restoring or has_moved or creation.is_resized:
+        actions.append(creation)
+    moments = [*(entry.not_before for entry in planned), *(entry.vacant_at for entry in missing)]
+    next_pod_at = min([*(moment for moment in moments if moment > now), next_restore_at])
     earlier = Creation(is_prepared=job.status.incarnations is not None or bool(pods))
     return Upkeep(
-        job, tuple(pods), report, now, tuple(actions), deadline_at, next_pod_at, earlier, notes
+        *(job, tuple(pods), report, now, tuple(actions), deadline_at, next_pod_at, earlier, notes),
+        coordinator=creation.coordinator,
+        vacancies=roster.vacancies(job, latest, missing, now),
     )
 
 
-def _create_pods(job: TrainingJob, pods: Sequence[Pod], new: Sequence[NewPod]) -> CreatePods:
-    latest = max(incarnations.count(job, pods)[0] - 1, 0)
-    coordinator_incarnation = next((pod.incarnation for pod in new if pod.node == 0), latest)
+def _create_pods(
+    job: TrainingJob, pods: Sequence[Pod], new: Sequence[NewPod], coordinator: int
+) -> CreatePods:
+    latest = max(incarnations.count(job, pods)[coordinator] - 1, 0)
+    incarnation = next((pod.incarnation for pod in new if pod.node == coordinator), latest)
     address = coordinator_address(pods[-1].manifest) if pods else None
-    return CreatePods(tuple(new), coordinator_incarnation, address)
+    can_move = roster.can_move(current(pods).values())
+    has_group = bool(pods and pods[0].gang.kind) and not roster.reason_for_fixed_size(job, pods)
+    is_resized = has_group and job.metadata.generation != job.status.observed_generation
+    return CreatePods(
+        tuple(new), incarnation, address, coordinator if can_move else None, is_resized
+    )
 
 
 def _restore_schedule(pods: Sequence[Pod], now: float) -> tuple[bool, float]:

@@ -60,6 +60,16 @@ def pod_name(job: TrainingJob, node: int, incarnation: int) -> str:
     return f"{base_name(job)}-{node}-{incarnation}"
 
 
+def index_in(pod: str) -> int:
+    """The index in a pod's name."""
+    return int(pod.split("-")[-2])
+
+
+def selector(job: TrainingJob) -> str:
+    """The label selector of all of the job's pods."""
+    return f"{UID_LABEL}={uid(job)}"
+
+
 def pod_labels(job: TrainingJob, node: int, incarnation: int) -> dict[str, str]:
     """The labels that select exactly one pod."""
     return {

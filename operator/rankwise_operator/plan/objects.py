@@ -9,6 +9,7 @@ from rankwise.protocol import codec, config
 from rankwise.protocol.config import AutoInit, Handover, JobConfig, LaunchMode, Variable
 from rankwise.protocol.history import Policy
 from rankwise.protocol.identity import NodePosition, node_identity
+from rankwise.protocol.roster import Roster, Vacancy
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.pod import DEFAULT_GRACE_SECONDS, trainer
@@ -18,7 +19,12 @@ from rankwise_operator.plan.bundle import worker_zip
 from rankwise_operator.plan.cluster_config import ClusterConfig
 from rankwise_operator.plan.gpus import whole_nvidia_gpus
 from rankwise_operator.plan.merge import merge
-from rankwise_operator.plan.template import coordinator_port, pod_template
+from rankwise_operator.plan.template import (
+    coordinator_port,
+    has_movable_coordinator,
+    listen_port,
+    pod_template,
+)
 
 # Replacements are made from this stored copy, so that an operator upgrade changes no running job.
 TEMPLATE_FILE = "pod.json"
@@ -28,7 +34,7 @@ TEMPLATE_FILE = "pod.json"
 class NewPod:
     """What sets one pod apart from the template that all of the job's pods share."""
 
-    node: int
+    node: int  # its index
     incarnation: int = 0
     handover: Handover = Handover()
     failed_starts: int = 0  # earlier pods in a row that ended without having run a rank
@@ -41,7 +47,7 @@ def all_objects(job: TrainingJob, token: str, cluster_config: ClusterConfig) -> 
     The Service's name stands in for its IP, which is not known yet.
     """
     template = pod_template(job, names.base_name(job), cluster_config.profiles.choose(job))
-    pods = [pod(job, template, NewPod(node)) for node in range(job.spec.nodes)]
+    pods = [pod(job, template, NewPod(node)) for node in range(job.spec.pods)]
     shared = [service(job, template), config_map(job, template), secret(job, token)]
     return [
         *shared,
@@ -57,16 +63,17 @@ def group(job: TrainingJob, template: Manifest) -> Manifest | None:
     return spec and _object(job, gang.kind) | {"apiVersion": gang.api_versions[0], "spec": spec}
 
 
-def service(job: TrainingJob, template: Manifest) -> Manifest:
-    """The Service through which agents find the coordinator. It selects node 0's first pod."""
+def service(job: TrainingJob, template: Manifest, index: int = 0, incarnation: int = 0) -> Manifest:
+    """The Service through which new agents find the coordinator. It selects this one pod."""
+    # The protocol is named so that a service mesh does not wait to detect it.
+    port = {"name": "coordinator", "port": coordinator_port(template), "appProtocol": "tcp"}
+    if (target := listen_port(template, index)) != port["port"]:
+        port["targetPort"] = target
     return _object(job, "Service") | {
         "spec": {
-            "selector": names.pod_labels(job, node=0, incarnation=0),
-            "publishNotReadyAddresses": True,  # agents need not wait for node 0's readiness
-            "ports": [
-                # The protocol is named so that a service mesh does not wait to detect it.
-                {"name": "coordinator", "port": coordinator_port(template), "appProtocol": "tcp"}
-            ],
+            "selector": names.pod_labels(job, index, incarnation),
+            "publishNotReadyAddresses": True,  # agents need not wait for that pod's readiness
+            "ports": [port],
         }
     }
 
@@ -114,25 +121,39 @@ def secret(job: TrainingJob, token: str) -> Manifest:
     }
 
 
-def worker_policy(job: TrainingJob) -> Policy:
+def roster(
+    job: TrainingJob, coordinator: int = 0, indices: int = 0, vacancies: tuple[Vacancy, ...] = ()
+) -> Roster:
+    spec, generation = job.spec, job.metadata.generation or 0
+    sizes = spec.nodes, spec.least_nodes, spec.pods - spec.nodes
+    return Roster(*sizes, max(indices, spec.pods), generation, coordinator, vacancies)
+
+
+def worker_policy(job: TrainingJob, roster: Roster | None = None) -> Policy:
     """The failure policy, with the longest stop grace that any of the job's pods may go by."""
     longest = job.status.longest_stop_grace_seconds or 0
-    policy = job.spec.failure_policy.for_worker()
+    policy = replace(job.spec.failure_policy.for_worker(), roster=roster)
     if longest <= policy.stop_grace_seconds:
         return policy
     return replace(policy, longest_stop_grace_seconds=longest)
 
 
-def policy_annotation(job: TrainingJob) -> dict[str, str]:
-    """The failure policy, as the pod annotation from which the coordinator reads it."""
-    return {names.POLICY_ANNOTATION: codec.dumps(worker_policy(job))}
+def policy_annotation(job: TrainingJob, roster: Roster | None = None) -> dict[str, str]:
+    """The failure policy and the roster, as the pod annotation from which an agent reads them."""
+    return {names.POLICY_ANNOTATION: codec.dumps(worker_policy(job, roster))}
 
 
-def pod(job: TrainingJob, template: Manifest, new: NewPod) -> Manifest:
-    """One node's pod, from the shared template."""
+def pod(job: TrainingJob, template: Manifest, new: NewPod, coordinator: int | None = 0) -> Manifest:
+    """One pod, from the shared template.
+
+    `coordinator` is the index of the pod that is to run that, or None if it cannot move.
+    """
+    given = None
+    if coordinator is not None and has_movable_coordinator(template):
+        given = roster(job, coordinator)
     metadata = names.metadata(job, names.pod_name(job, new.node, new.incarnation))
     metadata["labels"] |= names.pod_labels(job, new.node, new.incarnation)
-    metadata["annotations"] = policy_annotation(job) | {
+    metadata["annotations"] = policy_annotation(job, given) | {
         names.HANDOVER_ANNOTATION: codec.dumps(new.handover),
         names.FAILED_STARTS_ANNOTATION: str(new.failed_starts),
     }
@@ -148,6 +169,9 @@ def pod(job: TrainingJob, template: Manifest, new: NewPod) -> Manifest:
         Variable.READY_PORT.value: str(port),
     }
     container = trainer(result)
+    for entry in container["env"]:
+        if entry["name"] == Variable.LISTEN_PORT:
+            entry["value"] = str(listen_port(template, new.node))
     # First, so that the user's variables can refer to them.
     container["env"][:0] = [{"name": name, "value": value} for name, value in values.items()]
     container.setdefault("readinessProbe", {"tcpSocket": {"port": port}, "periodSeconds": 2})

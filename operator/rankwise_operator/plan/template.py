@@ -43,7 +43,7 @@ _NO_PROFILE = PodTemplate()
 def pod_template(
     job: TrainingJob, coordinator: str, profile: PodTemplate = _NO_PROFILE
 ) -> Manifest:
-    """Merges the layers. `coordinator` is the address at which agents find node 0."""
+    """Merges the layers. `coordinator` is the address at which agents find that."""
     layers, gang = _layers(job, profile), gangs.of_job(job)
     template = _defaults(job, coordinator, functools.reduce(merge, layers))
     template = merge(template, gang.pod_layer(job))
@@ -94,7 +94,26 @@ def coordinator_port(pod: Manifest) -> int:
     return int(_variable(pod, Variable.PORT))
 
 
-def _variable(pod: Manifest, name: Variable) -> str:
+def listen_port(template: Manifest, index: int) -> int:
+    """The port at which the pod with this index answers for the coordinator.
+
+    On the host network each has its own, since two of them may share a machine.
+    """
+    is_shared = template["spec"].get("hostNetwork") and has_movable_coordinator(template)
+    return coordinator_port(template) - (index if is_shared else 0)
+
+
+def has_movable_coordinator(template: Manifest) -> bool:
+    """False for a template that release 0.1.0 has stored, along with its worker."""
+    return any(entry["name"] == Variable.LISTEN_PORT for entry in trainer(template)["env"])
+
+
+def node_count(pod: Manifest) -> int:
+    """How many nodes the job asked for when this pod was made."""
+    return int(_variable(pod, "NNODES"))
+
+
+def _variable(pod: Manifest, name: str) -> str:
     return next(str(entry["value"]) for entry in trainer(pod)["env"] if entry["name"] == name)
 
 
@@ -102,8 +121,9 @@ def _port(job: TrainingJob, wanted: Manifest) -> int:
     """Chooses the coordinator's port. `wanted` is the pod spec that the user has asked for."""
     if not wanted.get("hostNetwork"):
         return COORDINATOR_PORT
-    # Jobs on one machine now share its ports. With the nodes' readiness ports, which follow this
-    # one, the range stays below those of NodePorts and of outgoing connections.
+    # Jobs on one machine now share its ports. With the pods' readiness ports, which follow this
+    # one, and their own ports, which precede it, the range stays below those of NodePorts and of
+    # outgoing connections.
     return 20000 + int(names.fingerprint(job), 16) % 5000
 
 
@@ -166,10 +186,13 @@ def _defaults(job: TrainingJob, coordinator: str, requested: Manifest) -> Manife
     values = {
         Variable.COORDINATOR: coordinator,
         Variable.PORT: str(_port(job, wanted)),
+        Variable.LISTEN_PORT: str(_port(job, wanted)),  # each pod gets its own value
         Variable.CONFIG: CONFIG_FOLDER,
         Variable.HOME: HOME_FOLDER,
         Variable.TERMINATION_MESSAGE: TERMINATION_MESSAGE_PATH,
     }
+    if spec.lease_seconds:
+        values[Variable.LEASE] = str(spec.lease_seconds)
     fields = {Variable.ADDRESS: "status.podIP", Variable.MACHINE: "spec.nodeName"}
     container: Manifest = {
         "env": [{"name": name.value, "value": value} for name, value in values.items()]

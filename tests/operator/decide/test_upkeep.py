@@ -96,7 +96,7 @@ def test_a_refusal_is_announced_once_and_tried_again():
 
 
 def test_an_edited_failure_policy_goes_to_node_0_alone():
-    pods = [pod(RUNNING), pod(RUNNING, NewPod(1))]
+    pods = [pod(RUNNING, NewPod(index), job=stored(nodes=2)) for index in (0, 1)]
     assert upkeep(stored(nodes=2), pods).policy_updates() == []
     [update] = upkeep(stored(nodes=2, failurePolicy={"maxRestarts": 77}), pods).policy_updates()
     assert update.name == pods[0].name

@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from rankwise.agent import events
-from rankwise.agent.coordinator_client import CoordinatorClient
+from rankwise.agent.coordinator_client import Callbacks, CoordinatorClient, Instruction
 from rankwise.agent.events import Effect, Event, LocalStatus, RanksStatus
+from rankwise.agent.hosting import Host, open_port
 from rankwise.agent.monitor.monitor import Monitor
 from rankwise.agent.process.ranks import Launch
 from rankwise.agent.process.reaper import Child, Reaper
@@ -29,6 +30,7 @@ from rankwise.protocol.config import LaunchMode
 from rankwise.protocol.messages import Hardware, Join, Order
 from rankwise.protocol.queries import Stacks
 from rankwise.protocol.snapshots import SnapshotOrder
+from rankwise.protocol.standby import SharedImports
 from rankwise.startup import PROXY, SNAPSHOTS
 
 LEASE_CHECK_SECONDS = 0.5
@@ -42,21 +44,19 @@ class Agent:
     client sends the node's state. `main` runs this object's loops side by side.
     """
 
-    def __init__(
-        self, settings: Settings, coordinator: tuple[str, int], message_file: TerminationMessageFile
-    ) -> None:
+    def __init__(self, settings: Settings, message_file: TerminationMessageFile) -> None:
         self._settings, self._message_file = settings, message_file
-        self._state = AgentState(
-            settings, settings.read_policy(), secrets.token_hex(8), time.monotonic()
-        )
+        policy = settings.read_policy()
+        listener, contact = open_port(settings, policy)
+        self._state = AgentState(settings, policy, secrets.token_hex(8), time.monotonic(), contact)
         self._event_handled = asyncio.Event()
-        self.client = CoordinatorClient(
-            settings, coordinator, self._join, self.handle, self._stacks, self._follow_snapshots
-        )
+        self.host = Host(settings, self._state, listener)
+        callbacks = Callbacks(self._join, self._follow, self._stacks, self._can_exit)
+        self.client = CoordinatorClient(settings, self._state.election, self.host, callbacks)
         self.reaper = Reaper()
         self._workspace = workspace.unpack(settings.job, settings.home, settings.code)
         self._readiness = Readiness(settings.ready_port)
-        self._ports = StorePorts(settings.address) if settings.position.node == 0 else None
+        self._ports = StorePorts(settings.address) if listener else None
         self._preparation = Preparation(settings, self._workspace, self.reaper, self._on_change)
         self._monitor: Monitor | None = None  # of the latest attempt, also after it has ended
         self.standbys = StandbyPool(
@@ -68,24 +68,33 @@ class Agent:
         self._launched: LaunchedRanks | None = None
         if settings.job.launch == LaunchMode.PER_NODE:
             self._launched = LaunchedRanks(self.standbys, lambda: self._busy_monitor)
+        self._sent_imports: SharedImports | None = None  # on this connection
         self._next_launches: list[Launch] = []
         self._next_launches_key: object = None  # all that those depend on
 
     async def run(self) -> bool:
-        """Returns whether the job succeeded, once this node has nothing left to do."""
-        while not self._state.can_exit(self._status()):
+        """Returns, once this pod has nothing left to do, whether it is to exit with 0."""
+        while not self._can_exit():
             self._event_handled.clear()
             await self._event_handled.wait()
         await self._preparation.close()
         await self.client.flush(seconds=2)
-        return self._state.has_succeeded
+        return self._state.has_succeeded or self._state.is_released
 
     async def check_lease(self) -> None:
-        """Keeps the pod's readiness and the state machine up to date with the lease."""
+        """Keeps the pod's readiness and the state machine up to date with the lease.
+
+        It also passes on what the coordinator may need: an edit of the policy, and ranks' imports.
+        """
+        election = self._state.election
         while True:
             is_held = self.client.has_lease
-            self._readiness.set(is_held and not self._preparation.doing)
+            has_coordinator = is_held and not election.follows_candidate
+            self._readiness.set(has_coordinator and not self._preparation.doing)
             self.handle(events.LeaseChecked(is_held))
+            if election.contact and election.note_own_policy(self._settings.read_policy()):
+                self.client.send(election.news())
+            self._share_imports()
             await asyncio.sleep(LEASE_CHECK_SECONDS)
 
     def handle(self, event: Event) -> None:
@@ -102,8 +111,25 @@ class Agent:
             self.snapshots.send_report()  # before the state, upon which the attempt may end
         self.handle(events.StatusChanged())
 
-    def _follow_snapshots(self, order: SnapshotOrder) -> None:
-        self.snapshots.follow(order)
+    def _can_exit(self) -> bool:
+        return self._state.can_exit(self._status())
+
+    def _follow(self, instruction: Instruction) -> None:
+        match instruction:
+            case SnapshotOrder():
+                self.snapshots.follow(instruction)
+            case SharedImports():
+                self.standbys.adopt(instruction)
+            case _:
+                self.handle(instruction)
+
+    def _share_imports(self) -> None:
+        state = self._state
+        if state.order.wants_imports and not state.is_spare and state.position.node == 0:
+            imports = self.standbys.shared_imports()
+            if imports and imports != self._sent_imports:
+                self._sent_imports = imports
+                self.client.send(imports)
 
     def _carry_out(self, effect: Effect) -> None:
         match effect:
@@ -116,7 +142,11 @@ class Agent:
             case events.ForgetRanks():
                 self._monitor = None
             case events.StartRanks(order):
+                self.standbys.name = self._state.name
                 self._start_ranks(order)
+            case events.SitOut(order):
+                self.standbys.name, attempt = self._state.name, order.history.attempt
+                self.snapshots.sit_out(attempt, self._settings, self._store_host(order))
             case events.SetTriage(triage, is_urgent) if self._monitor:
                 self._monitor.set_triage(triage, is_urgent)
             case events.StopRanks(grace, is_planned) if self._monitor:
@@ -132,11 +162,11 @@ class Agent:
         settings, attempt = self._settings.assigned(order.assignment), order.history.attempt
         if attempt and settings.ready_port is not None:  # in a pod, whose log outlives attempts
             head_output(attempt)
-        if self._ports:
+        if self._ports and settings.position.node == 0:
             self._ports.take(hold=settings.job.launch == LaunchMode.PER_RANK)
         inspection = self._preparation.inspection
         assert inspection, "only a node that is ready is told to run"
-        host = (order.store and order.store.host) or self.client.host
+        host = self._store_host(order)
         try:
             planned = launches(settings, self._workspace, inspection, order, host)
         except (SetupError, OSError) as error:
@@ -158,6 +188,9 @@ class Agent:
             lambda probed: self._release_standbys(probed, is_restart=attempt > 0),
         )
 
+    def _store_host(self, order: Order) -> str:
+        return (order.store and order.store.host) or self.client.host
+
     def _release_standbys(
         self, planned: Sequence[Launch], is_restart: bool
     ) -> Mapping[int | None, Child]:
@@ -176,14 +209,16 @@ class Agent:
             store=self._ports.offer if self._ports else None,
             is_warm=self.standbys.started_warm,
             workspace_version=self._workspace.version,
+            has_standbys=not self._busy_monitor and self.standbys.is_warm,
         )
 
     def _join(self) -> Join:
-        join = replace(self._state.join(self._status()), dialled=self.client.host)
+        join = replace(self._state.join(self._status(), time.monotonic()), dialled=self.client.host)
+        self._sent_imports = None
+        asyncio.get_running_loop().call_soon(self.snapshots.send_report)
         if not self._monitor:
             return join
         self._monitor.resend_states()
-        asyncio.get_running_loop().call_soon(self.snapshots.send_report)
         return replace(join, progress=self._monitor.progress())
 
     @property
@@ -206,10 +241,10 @@ class Agent:
         if launched := self._launched:
             procs = self._settings.position.procs_per_node
             return NextAttempt(launched.next_launches(procs), launched.cold_reason, monitor)
-        key = state.attempt, order.history.has_stepped, self._workspace.version
+        key = state.attempt, state.position, order.history.has_stepped, self._workspace.version
         if key != self._next_launches_key:
             self._next_launches_key, self._next_launches = key, []
-            settings = self._settings.assigned(order.assignment)
+            settings = replace(self._settings, position=state.position)
             with contextlib.suppress(SetupError, OSError):  # the attempt itself will report it
                 self._next_launches = next_launches(
                     settings, self._workspace, inspection, order, self.client.host

@@ -30,9 +30,10 @@ class LocalStatus:
     preparing: str | None = None  # what the node is doing, until it is ready
     unfit: Verdict | None = None  # why it never will be ready
     hardware: Hardware = Hardware()
-    store: Store | None = None  # on node 0, the ports for the next attempt
+    store: Store | None = None  # the ports for the next attempt, should it be node 0
     is_warm: bool = False  # the latest attempt's ranks all started from standbys
     workspace_version: str | None = None
+    has_standbys: bool = False  # it has no ranks, and its next start is as warm as it can be
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,13 @@ class ForgetRanks:
 
 @dataclass(frozen=True)
 class StartRanks:
+    order: Order
+
+
+@dataclass(frozen=True)
+class SitOut:
+    """This pod is a spare in the attempt that the order starts."""
+
     order: Order
 
 
@@ -117,4 +125,4 @@ class Log:
 
 # These do nothing on a node that has no ranks.
 RanksEffect = SetTriage | StopRanks | LimitGrace | KillBlockedRanks
-Effect = ForgetRanks | StartRanks | RanksEffect | WriteTerminationMessage | SendState | Log
+Effect = ForgetRanks | StartRanks | SitOut | RanksEffect | WriteTerminationMessage | SendState | Log

@@ -1,12 +1,9 @@
-"""`rankwise-worker`: one node's process, with the agent and, on node 0, the coordinator."""
+"""`rankwise-worker`: one pod's process, with the agent and, in one pod, the coordinator."""
 
 import asyncio
 import os
-import resource
-import socket
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import rankwise
@@ -15,14 +12,11 @@ from rankwise.agent.agent import Agent
 from rankwise.agent.events import TerminationRequested
 from rankwise.agent.process import output, signals
 from rankwise.agent.settings import Settings, from_config
-from rankwise.agent.setup import ports
 from rankwise.agent.standalone import USAGE, standalone
 from rankwise.agent.termination_message import TerminationMessageFile
 from rankwise.console import log
-from rankwise.coordinator.server import Server
-from rankwise.coordinator.state import Coordinator
 from rankwise.errors import SetupError
-from rankwise.protocol.config import LOOPBACK, Variable
+from rankwise.protocol.config import Variable
 from rankwise.protocol.history import History
 from rankwise.protocol.messages import Phase, TerminationMessage
 from rankwise.protocol.verdict import MESSAGE_BYTES, Cause, Verdict
@@ -35,7 +29,9 @@ def main() -> None:
     try:
         if Variable.CONFIG in os.environ:
             settings = from_config(os.environ)
+            roster = settings.read_policy().roster
             has_started |= settings.handover.history.attempt >= 0
+            has_started |= bool(roster and roster.is_elastic)  # it may be running without this pod
             succeeded = asyncio.run(run_node(settings, message_file))
         elif sys.argv[1:2] in ([], ["-h"], ["--help"], ["--version"]):
             print(rankwise.__version__ if "--version" in sys.argv else USAGE)
@@ -65,54 +61,21 @@ def _failed_to_start(problem: str, has_started: bool) -> TerminationMessage:
 
 
 async def run_node(settings: Settings, message_file: TerminationMessageFile) -> bool:
-    """Runs the agent, and on node 0 the coordinator too. Returns whether the job succeeded."""
-    if settings.position.node != 0:
-        return await _run_agent(settings, (settings.coordinator, settings.port), message_file)
-    listener = _coordinator_socket(settings)
-    coordinator = Coordinator(
-        settings.position.nodes,
-        settings.read_policy(),
-        settings.handover.history,
-        settings.position.procs_per_node,
-        epoch=time.time(),
-        replaces_pods=settings.ready_port is not None,
-        node_timeout=settings.coordinator_timeout,
-        job=settings.job,
-    )
-    server = Server(
-        coordinator,
-        settings.token,
-        settings.incarnation,
-        settings.read_policy,
-        is_observed=settings.policy_file is not None,
-    )
+    """Runs the agent, and the coordinator whenever it is here. Returns whether all went well."""
+    agent = Agent(settings, message_file)
 
     async def run_then_wind_down() -> bool:
-        succeeded = await _run_agent(settings, (LOOPBACK, listener.getsockname()[1]), message_file)
-        await server.wind_down()
+        succeeded = await _run_agent(agent, settings, message_file)
+        await agent.host.wind_down()
         return succeeded
 
-    return await tasks.run_with_services(run_then_wind_down(), server.serve(listener))
-
-
-def _coordinator_socket(settings: Settings) -> socket.socket:
-    """The listening socket, after making sure that there are descriptors for every node."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    needed = 2 * settings.position.nodes + 512
-    if 0 <= soft < needed:
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard)
-        )
-    if settings.listener is not None:
-        return socket.socket(fileno=settings.listener)
-    host = LOOPBACK if settings.coordinator == LOOPBACK else ""
-    return ports.listen(host, settings.port, "the coordinator")
+    return await tasks.run_with_services(run_then_wind_down(), agent.host.serve())
 
 
 async def _run_agent(
-    settings: Settings, coordinator: tuple[str, int], message_file: TerminationMessageFile
+    agent: Agent, settings: Settings, message_file: TerminationMessageFile
 ) -> bool:
-    agent, loop = Agent(settings, coordinator, message_file), asyncio.get_running_loop()
+    loop = asyncio.get_running_loop()
     signals.handle(
         stop=lambda _: agent.handle(TerminationRequested()), forward=agent.forward_signal
     )
@@ -124,7 +87,7 @@ async def _run_agent(
 
         loop.add_reader(parent_pipe, launcher_died)
     client = agent.client
-    services = client.stay_connected(), client.follow_newest_coordinator(), agent.check_lease()
+    services = client.stay_connected(), client.follow_best_coordinator(), agent.check_lease()
     try:
         work = tasks.run_with_services(
             agent.run(), *services, agent.standbys.run(), agent.snapshots.rank_server.serve()

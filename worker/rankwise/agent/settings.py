@@ -18,7 +18,7 @@ class Settings:
     """Comes from the pod's files and variables, or from the flags of a worker started by hand."""
 
     job: JobConfig
-    position: NodePosition
+    position: NodePosition  # its `node` is the pod's index, except in the result of `assigned`
     token: str
     coordinator: str  # its host
     port: int  # the coordinator's
@@ -31,7 +31,8 @@ class Settings:
     address: str | None = None  # this node's IP
     machine: str | None = None
     ready_port: int | None = None  # for the kubelet's readiness probe, so only in a pod
-    listener: int | None = None  # in local mode, the descriptor of the coordinator's socket
+    listen_port: int | None = None  # where this pod answers for the coordinator, if not on `port`
+    listener: int | None = None  # in local mode, the descriptor of a socket that listens there
     parent_pipe: int | None = None  # in local mode, a descriptor that closes when the CLI dies
     # How long an agent waits for the coordinator, and that for an agent. In a pod there is no
     # limit: the operator decides.
@@ -43,7 +44,7 @@ class Settings:
         return replace(self, position=position) if position else self
 
     def locate(self, verdict: Verdict) -> Verdict:
-        """The verdict, with this node and its machine filled in."""
+        """The verdict, with this pod and its machine filled in."""
         return replace(verdict, node_index=self.position.node, node_name=self.machine)
 
     def read_policy(self) -> Policy:
@@ -73,6 +74,7 @@ def from_config(env: Mapping[str, str]) -> Settings:
         address=env[Variable.ADDRESS],
         machine=env.get(Variable.MACHINE),
         ready_port=whole_number(env, Variable.READY_PORT),
+        listen_port=whole_number(env, Variable.LISTEN_PORT),
         listener=whole_number(env, Variable.LISTENER),
         parent_pipe=whole_number(env, Variable.PARENT_PIPE),
     )

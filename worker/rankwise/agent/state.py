@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from rankwise.agent.election import Election
 from rankwise.agent.events import (
     Effect,
     Event,
@@ -16,6 +17,7 @@ from rankwise.agent.events import (
     RanksStatus,
     SendState,
     SetTriage,
+    SitOut,
     StartRanks,
     StatusChanged,
     StopRanks,
@@ -24,7 +26,8 @@ from rankwise.agent.events import (
 )
 from rankwise.agent.process.ranks import STUCK_SECONDS
 from rankwise.agent.settings import Settings
-from rankwise.protocol.history import SUSPECT_FAILURES, Policy
+from rankwise.protocol.history import SUSPECT_FAILURES, History, Policy
+from rankwise.protocol.identity import Assignment, NodePosition
 from rankwise.protocol.messages import (
     Action,
     Dismissal,
@@ -34,7 +37,9 @@ from rankwise.protocol.messages import (
     Phase,
     TerminationMessage,
 )
+from rankwise.protocol.timing import fence_seconds
 from rankwise.protocol.verdict import MESSAGE_BYTES, Cause, SecondaryFailure, Verdict
+from rankwise.protocol.voters import Contact
 from rankwise.text import one_line
 
 _OUTCOMES = {Action.SUCCEED: Phase.SUCCEEDED, Action.FAIL: Phase.FAILED}
@@ -53,9 +58,25 @@ class AgentState:
     - The termination message is written before ranks start, and after every order.
     """
 
-    def __init__(self, settings: Settings, policy: Policy, instance: str, now: float) -> None:
-        """`instance` is a random name that tells this agent from any other of the same node."""
+    def __init__(
+        self,
+        settings: Settings,
+        policy: Policy,
+        instance: str,
+        now: float,
+        contact: Contact | None = None,
+    ) -> None:
+        """`instance` is a random name that tells this agent from any other of the same index.
+
+        `contact` is where this pod could run the coordinator, if that can move.
+        """
         self._settings, self._instance = settings, instance
+        self.election = Election(settings, policy, contact)
+        # The pod's latest place in an attempt. Until it has had one, its index stands for its node.
+        self.position, self.is_spare = settings.position, False
+        self._assignment: Assignment | None = None  # the latest attempt's
+        self._predecessor = settings.handover.predecessor
+        self._following_since: float | None = None  # a coordinator with a quorum
         self._message = TerminationMessage(history=settings.handover.history.brief())
         # The latest order. Until one comes, this is what it would be.
         self.order = Order(
@@ -77,8 +98,23 @@ class AgentState:
         self._kill_at: float | None = None  # for SIGKILL, once this agent may have been replaced
 
     @property
+    def name(self) -> str:
+        """What the log calls this pod."""
+        pod = self._settings.position
+        is_spare = self.is_spare or self.position.node >= self.position.nodes
+        return f"spare pod {pod.node}" if is_spare else f"node {self.position.node}"
+
+    @property
     def has_succeeded(self) -> bool:
         return self._message.outcome == Phase.SUCCEEDED
+
+    @property
+    def is_released(self) -> bool:
+        return bool(self._message.is_released)
+
+    @property
+    def history(self) -> History:
+        return self._message.history
 
     @property
     def is_leaving(self) -> bool:
@@ -93,7 +129,7 @@ class AgentState:
         """Updates the state, and returns the effects in the order in which to carry them out."""
         match event:
             case Order():
-                return [*self._follow(event, status.ranks or _NO_RANKS, now), SendState()]
+                return [*self._follow(event, status, now), SendState()]
             case Dismissal():
                 return [*self._accept_dismissal(event.reason, now), SendState()]
             case StatusChanged():
@@ -105,6 +141,7 @@ class AgentState:
                 return [SendState()]
             case LeaseChecked(is_held=True):
                 self._last_contact = now
+                self._forget_predecessor_in_time(now)
                 return list(self._lift_limit())
             case _:
                 return list(self._without_lease(status.ranks, now))
@@ -131,9 +168,11 @@ class AgentState:
             is_warm=status.is_warm,
             is_blocked=ranks.is_blocked,
             workspace_version=status.workspace_version,
+            has_standbys=status.has_standbys,
+            voters_version=voters.version if (voters := self.election.voters) else (),
         )
 
-    def join(self, status: LocalStatus) -> Join:
+    def join(self, status: LocalStatus, now: float = 0.0) -> Join:
         """The first message on every new connection."""
         settings = self._settings
         return Join(
@@ -144,11 +183,19 @@ class AgentState:
             history=self._message.history,
             machine=settings.machine,
             shape=(settings.position.nodes, settings.position.procs_per_node),
-            predecessor=None if self._message.ran else settings.handover.predecessor,
+            predecessor=None if self._message.ran else self._predecessor,
+            contact=self.election.contact,
+            voters=self.election.voters,
+            silent_seconds=self.election.silent_seconds(now),
+            assignment=self._assignment,
         )
 
-    def _follow(self, order: Order, ranks: RanksStatus, now: float) -> Iterator[Effect]:
+    def _follow(self, order: Order, status: LocalStatus, now: float) -> Iterator[Effect]:
+        ranks = status.ranks or _NO_RANKS
         self.order = order
+        self.election.note_order(order, now)
+        if order.assignment and order.history.attempt >= self.history.attempt:
+            self._assignment = order.assignment
         self._message = replace(
             self._message,
             outcome=self._message.outcome or _OUTCOMES.get(order.action),
@@ -158,23 +205,59 @@ class AgentState:
         )
         if failure := order.history.last_failure:
             self.has_run_out_of_memory |= failure.cause == Cause.HOST_OUT_OF_MEMORY
-            if order.asked_to_leave == self._instance:
-                yield from self._leave_machine(_reason_to_move(failure))
-            elif ranks.lost_gpu and not order.history.is_open and not self.is_leaving:
-                yield from self._leave_machine(ranks.lost_gpu)
+        yield from self._leave_if_ordered(order, status)
         if order.history.attempt > self.attempt and not ranks.is_busy:
             yield from self._begin_attempt(order)
         yield WriteTerminationMessage(self._message)
-        if order.action == Action.RUN:
+        if order.action == Action.RUN and self._position_in(order):
+            yield from self._lift_limit()
             yield SetTriage(order.triage, order.is_urgent)
         else:
             yield from self._stop_as_ordered()
             yield from self._limit_grace(now) if order.is_cut_off else self._keep_to_limit(now)
 
+    def _leave_if_ordered(self, order: Order, status: LocalStatus) -> Iterator[Effect]:
+        history, lost_gpu = order.history, status.ranks and status.ranks.lost_gpu
+        has_verdict = not history.is_open or history.attempt > self.attempt
+        if order.asked_to_leave == self._instance:
+            yield from self._leave_machine(status.unfit or _reason_to_move(order))
+        elif lost_gpu and history.failures and has_verdict and not self.is_leaving:
+            yield from self._leave_machine(lost_gpu)
+        elif self._settings.position.node in order.released and not self._is_dismissed:
+            self._is_dismissed, self._message = True, replace(self._message, is_released=True)
+            yield Log("leaving the job, which has been scaled down")
+
+    def _position_in(self, order: Order) -> NodePosition | None:
+        own = self._settings.position
+        return order.assignment.position_of(own.node) if order.assignment else own
+
+    def _take_role(self, position: NodePosition | None, attempt: int) -> Iterator[Effect]:
+        """Logs which node the pod runs, whenever that or the job's size is not as before."""
+        pod, before = self._settings.position.node, None if self.is_spare else self.position
+        if position != before:
+            role = f"node {position.node} of {position.nodes}" if position else "a spare"
+            yield Log(f"pod {pod} is {role} in attempt {attempt}")
+        self.position, self.is_spare = position or self.position, position is None
+
+    def _forget_predecessor_in_time(self, now: float) -> None:
+        """A spare may never run ranks, and must not report its predecessor's loss for ever."""
+        if not self.order.voters or self.order.is_cut_off:
+            self._following_since = None
+        elif self._following_since is None:
+            self._following_since = now
+        elif self.is_spare and now - self._following_since >= fence_seconds(
+            self.election.policy.fence_grace
+        ):
+            self._predecessor = None
+
     def _begin_attempt(self, order: Order) -> Iterator[Effect]:
         self.attempt, self._own_failure = order.history.attempt, None
         yield ForgetRanks()
         if order.action != Action.RUN:
+            return
+        yield from self._take_role(position := self._position_in(order), self.attempt)
+        if not position:
+            yield SitOut(order)
             return
         if self.is_leaving:
             self._own_failure = Verdict(Cause.DISRUPTED, "was told to stop")
@@ -233,7 +316,7 @@ class AgentState:
         if timeout is not None and now - self._last_contact > timeout and not self._is_dismissed:
             yield from self._accept_dismissal(f"no coordinator for {timeout:g} s", now)
             yield SendState()
-        elif self._settings.position.node != 0:  # node 0 goes by its coordinator's `is_cut_off`
+        elif not self.election.is_hosting:  # such a pod goes by its coordinator's `is_cut_off`
             verdict = Verdict(
                 Cause.NODE_LOST,
                 "lost contact with the coordinator",
@@ -251,7 +334,7 @@ class AgentState:
             return
         if not ranks.is_done:
             self._own_failure = verdict
-            yield Log(f"node {self._settings.position.node} {verdict.message}; stopping its ranks")
+            yield Log(f"{self.name} {verdict.message}; stopping its ranks")
             yield StopRanks(grace, is_planned=verdict.cause == Cause.DISRUPTED)
         elif self._is_terminating:  # finished ranks may have left processes behind
             yield StopRanks(grace)
@@ -268,12 +351,14 @@ class AgentState:
         self._is_dismissed = True
         if not self._message.unfit:
             self._message = replace(self._message, unfit=self._settings.locate(reason))
-            yield Log(f"node {self._settings.position.node} leaves its machine: {reason.message}")
+            yield Log(f"{self.name} leaves its machine: {reason.message}")
             yield WriteTerminationMessage(self._message)
 
 
-def _reason_to_move(failure: Verdict) -> Verdict:
+def _reason_to_move(order: Order) -> Verdict:
     """Why the coordinator has asked this agent to leave its machine."""
-    if failure.cause == Cause.GPU_FAULT:
+    failure, blamed = order.history.last_failure, order.blamed_failures or SUSPECT_FAILURES
+    if failure and failure.cause == Cause.GPU_FAULT:
         return Verdict(Cause.GPU_FAULT, "had a GPU fault")
-    return Verdict(Cause.NODE_LOST, f"was to blame for {SUSPECT_FAILURES} failures in a row")
+    what = f"{blamed} failures in a row" if blamed > 1 else "a failure that spent the last restart"
+    return Verdict(Cause.NODE_LOST, f"was to blame for {what}")

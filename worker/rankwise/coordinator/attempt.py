@@ -7,7 +7,7 @@ from rankwise.coordinator.hang_detector import HangDetector
 from rankwise.coordinator.triage import FailureTriage
 from rankwise.coordinator.waiting import WaitDescription
 from rankwise.protocol.identity import Assignment
-from rankwise.protocol.messages import NodeState, Store
+from rankwise.protocol.messages import Join, NodeState, Store
 from rankwise.protocol.verdict import Verdict
 
 
@@ -64,17 +64,20 @@ class Attempt:
 
     It passes each piece of news on to its parts: `participants` (who takes part), `hangs` (where
     the ranks are), `triage` (what has failed) and `fence` (who may still have ranks). Which phase
-    the attempt is in is the coordinator's business.
+    the attempt is in is the coordinator's business. The parts know only nodes, and not pods.
     """
 
     def __init__(self, plan: AttemptPlan, instances: dict[int, str | None], now: float) -> None:
         self.plan, self.started = plan, now
+        self.pods = plan.assignment.pods  # by node
+        self.nodes = {pod: node for node, pod in enumerate(self.pods)}  # by pod
         self.participants = Participants(instances)
         self.hangs = HangDetector(plan.assignment.world_size, now)
         self.wait = WaitDescription(plan.assignment.world_size, now)
         self.triage = FailureTriage(len(instances), now)
         self.fence = Fence(instances)
         self.is_inherited = False  # an earlier coordinator started it
+        self.next_size: int | None = None  # if it is being stopped to change the job's size
         self.stall: Verdict | None = None  # which is reported, but fails nothing by itself
         # Where the recovery time starts: the first failure, or the last contact with a lost node.
         self.interrupted_at: float | None = None
@@ -93,6 +96,12 @@ class Attempt:
         live, participants = self.fence.live, self.participants
         is_planned = not self.triage.has_failures or not live.isdisjoint(participants.terminating)
         return live <= participants.blocked and not is_planned
+
+    def node_of(self, join: Join) -> int | None:
+        """The node that this agent runs. A pod that has replaced a participant runs none."""
+        node = self.nodes.get(join.node)
+        is_same = node is not None and self.participants.instances[node] == join.instance
+        return node if is_same else None
 
     def update(self, node: int, state: NodeState, now: float) -> None:
         """Takes a participant's own account of this attempt."""
@@ -126,13 +135,13 @@ class Attempt:
         """For a node that has been silent for a whole lease.
 
         The verdict stays open until that agent or its replacement speaks. Only they know what
-        happened, and nothing can restart without one of them anyway.
+        happened, and unless the job is elastic, nothing can restart without one of them anyway.
         """
         if node in self.participants.done:
             self.fence.wait_out(node, last_contact)
         else:
             self.triage.add_lost_node(node, verdict)
-            self.fence.wait_for_contact(node)
+            self.fence.wait_for_contact(node, last_contact)
             self.note_interruption(last_contact)
 
     def note_interruption(self, moment: float) -> None:

@@ -16,17 +16,17 @@ class Fence:
         self.live = set(nodes)
         self.grace = 0.0  # the longest time that any node gives its ranks to stop
         self._last_contact: dict[int, float] = {}  # of the nodes whose time is running
-        self._awaited: set[int] = set()  # silent nodes that stay live however much time passes
+        self._awaited: dict[int, float] = {}  # of those that stay live however much time passes
 
     @property
     def unreachable(self) -> set[int]:
-        return self._awaited | self._last_contact.keys()
+        return self._awaited.keys() | self._last_contact.keys()
 
     def extend_grace(self, seconds: float) -> None:
         self.grace = max(self.grace, seconds)
 
     def mark_reachable(self, node: int) -> None:
-        self._awaited.discard(node)
+        self._awaited.pop(node, None)
         self._last_contact.pop(node, None)
 
     def mark_gone(self, node: int) -> None:
@@ -34,12 +34,17 @@ class Fence:
 
     def wait_out(self, node: int, last_contact: float) -> None:
         """Counts the node as gone once its lease and its grace have passed since `last_contact`."""
-        self._awaited.discard(node)
+        self._awaited.pop(node, None)
         self._last_contact[node] = min(last_contact, self._last_contact.get(node, last_contact))
 
-    def wait_for_contact(self, node: int) -> None:
+    def wait_for_contact(self, node: int, last_contact: float) -> None:
         """Keeps the node live until its agent or its replacement is heard from."""
-        self._awaited.add(node)
+        self._awaited[node] = last_contact
+
+    def wait_out_all(self) -> None:
+        """For a job that can go on without its silent nodes, and so need not hear from them."""
+        for node, last_contact in list(self._awaited.items()):
+            self.wait_out(node, last_contact)
 
     def expire(self, now: float, stop_grace: float) -> None:
         """An agent that loses its lease kills its ranks within the policy's `stop_grace`."""

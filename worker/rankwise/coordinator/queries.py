@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Mapping
 from dataclasses import replace
 
+from rankwise.coordinator import announcements
 from rankwise.coordinator.state import Coordinator
 from rankwise.protocol.channel import Channel
 from rankwise.protocol.progress import Progress
@@ -69,8 +70,8 @@ class QueryHandler:
                     channel.send(replace(stack, ranks=stack.ranks[start : start + MAX_RANKS]))
         else:
             channel.send(self.trends.trend())
-            for node in range(self._coordinator.nodes):
-                channel.send(self._coordinator.view(node, node in self._agents))
+            for pod in sorted({*range(self._coordinator.pods.roster.pods), *self._agents}):
+                channel.send(announcements.view(self._coordinator, pod))
                 await asyncio.sleep(0)  # so that a large job's agents are not kept waiting
         channel.send(EndOfAnswer())
         # The caller hangs up first. If we did, a port forward could drop the end of the answer.

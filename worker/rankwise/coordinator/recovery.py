@@ -1,9 +1,7 @@
 """The time from a failure to the next attempt: how long to wait, and how long it took."""
 
 from rankwise.coordinator.attempt import Attempt
-from rankwise.protocol.history import History, Policy
-from rankwise.protocol.roster import Predecessor
-from rankwise.protocol.timing import fence_seconds
+from rankwise.protocol.history import History
 from rankwise.protocol.verdict import seconds_since_epoch
 from rankwise.text import count
 
@@ -14,29 +12,16 @@ class Recovery:
     def __init__(self, epoch: float) -> None:
         """`epoch` is the Unix time at which the coordinator's clock was 0."""
         self._epoch = epoch
-        self._failed_at: float | None = None  # None if only an earlier coordinator saw the failure
-        self._fenced_until = 0.0
-
-    def take_over(self, predecessor: Predecessor | None, policy: Policy, now: float) -> None:
-        """Waits out a former node 0 that may be alive, even if no attempt is known to be running.
-
-        It may have been cut off just after it started an attempt that nobody else heard of.
-        """
-        if predecessor and not predecessor.gone:
-            self._fenced_until = now + fence_seconds(policy.fence_grace)
+        self.failed_at: float | None = None  # None if only an earlier coordinator saw the failure
 
     def note_failure(self, attempt: Attempt, now: float) -> None:
-        if attempt.is_inherited:
-            self._failed_at = None
-        else:
-            self._failed_at = now if attempt.interrupted_at is None else attempt.interrupted_at
+        is_unknown = attempt.interrupted_at is None and not attempt.is_inherited
+        self.failed_at = now if is_unknown else attempt.interrupted_at
 
     def may_restart(self, history: History, now: float) -> bool:
-        return now >= max(self._backoff_ends(history), self._fenced_until)
+        return now >= self._backoff_ends(history)
 
     def reason_to_wait(self, history: History) -> str:
-        if self._fenced_until >= self._backoff_ends(history):
-            return "waiting until node 0's former pod can have no ranks left"
         streak = count(history.streak, "failure")
         return f"backing off for {history.backoff} s after {streak} in quick succession"
 
@@ -61,7 +46,7 @@ class Recovery:
 
     def _failure_time(self, history: History) -> float:
         """On this coordinator's clock, where a failure from before its start is negative."""
-        if self._failed_at is not None:
-            return self._failed_at
+        if self.failed_at is not None:
+            return self.failed_at
         stamp = seconds_since_epoch(history.last_failure.time) if history.last_failure else None
         return min(stamp - self._epoch, 0) if stamp else 0.0

@@ -1,40 +1,41 @@
-"""The coordinator's decisions. No I/O: events and the time go in, the order and report come out."""
+"""The coordinator's decisions. No I/O: events and the time go in, and its state changes."""
 
-import functools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
+from rankwise.coordinator import announcements
+from rankwise.coordinator.accounts import Accounts
 from rankwise.coordinator.attempt import Attempt, AttemptPlan
-from rankwise.coordinator.membership import Member, Membership
+from rankwise.coordinator.membership import Membership
 from rankwise.coordinator.phases import TRANSITIONS, CoordinatorPhase
-from rankwise.coordinator.progress import ProgressTracker
-from rankwise.coordinator.recovery import Recovery
+from rankwise.coordinator.pods import Pods
 from rankwise.coordinator.snapshots.planner import STEP_SHARE_OF_GRACE, PlannedStop, SnapshotPlanner
 from rankwise.coordinator.work import Warnings, WorkLedger
 from rankwise.diagnosis.blame import blame, finalize
 from rankwise.protocol.config import JobConfig
-from rankwise.protocol.history import PROGRESS_SECONDS, STEADY_SECONDS, History, Policy
+from rankwise.protocol.history import History, Policy
 from rankwise.protocol.identity import Assignment
 from rankwise.protocol.messages import (
-    PREPARING,
     Action,
     Join,
     NodeState,
     Order,
     Phase,
     Report,
-    Silence,
+    Succession,
+    Welcome,
 )
 from rankwise.protocol.progress import Progress, ProgressSample
-from rankwise.protocol.queries import NodeView
 from rankwise.protocol.rank_state import RankState
-from rankwise.protocol.snapshots import SnapshotReport
-from rankwise.protocol.timing import LEASE_SECONDS
+from rankwise.protocol.snapshots import SnapshotOrder, SnapshotReport
 from rankwise.protocol.verdict import Cause, Verdict
+from rankwise.protocol.voters import Contact
 from rankwise.protocol.work import Work
-from rankwise.text import count, name_nodes
+from rankwise.text import name_nodes
 
 _ANY_JOB = JobConfig(command=())
+# After scaling down, a surplus pod is kept at most this long for the snapshots in its memory.
+RELEASE_SECONDS = 600
 
 
 class Coordinator:
@@ -58,102 +59,144 @@ class Coordinator:
         replaces_pods: bool = False,
         node_timeout: float | None = None,
         job: JobConfig = _ANY_JOB,
+        contact: Contact | None = None,
+        former: Contact | None = None,
+        succession: Succession | None = None,
     ) -> None:
         """Every `now` counts seconds from `epoch`, the Unix time at which this was made.
 
         `replaces_pods` says that an operator will replace a pod that leaves its machine.
         `node_timeout` is how long to wait for a missing node, where nobody else limits that.
+        `contact` is its own pod, if it can move to another. The policy then has the job's size.
+        `former` is the coordinator that this pod has followed, and `succession` its last message.
         """
         self.phase = CoordinatorPhase.WAITING
-        self.policy, self.history = policy, history
+        self.procs, self.policy = procs, policy
+        self.attempt: Attempt | None = None
         self.outcome: Report | None = None
         self.is_suspending = False  # the operator is stopping the pods, so that is no disruption
-        self.nodes, self.procs = nodes, procs
-        self._replaces_pods, self._node_timeout = replaces_pods, node_timeout
-        self._running_at = 0.0  # when an attempt was last seen running
-        self._members = Membership(nodes, procs)
-        self._attempt: Attempt | None = None
-        self._setup_failure: Verdict | None = None  # why some node can never be ready
-        self._tracker = ProgressTracker()
-        self._recovery = Recovery(epoch)
+        self.successor: Contact | None = None  # once it has resigned
+        self.succession: Succession | None = None  # what that successor is told
+        self._was_handed_over = succession is not None
         self.warnings = Warnings()
-        self._ledger = WorkLedger(self.warnings, bool(job.resume_args), bool(job.checkpoint))
+        self.pods = Pods(nodes, procs, contact, succession)
+        ledger = WorkLedger(self.warnings, bool(job.resume_args), bool(job.checkpoint))
+        self.accounts = Accounts(history, ledger, epoch)
         self.snapshots = SnapshotPlanner(job.checkpoint, self.warnings)
-        self._observed_at = 0.0  # when the operator was last heard from
+        self._job, self._replaces_pods, self._node_timeout = job, replaces_pods, node_timeout
+        self._running_at = 0.0  # when an attempt was last seen running
         self._fence_grace = policy.fence_grace  # which no edit lowers
-        # These three are worked out only on each tick, since they look at every node.
-        self.progress: Progress | None = None
-        self._silences: tuple[Silence, ...] = ()
-        self._is_cut_off = False
+        self.overview = announcements.Overview()
+        self.follow(policy)
+        self.pods.takeover.former = former
+        if succession:
+            self._take_over_from(succession)
+
+    @property
+    def history(self) -> History:
+        return self.accounts.history
+
+    @property
+    def members(self) -> Membership:
+        return self.pods.members
+
+    @property
+    def running_attempt(self) -> Attempt | None:
+        """The attempt, as long as its ranks have not been told to stop."""
+        return self.attempt if self.phase != CoordinatorPhase.STOPPING else None
+
+    @property
+    def stall(self) -> Verdict | None:
+        return attempt.stall if (attempt := self.running_attempt) else None
+
+    @property
+    def has_stepped_down(self) -> bool:
+        """Whether another coordinator has taken its place, or is about to. It then does nothing."""
+        return not self.outcome and (self.successor is not None or self.pods.quorum.is_deposed)
 
     # Events
 
+    def follow(self, policy: Policy) -> None:
+        """Takes a copy of the policy, from this pod's file or any agent's. The newest counts."""
+        self.policy = self.policy.merge(policy)
+        self._fence_grace = max(self._fence_grace, self.policy.fence_grace)
+        if self.pods.contact and policy.roster and self.policy.roster:
+            self.pods.roster = self.policy.roster
+            self.pods.add_vacancies(policy.roster.vacancies, self.attempt)
+
     def join(self, join: Join, now: float) -> str | None:
         """Admits an agent, or returns the reason why not."""
-        if refusal := self._members.refusal(join):
+        if refusal := self.members.refusal(join):
             return refusal
-        was_complete = self._members.is_complete
-        if former := self._members.admit(join, now):
-            self._note_replacement(former, join)
-        if self._members.is_complete and not was_complete:
-            self._recovery.take_over(self._members[0].join.predecessor, self.policy, now)
+        self.pods.join(join, self.attempt, now)
         if self.phase == CoordinatorPhase.WAITING:
-            self.history = self.history.merge(join.history)
-        if attempt := self._running_attempt:
-            attempt.hangs.forget(join.node)
+            self.accounts.history = self.history.merge(join.history)
+        if (attempt := self.running_attempt) and (node := attempt.nodes.get(join.node)) is not None:
+            attempt.hangs.forget(node)
         if join.progress:
             self.observe(join.node, join.progress, now)
         self.update(join.node, join.state, now)
         return None
 
-    def update(self, node: int, state: NodeState, now: float) -> None:
-        self._members.set_state(node, state, now)
-        attempt = self._attempt
-        if attempt and self._is_participant(node) and state.attempt == attempt.plan.number:
+    def update(self, pod: int, state: NodeState, now: float) -> None:
+        self.members.set_state(pod, state, now)
+        attempt, node = self.attempt, self.node_of(pod)
+        if attempt and node is not None and state.attempt == attempt.plan.number:
             attempt.update(node, state, now)
-        if state.unfit and not state.unfit.is_disruption:
-            self._setup_failure = self._setup_failure or state.unfit
         self._advance(now)
 
-    def observe(self, node: int, message: ProgressSample | RankState, now: float) -> None:
-        """Takes news of a node's ranks, which is acted on at the next tick."""
+    def observe(self, pod: int, message: ProgressSample | RankState, now: float) -> None:
+        """Takes news of a pod's ranks, which is acted on at the next tick."""
         if message.attempt != self.history.attempt or not self.history.is_open:
             return
+        node = self.attempt.nodes.get(pod, pod) if self.attempt else pod
         if isinstance(message, ProgressSample):
-            self._tracker.update(node, message, now)
-            if message.step is not None and not self.history.has_stepped:
-                self.history = replace(self.history, has_stepped=True)
-        elif attempt := self._running_attempt:
+            self.accounts.note_sample(node, message, now)
+        elif attempt := self.running_attempt:
             attempt.hangs.update(node, message, now)
 
-    def observe_snapshots(self, node: int, report: SnapshotReport) -> None:
-        if self._is_participant(node):
+    def observe_snapshots(self, pod: int, report: SnapshotReport) -> None:
+        if (node := self.node_of(pod)) is not None:
             self.snapshots.update(node, report)
+        elif self.attempt and pod not in self.attempt.nodes:
+            self.snapshots.update_spare(pod, report)
 
     def advance_snapshots(self, now: float) -> None:
         """Acts on the snapshot reports so far. It looks at every node, so call it once for many."""
-        if not (attempt := self._attempt) or not self.snapshots.is_active:
+        if not (attempt := self.attempt) or not self.snapshots.is_active:
             return
+        self.snapshots.set_spares(
+            {
+                pod: member.join.machine
+                for pod, member in self.members.items()
+                if pod not in attempt.nodes
+                and member.is_connected
+                and not self.members.is_leaving(member)
+            }
+        )
         if self.phase == CoordinatorPhase.STOPPING:
             self.snapshots.stop(self._plan_stop(attempt, now))
         self.snapshots.advance(now)
         work = self.history.work.merge(Work(checkpoint=self.snapshots.checkpoint))
         if work != self.history.work:
-            self.history = replace(self.history, work=work)
+            self.accounts.history = replace(self.history, work=work)
 
-    def heartbeat(self, node: int, now: float) -> None:
-        self._members[node].last_contact = now
+    def heartbeat(self, pod: int, now: float, stamp: float | None = None) -> None:
+        """`stamp` is that of the latest echo which the agent has had."""
+        member = self.members[pod]
+        member.last_contact = now
+        member.confirmed = now if stamp is None else max(member.confirmed, stamp)
 
-    def observer_heartbeat(self, now: float) -> None:
-        self._observed_at = now
+    def observer_heartbeat(self, stamp: float) -> None:
+        self.pods.observed_at = max(self.pods.observed_at, stamp)
 
-    def disconnect(self, node: int) -> None:
+    def disconnect(self, pod: int) -> None:
         """A running attempt goes on, since the agent will dial again. A new one waits for it.
 
         The server hangs up on an agent that has been silent for a whole lease.
         """
-        self._members.mark_unready(node)
-        if self.phase == CoordinatorPhase.STOPPING:
+        self.members.disconnect(pod)
+        if self.phase == CoordinatorPhase.STOPPING and self.node_of(pod) is not None:
             self.snapshots.stop(None)  # a last snapshot needs every node
 
     def request_restart(self, now: float) -> bool:
@@ -161,147 +204,96 @@ class Coordinator:
 
         Returns False, and does nothing, if there is no such attempt or it has begun to finish.
         """
-        attempt = self._attempt
+        attempt = self.attempt
         if not attempt or self.phase != CoordinatorPhase.RUNNING or attempt.participants.done:
             return False
         self._begin_stopping(attempt)
         self._advance(now)
         return True
 
+    def step_down(self) -> None:
+        """Gives way to a coordinator with a better claim."""
+        self.pods.quorum.is_deposed = True
+
     def tick(self, now: float) -> None:
         """Acts on whatever depends on time. Call it several times a second."""
-        self._fence_grace, self._is_cut_off = max(self._fence_grace, self.policy.fence_grace), False
-        if attempt := self._attempt:
-            self._check_leases(attempt, now)
-            self._check_own_lease(attempt, now)
+        self._fence_grace, is_cut_off = max(self._fence_grace, self.policy.fence_grace), False
+        if attempt := self.attempt:
+            self.pods.check_leases(attempt, self._fence_grace, now)
+            is_cut_off = self._stop_if_cut_off(attempt, now)
+            sample = self.accounts.tracker.combined
             if self.phase != CoordinatorPhase.STOPPING:
-                self._credit_progress(attempt, now)
-            self.history = self._ledger.update(self.history, self._tracker.combined, now)
+                self.accounts.credit_progress(attempt, sample, now)
+            self.accounts.history = self.accounts.ledger.update(self.history, sample, now)
             if self.phase == CoordinatorPhase.RUNNING:
-                self._look_for_hang(attempt, now)
+                self._look_for_hang(attempt, sample, now)
+                self._resize_if_due(attempt, now)
         self._advance(now)
         self.advance_snapshots(now)
         self._give_up_on_missing_nodes(now)
-        is_stepping = self._running_attempt is not None and not self.stall
-        self.progress = self._progress(now, is_stepping)
-        self._silences = self._members.silences(now)
+        if not self.outcome and not self.has_stepped_down:
+            self.pods.choose_voters(now)
+            if not self.pods.setup_failure():
+                self.pods.dismiss_unfit_pod()
+        progress = self._progress(now, self.running_attempt is not None and not self.stall)
+        self.overview = announcements.overview(self, progress, is_cut_off, self._released(now), now)
 
     # What it tells others
 
+    def welcome(self, incarnation: int, own_policy: Policy, now: float) -> Welcome:
+        """Its claim to the job. `own_policy` is from its pod's file, which may appoint it."""
+        roster, own = own_policy.roster, self.pods.own
+        is_appointed = self._was_handed_over or (roster is not None and roster.coordinator == own)
+        return self.pods.welcome(Welcome(incarnation, own, is_appointed=is_appointed), now)
+
     def order(self) -> Order:
         """What every agent is to do, subject to `applies_to`."""
-        attempt, policy = self._attempt, self.policy
-        order = functools.partial(
-            Order,
-            history=self.history.brief(),
-            grace=policy.stop_grace_seconds,
-            stop_grace=policy.stop_grace_seconds,
-            is_cut_off=self._is_cut_off,
-            max_restarts=policy.max_restarts,
-            warm_restart=policy.warm_restart,
-            protects_checkpoints=policy.protect_checkpoints,
-            asked_to_leave=self._members.asked_to_leave,
-        )
-        if outcome := self.outcome:
-            action = Action.SUCCEED if outcome.phase == Phase.SUCCEEDED else Action.FAIL
-            return order(action, message=outcome.message, progress=outcome.progress)
-        if not attempt:
-            return order(Action.STOP)
-        if self.phase == CoordinatorPhase.STOPPING:
-            return order(
-                Action.STOP,
-                grace=attempt.fence.grace,
-                kills_blocked=attempt.is_grace_useless,
-                is_planned=attempt.is_stop_planned,
-            )
-        return order(
-            Action.RUN,
-            assignment=attempt.plan.assignment,
-            store=attempt.plan.store,
-            p2p_limitation=attempt.plan.p2p_limitation,
-            resumes=attempt.plan.resumes,
-            triage=attempt.triage.step,
-            is_urgent=attempt.hangs.is_urgent,
-        )
+        return announcements.order(self)
 
-    def applies_to(self, order: Order, node: int) -> bool:
+    def applies_to(self, order: Order, pod: int) -> bool:
         """An agent that replaces one whose ranks had finished must not run them again."""
-        return order.action != Action.RUN or self._is_participant(node)
+        is_spare = self.attempt is not None and pod not in self.attempt.nodes
+        return order.action != Action.RUN or is_spare or self.node_of(pod) is not None
+
+    def snapshot_order(self, pod: int) -> SnapshotOrder | None:
+        """It may be for an attempt that has ended, whose last order the agent has yet to get."""
+        node = self.pods.sizing.node_of(pod)
+        return self.snapshots.spare_order(pod) if node is None else self.snapshots.order(node)
 
     def report(self) -> Report:
-        if self.outcome:
-            return self.outcome
-        report = functools.partial(
-            Report,
-            message=self._describe(),
-            history=self.history,
-            progress=self.progress,
-            assignment=self._attempt.plan.assignment if self._attempt else None,
-            warnings=tuple(self.warnings.values()),
-        )
-        if self._running_attempt:
-            return report(Phase.RUNNING, is_stalled=bool(self.stall))
-        phase = Phase.PENDING if self.history.attempt < 0 else Phase.RESTARTING
-        reason = PREPARING if not self._attempt and self._members.is_running_prepare else None
-        return report(phase, silences=self._silences, waiting_reason=reason)
+        return self.outcome or announcements.report(self)
 
-    def view(self, node: int, is_connected: bool) -> NodeView:
-        """One node, as `rankwise status` shows it."""
-        if not (member := self._members.get(node)):
-            return NodeView(node)
-        attempt, state = self._attempt, member.state
-        view = NodeView(node, is_connected, state.hardware.gpus, state.preparing)
-        if not (attempt and state.busy):
-            return view
-        ranks = range(node * self.procs, (node + 1) * self.procs)
-        return replace(view, activities=tuple(map(attempt.hangs.activity_of, ranks)))
+    def node_of(self, pod: int) -> int | None:
+        """The node that this pod's present agent runs in the attempt."""
+        member = self.members.get(pod)
+        return self.attempt.node_of(member.join) if self.attempt and member else None
 
-    @property
-    def members(self) -> Mapping[int, Member]:
-        return self._members
-
-    @property
-    def stall(self) -> Verdict | None:
-        return attempt.stall if (attempt := self._running_attempt) else None
-
-    def has_ranks_on(self, nodes: Collection[int]) -> bool:
-        return self._attempt is not None and not self._attempt.fence.live.isdisjoint(nodes)
-
-    def _describe(self) -> str:
-        if not (attempt := self._attempt):
-            if self._members.are_ready:
-                return self._recovery.reason_to_wait(self.history)
-            return self._members.reason_to_wait()
-        number, fence = attempt.plan.number, attempt.fence
-        if self.phase == CoordinatorPhase.STOPPING:
-            message = f"stopping attempt {number} on {name_nodes(fence.live)}"
-            if self._tracker.is_saving:
-                message += ", once the script has finished saving"
-            elif self.snapshots.is_finishing:
-                message += ", once the ranks have finished their step and saved it"
-            silent = fence.live & fence.unreachable
-            return f"{message}; no word from {name_nodes(silent)}" if silent else message
-        if attempt.stall:
-            return f"attempt {number} has stalled: {attempt.stall.with_hint}"
-        running = f"attempt {number} is running on {count(attempt.plan.assignment.nodes, 'node')}"
-        return f"{running}; {attempt.wait.text}" if attempt.wait.text else running
+    def has_ranks_on(self, pods: Collection[int]) -> bool:
+        if not (attempt := self.attempt):
+            return False
+        return any(attempt.pods[node] in pods for node in attempt.fence.live)
 
     # Transitions
 
     def _advance(self, now: float) -> None:
         """Makes every transition that is due. They are listed in the order in which they chain."""
+        if self.has_stepped_down:
+            return
+        self.pods.advance(now)
         is_waiting = self.phase == CoordinatorPhase.WAITING
-        if is_waiting and self.history.is_open and self._members.is_complete:
+        if is_waiting and self.history.is_open and self.pods.quorum.has_term:
             self._inherit_attempt(now)
-        if attempt := self._running_attempt:
+        if attempt := self.running_attempt:
             self._check_running(attempt, now)
-        if self._attempt and self.phase == CoordinatorPhase.STOPPING:
-            self._attempt.fence.extend_grace(self.policy.stop_grace_seconds)  # it may be edited
-            if not self._attempt.fence.live:
-                self._end_attempt(self._attempt, now)
+        if self.attempt and self.phase == CoordinatorPhase.STOPPING:
+            self.attempt.fence.extend_grace(self.policy.stop_grace_seconds)  # it may be edited
+            if not self.attempt.fence.live:
+                self._end_attempt(self.attempt, now)
         if self.phase == CoordinatorPhase.WAITING and not self.history.is_open:
             self._revise_last_verdict(now)
-        if self.phase == CoordinatorPhase.WAITING and not self.history.is_open:
+        if self.pods.has_left and not self.outcome:
+            self._resign_once_idle(now)
+        elif self.phase == CoordinatorPhase.WAITING and not self.history.is_open:
             self._start_attempt_if_due(now)
 
     def _enter(self, phase: CoordinatorPhase) -> None:
@@ -309,33 +301,41 @@ class Coordinator:
         self.phase = phase
 
     def _start_attempt_if_due(self, now: float) -> None:
-        if failure := self._setup_failure:
-            self.history = self.history.record(failure)
+        pods, roster = self.pods, self.pods.roster
+        if (failure := pods.setup_failure()) and (pods.quorum.has_term or not roster.is_elastic):
+            self.accounts.history = self.history.record(failure)
             self._finish(Phase.FAILED, f"the job cannot start: {failure.with_hint}", now)
-        elif self._members.are_ready and self._recovery.may_restart(self.history, now):
-            self.history = replace(self.history, attempt=self.history.attempt + 1)
-            self._attempt = self._new_attempt(now)
-            self._tracker.begin_attempt(now)
-            self._ledger.begin_attempt(self.history)
-            machines = {node: member.join.machine for node, member in self._members.items()}
-            self.snapshots.begin_attempt(
-                self.history.attempt, machines, self.history.work.checkpoint
-            )
-            self._enter(CoordinatorPhase.RUNNING)
+            return
+        former = pods.takeover.former.pod if pods.takeover.former else None
+        assignment = pods.sizing.next_assignment(roster, self.history, former, now)
+        if not (
+            assignment
+            and not self.is_suspending
+            and pods.holds_quorum(now)
+            and pods.takeover.is_finished(roster.all_indices, self._fence_grace, now)
+            and self.accounts.recovery.may_restart(self.history, now)
+        ):
+            return
+        if assignment.node_of(pods.own) is not None:
+            self._start_attempt(assignment, now)
+        elif not self.members.is_leaving(self.members[pods.own]):
+            self._resign(assignment.pods, now)  # or the loss of a spare would stop the attempt
+
+    def _start_attempt(self, assignment: Assignment, now: float) -> None:
+        # A pod that was cut off with an earlier coordinator may have used a number already.
+        used = max(self.members[pod].state.attempt for pod in assignment.pods)
+        self.accounts.begin_attempt(max(self.history.attempt, used) + 1, now)
+        attempt = self.attempt = self._new_attempt(assignment, now)
+        machines = {node: self.members[pod].join.machine for node, pod in enumerate(attempt.pods)}
+        self.snapshots.begin_attempt(self.history.attempt, machines, self.history.work.checkpoint)
+        self._enter(CoordinatorPhase.RUNNING)
 
     def _inherit_attempt(self, now: float) -> None:
         """Takes over the attempt that an earlier coordinator started, only to stop it."""
-        attempt = self._attempt = self._new_attempt(now)
+        assignment = self.pods.sizing.assignment or Assignment(self.pods.roster.nodes, self.procs)
+        attempt = self.attempt = self._new_attempt(assignment, now)
         attempt.is_inherited = True
-        attempt.add_failure(0, self._members[0].lost("the coordinator was replaced"), now)
-        for node, member in self._members.items():
-            if predecessor := member.join.predecessor:
-                attempt.participants.instances[node] = None
-                attempt.lose_node(node, predecessor.verdict, None if predecessor.gone else now)
-            elif member.state.attempt == attempt.plan.number:
-                attempt.update(node, member.state, now)
-            elif not member.state.busy:
-                attempt.fence.mark_gone(node)
+        self.pods.inherit(attempt, now)
         self._begin_stopping(attempt)
 
     def _check_running(self, attempt: Attempt, now: float) -> None:
@@ -344,8 +344,18 @@ class Coordinator:
         elif attempt.triage.has_failures:
             if self.phase == CoordinatorPhase.RUNNING:
                 self._enter(CoordinatorPhase.TRIAGE)
-            if attempt.triage.advance(now, attempt.fence.live, self._tracker.has_stepped):
+            if attempt.triage.advance(now, attempt.fence.live, self.accounts.tracker.has_stepped):
                 self._begin_stopping(attempt)
+
+    def _resize_if_due(self, attempt: Attempt, now: float) -> None:
+        if attempt.triage.has_failures or attempt.participants.done or self.is_suspending:
+            return
+        roster = self.pods.roster
+        size = self.pods.sizing.new_size(roster, attempt, self.history, self.policy, now)
+        if size and self.pods.holds_quorum(now):
+            attempt.next_size = size
+            attempt.fence.extend_grace(self._job.pod_grace_seconds)  # as for any planned stop
+            self.request_restart(now)
 
     def _begin_stopping(self, attempt: Attempt) -> None:
         attempt.fence.extend_grace(self.policy.stop_grace_seconds)
@@ -353,104 +363,131 @@ class Coordinator:
 
     def _end_attempt(self, attempt: Attempt, now: float) -> None:
         """Once no rank is left: picks the verdict and counts it, if anything has failed."""
-        verdict = attempt.triage.verdict(attempt.hangs)
+        verdict, accounts = attempt.triage.verdict(attempt.hangs), self.accounts
         if attempt.participants.are_all_done and not verdict:  # just as a restart was requested
             self._succeed(attempt, now)
             return
-        self._record_recovery(attempt, now)
+        accounts.record_recovery(attempt, now)
         self.advance_snapshots(now)
         self.snapshots.end_attempt(verdict)
-        sample, is_whole = self._tracker.combined, not attempt.is_inherited
-        self.history = self._ledger.end_attempt(self.history, sample, is_whole, self.snapshots.step)
-        self.history = self._tracker.end_attempt(self.history, now)
+        accounts.end_attempt(attempt, self.snapshots.step, now)
         if verdict and verdict.is_disruption and self.is_suspending:
             verdict = None
         if verdict:
             verdict = finalize(self._locate(verdict, attempt), attempt.plan.assignment.world_size)
-            self._recovery.note_failure(attempt, now)
+            accounts.recovery.note_failure(attempt, now)
             if excused := self._excuse(verdict):
-                self.history = self.history.record(excused)
+                accounts.history = self.history.record(excused)
             else:
                 self._count_failure(verdict, attempt.participants.exit_codes, now)
         else:
-            self.history = self.history.stop_without_failure()
+            accounts.history = self.history.stop_without_failure()
         if self.phase == CoordinatorPhase.STOPPING:
-            self._attempt = None
+            self.attempt = None
             self._enter(CoordinatorPhase.WAITING)
-            if verdict:
-                self._move_node_if_suspect(verdict, attempt)
+            if verdict and self._replaces_pods:
+                self.pods.move_if_suspect(verdict, attempt, self.history, self.policy, now)
 
     def _excuse(self, verdict: Verdict) -> Verdict | None:
         """The verdict with a hint, if it is for something that the next attempt will do without."""
         if self.snapshots.unusable and not verdict.is_node_failure:
             hint = "the next attempt goes back to an earlier state; this spends no restart"
             return replace(verdict, hint=hint)
-        return self._ledger.excuse(self.history, verdict, self._tracker.combined)
+        return self.accounts.ledger.excuse(self.history, verdict, self.accounts.tracker.combined)
 
     def _count_failure(self, verdict: Verdict, exit_codes: Iterable[int], now: float) -> None:
-        """Spends a restart or a disruption on the verdict, or fails the job if there is none."""
-        self.history = self.history.record(verdict)
-        if reason := self.history.reason_not_to_retry(verdict, self.policy, exit_codes):
-            self._finish(Phase.FAILED, f"{reason}: {verdict.with_hint}", now)
-        else:
-            self.history = self.history.spend(verdict)
+        if reason := self.accounts.count_failure(verdict, self.policy, exit_codes):
+            self._finish(Phase.FAILED, reason, now)
 
     def _revise_last_verdict(self, now: float) -> None:
         """Counts an eviction as the job's own failure, if the job turns out to have caused it.
 
-        An agent cannot tell why its pod is told to stop. The operator can, and tells the new pod.
+        An agent cannot tell why its pod is told to stop. The operator can, and says so later.
         """
         last = self.history.failure_to_recover_from
-        if not last or last.cause != Cause.DISRUPTED or not self._members.is_complete:
+        if not last or last.cause != Cause.DISRUPTED or not self.pods.quorum.has_term:
             return
-        known = self._members[last.node_index or 0].join.predecessor
+        known = self.members.predecessor(last.pod or 0)
         if known and not known.verdict.is_disruption and last.attempt == known.attempt:
-            self.history = self.history.retract()
-            self._count_failure(replace(known.verdict, time=last.time), (), now)
+            self.accounts.history = self.history.retract()
+            verdict = replace(
+                known.verdict, time=last.time, node_index=last.node_index, pod_index=last.pod_index
+            )
+            self._count_failure(verdict, (), now)
+
+    def _resign_once_idle(self, now: float) -> None:
+        """For a coordinator whose pod is ending. It first stops the ranks that it can reach."""
+        connected = {pod for pod, member in self.members.items() if member.is_connected}
+        if self.pods.contact and self.pods.quorum.has_term and not self.has_ranks_on(connected):
+            self._resign(self.pods.sizing.nodes(self.pods.roster), now)
+
+    def _resign(self, preferred: list[int], now: float) -> None:
+        if not (successor := self.pods.successor(preferred)):
+            return
+        failed_at, pods = self.accounts.recovery.failed_at, self.pods
+        is_fenced = pods.takeover.is_finished(pods.roster.all_indices, self._fence_grace, now)
+        self.successor = successor
+        self.succession = Succession(
+            self.history,
+            is_fenced and not self.attempt and pods.has_backing(now),
+            pods.vacancies(),
+            None if failed_at is None or self.attempt else now - failed_at,
+            self.is_suspending,
+        )
+
+    def _take_over_from(self, succession: Succession) -> None:
+        self.accounts.history = succession.history.merge(self.history)
+        self.is_suspending = succession.is_suspending
+        self.pods.add_vacancies(succession.vacancies, None)
+        if succession.seconds_since_failure is not None:
+            self.accounts.recovery.failed_at = -succession.seconds_since_failure
 
     def _give_up_on_missing_nodes(self, now: float) -> None:
         """Fails a job that has waited `node_timeout` for a node, and has no ranks elsewhere."""
-        timeout, attempt = self._node_timeout, self._attempt
-        if self._running_attempt:
+        timeout, attempt = self._node_timeout, self.attempt
+        if self.running_attempt:
             self._running_at = now
         if timeout is None or self.outcome or now - self._running_at < timeout:
             return
-        members = self._members.items()
-        present = {node for node, member in members if now - member.last_contact < timeout}
-        if (missing := set(range(self.nodes)) - present) and not self.has_ranks_on(present):
+        members = self.members.items()
+        present = {pod for pod, member in members if now - member.last_contact < timeout}
+        missing = set(range(self.pods.roster.nodes)) - present
+        if missing and not self.has_ranks_on(present):
             message = f"no word from {name_nodes(missing)} for {timeout:g} s"
             if attempt and (verdict := attempt.triage.verdict(attempt.hangs)):
                 world_size = attempt.plan.assignment.world_size
-                self.history = self.history.record(finalize(verdict, world_size))
+                self.accounts.history = self.history.record(finalize(verdict, world_size))
             hint = "check that rankwise-worker runs there and can reach node 0"
             self._finish(Phase.FAILED, f"{message}; {hint}", now)
 
     def _succeed(self, attempt: Attempt, now: float) -> None:
-        self._record_recovery(attempt, now)
+        accounts = self.accounts
+        accounts.record_recovery(attempt, now)
         self.advance_snapshots(now)
-        self.history = self._ledger.end_attempt(self.history, self._tracker.combined, True)
+        sample = accounts.tracker.combined
+        accounts.history = accounts.ledger.end_attempt(self.history, sample, is_whole=True)
         message = "every rank exited with code 0"
         if hidden := blame(verdict for _, verdict in sorted(attempt.triage.hidden.items())):
-            hidden = finalize(hidden, attempt.plan.assignment.world_size)
+            hidden = finalize(self._locate(hidden, attempt), attempt.plan.assignment.world_size)
             message += f"; warning: a wrapper hid a failure ({hidden.cause}): {hidden}"
         self._finish(Phase.SUCCEEDED, message, now)
 
     def _finish(self, phase: Phase, message: str, now: float) -> None:
-        progress = self._progress(now, is_stepping=True)
-        warnings = tuple(self.warnings.values())
-        self._attempt = None
-        self.outcome = Report(phase, message, self.history, progress, warnings=warnings)
+        self.attempt = None
+        self.outcome = Report(
+            phase,
+            message,
+            self.history,
+            self._progress(now, is_stepping=True),
+            assignment=self.pods.sizing.assignment,
+            warnings=tuple(self.warnings.values()),
+        )
         self._enter(CoordinatorPhase.FINISHED)
 
     # Helpers for the events and transitions above
 
-    @property
-    def _running_attempt(self) -> Attempt | None:
-        """The attempt, as long as its ranks have not been told to stop."""
-        return self._attempt if self.phase != CoordinatorPhase.STOPPING else None
-
     def _progress(self, now: float, is_stepping: bool) -> Progress | None:
-        progress = self._tracker.progress(self.history, now, is_stepping)
+        progress = self.accounts.tracker.progress(self.history, now, is_stepping)
         return progress and replace(progress, snapshot_step=self.snapshots.snapshot_step)
 
     def _plan_stop(self, attempt: Attempt, now: float) -> PlannedStop | None:
@@ -460,104 +497,58 @@ class Coordinator:
         leaving = participants.instances.keys() if self.is_suspending else participants.terminating
         return PlannedStop(now + STEP_SHARE_OF_GRACE * attempt.fence.grace, leaving)
 
-    def _new_attempt(self, now: float) -> Attempt:
+    def _new_attempt(self, assignment: Assignment, now: float) -> Attempt:
+        members, pods = self.members, assignment.pods
+        self.pods.sizing.note(self.history.attempt, assignment)
         plan = AttemptPlan(
             number=self.history.attempt,
-            assignment=Assignment(self.nodes, self.procs),
-            store=self._members.store(),
-            p2p_limitation=self._members.p2p_limitation(),
-            resumes=self._ledger.resumes(self.history),
+            assignment=assignment,
+            store=members.store(pods[0]),
+            p2p_limitation=members.p2p_limitation(pods),
+            resumes=self.accounts.ledger.resumes(self.history),
         )
-        members = self._members.items()
-        return Attempt(plan, {node: member.join.instance for node, member in members}, now)
+        agents = (members[pod].join.instance if pod in members else None for pod in pods)
+        return Attempt(plan, dict(enumerate(agents)), now)
 
-    def _is_participant(self, node: int) -> bool:
-        return self._attempt is not None and _takes_part(self._members[node], self._attempt)
+    def _stop_if_cut_off(self, attempt: Attempt, now: float) -> bool:
+        verdict = self.pods.cut_off(attempt, self._replaces_pods, now)
+        if verdict and self.phase == CoordinatorPhase.RUNNING and not attempt.triage.has_failures:
+            attempt.triage.add_lost_node(attempt.nodes[verdict.node_index or 0], verdict)
+            attempt.note_interruption(now)
+        return verdict is not None
 
-    def _note_replacement(self, former: Member, successor: Join) -> None:
-        """A new agent has joined for a node. If the former one had ranks, that node is lost."""
-        attempt, known = self._attempt, successor.predecessor
-        if not attempt or not _takes_part(former, attempt):
-            return
-        verdict = known.verdict if known else former.lost("another agent took its place")
-        last_contact = None if known and known.gone else former.last_contact
-        attempt.lose_node(successor.node, former.state.unfit or verdict, last_contact)
-        if successor.node not in attempt.participants.done:
-            attempt.note_interruption(former.last_contact)
-
-    def _check_leases(self, attempt: Attempt, now: float) -> None:
-        for node in attempt.fence.live - attempt.fence.unreachable:
-            member = self._members[node]
-            if now - member.last_contact >= LEASE_SECONDS:
-                verdict = member.state.unfit or member.lost(f"silent for {LEASE_SECONDS:.0f} s")
-                attempt.lose_contact(node, verdict, member.last_contact)
-        attempt.fence.expire(now, self._fence_grace)
-
-    def _check_own_lease(self, attempt: Attempt, now: float) -> None:
-        """Stops the attempt if the operator may have replaced this coordinator's pod.
-
-        That is so once both the operator and some node have been silent for a lease. It matters
-        even if that node had finished, since a new coordinator would run its ranks again.
-        """
-        if not self._replaces_pods or now - self._observed_at < LEASE_SECONDS:
-            return
-        if missing := self._members.first_missing(now):
-            self._is_cut_off = True
-            if self.phase == CoordinatorPhase.RUNNING and not attempt.triage.has_failures:
-                message = f"silent for {LEASE_SECONDS:.0f} s, and so was the operator"
-                attempt.triage.add_lost_node(missing.join.node, missing.lost(message))
-                attempt.note_interruption(now)
-
-    def _credit_progress(self, attempt: Attempt, now: float) -> None:
-        """Resets the back-off, and later the count of disruptions, once an attempt runs well."""
-        if now - attempt.started >= PROGRESS_SECONDS:
-            # This much time counts as progress by itself, since no probe may see the steps.
-            self.history = replace(self.history, disruptions=0, streak=0, has_stepped=True)
-        elif self.history.streak and self._tracker.combined.stepping >= STEADY_SECONDS:
-            self.history = replace(self.history, streak=0)
-        self._record_recovery(attempt, now)
-
-    def _record_recovery(self, attempt: Attempt, now: float) -> None:
-        """A job is back at its first step, or at its ranks' start if it turns out to show none."""
-        back_at = self._tracker.first_step_at
-        shows_no_steps = attempt.participants.are_all_done or (
-            now - attempt.started >= PROGRESS_SECONDS and not self.history.stepping_seconds
+    def _released(self, now: float) -> tuple[int, ...]:
+        """The pods that scaling down has made surplus, once nothing in their memory is needed."""
+        if not (attempt := self.running_attempt):
+            return ()
+        is_overdue = now - attempt.started >= RELEASE_SECONDS
+        is_known = self.snapshots.is_active or self.accounts.tracker.has_stepped
+        return tuple(
+            pod
+            for pod, member in self.members.items()
+            if pod >= self.pods.roster.pods and member.is_connected and pod not in attempt.nodes
+            if is_overdue or (is_known and not self.snapshots.needs_spare(pod))
         )
-        if back_at is None and shows_no_steps:
-            back_at = attempt.started
-        self.history = self._recovery.record(self.history, attempt, back_at)
 
-    def _look_for_hang(self, attempt: Attempt, now: float) -> None:
+    def _look_for_hang(self, attempt: Attempt, progress: ProgressSample, now: float) -> None:
         hangs, timeout = attempt.hangs, self.policy.hang_timeout_seconds
-        hangs.note_progress(progress := self._tracker.combined, now)
+        hangs.note_progress(progress, now)
         attempt.wait.update(progress, hangs.states, now)
         # A node that is out of touch may have moved on since, so that time does not count.
         unfinished = attempt.fence.live - attempt.participants.done
-        known_until = min((self._members[node].last_contact for node in unfinished), default=now)
+        contacts = (self.members[attempt.pods[node]].last_contact for node in unfinished)
+        known_until = min(contacts, default=now)
         stall = hangs.stall(known_until)
         attempt.stall = stall and self._locate(stall, attempt)
         if hang := hangs.deadlock(known_until) or (timeout and hangs.stall(known_until, timeout)):
             attempt.add_failure(None, hang, now)
 
     def _locate(self, verdict: Verdict, attempt: Attempt) -> Verdict:
-        """Adds the node and the machine to a verdict on a hang. Agents do so for any other."""
-        if verdict.rank is None or not verdict.is_hang_or_deadlock:
+        """Names the node, its pod and its machine. Until here, `node_index` is a pod's index."""
+        if verdict.rank is not None and verdict.is_hang_or_deadlock:
+            node = attempt.hangs.node_of(verdict.rank)
+            pod = attempt.pods[verdict.rank // self.procs if node is None else node]
+            verdict = replace(verdict, node_index=pod, node_name=self.members[pod].join.machine)
+        if (index := verdict.node_index) is None or attempt.nodes.get(index) == index:
             return verdict
-        node = attempt.hangs.node_of(verdict.rank)
-        node = verdict.rank // self.procs if node is None else node
-        return replace(verdict, node_index=node, node_name=self._members[node].join.machine)
-
-    def _move_node_if_suspect(self, verdict: Verdict, attempt: Attempt) -> None:
-        """Asks a node to leave a machine that has a GPU fault, or on which it keeps failing."""
-        if not self._replaces_pods or (node := verdict.node_index) is None:
-            return
-        has_other_machine = len({member.join.machine for member in self._members.values()}) > 1
-        is_suspect = verdict.cause == Cause.GPU_FAULT or (
-            has_other_machine and self.history.suspect
-        )
-        if is_suspect and node in self._members and _takes_part(self._members[node], attempt):
-            self._members.ask_to_leave(node)
-
-
-def _takes_part(member: Member, attempt: Attempt) -> bool:
-    return attempt.participants.instances[member.join.node] == member.join.instance
+        return replace(verdict, node_index=attempt.nodes.get(index), pod_index=index)

@@ -41,6 +41,19 @@ class Policy:
         """The stop grace to allow for in a node that is cut off, and so has heard of no edit."""
         return max(self.stop_grace_seconds, self.longest_stop_grace_seconds)
 
+    def merge(self, other: "Policy") -> "Policy":
+        """The newer of two copies, or `other` if they are as new. It leaves out the vacancies."""
+        ours, theirs = self.roster, other.roster
+        if not ours or not theirs:
+            return replace(other, roster=ours) if ours else other
+        newer, roster = (self, ours) if ours.generation > theirs.generation else (other, theirs)
+        indices = max(len(ours.all_indices), len(theirs.all_indices))
+        return replace(
+            newer,
+            longest_stop_grace_seconds=max(self.fence_grace, other.fence_grace),
+            roster=replace(roster, indices=indices, coordinator=0, vacancies=()),
+        )
+
 
 @dataclass(frozen=True)
 class History:
@@ -85,8 +98,14 @@ class History:
     @property
     def suspect(self) -> str | None:
         """The machine on which the last few failures all happened, if it may be their cause."""
+        last = self.last_failure
+        return last.node_name if last and self.failures_on_one_machine == SUSPECT_FAILURES else None
+
+    @property
+    def failures_on_one_machine(self) -> int:
+        """How many of the latest failures in a row one machine may have caused."""
         if not (last := self.last_failure) or not last.node_name:
-            return None
+            return 0
         machines = [
             failure.cause in _MAY_BE_HARDWARE and failure.node_name
             for failure in reversed(self.failures)
@@ -98,7 +117,7 @@ class History:
             and failure.node_name != last.node_name
             for failure in self.failures
         )
-        return last.node_name if len(run) == SUSPECT_FAILURES and not has_moved else None
+        return 0 if has_moved else len(run)
 
     def brief(self) -> "History":
         """With only the last verdict and no traceback, so that it fits a termination message."""

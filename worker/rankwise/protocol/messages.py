@@ -7,14 +7,16 @@ repeated message changes nothing, and a new connection needs no replay.
 from dataclasses import dataclass
 
 from rankwise.protocol.codec import Word
-from rankwise.protocol.history import History
+from rankwise.protocol.history import History, Policy
 from rankwise.protocol.identity import Assignment
 from rankwise.protocol.progress import Progress, ProgressSample
 from rankwise.protocol.queries import EndOfAnswer, NodeView, Query, Stack, Stacks, Trend
 from rankwise.protocol.rank_state import RankState
-from rankwise.protocol.roster import Predecessor
+from rankwise.protocol.roster import Predecessor, Vacancy
 from rankwise.protocol.snapshots import Fetch, Parts, SnapshotOrder, SnapshotReport
+from rankwise.protocol.standby import SharedImports
 from rankwise.protocol.verdict import Verdict
+from rankwise.protocol.voters import Contact, Voters
 from rankwise.protocol.work import JobWarning
 
 
@@ -78,7 +80,7 @@ class NodeState:
     done: bool = False  # all of its ranks exited 0 before any stop order
     failure: Verdict | None = None
     leaving_in: float | None = None  # the pod was told to stop, and had this long to do so
-    store: Store | None = None  # node 0's offer for the next attempt
+    store: Store | None = None  # its offer for the next attempt, should it be node 0
     preparing: str | None = None  # what the node is doing, until it is ready
     unfit: Verdict | None = None  # why it never will be ready, or why it is leaving its machine
     hardware: Hardware = Hardware()
@@ -88,31 +90,56 @@ class NodeState:
     is_blocked: bool = False  # its ranks were told to stop, and all that are left wait in NCCL
     workspace_version: str | None = None  # of the user's code and files on this node
     hidden_failure: Verdict | None = None  # of a script whose wrapper exited with 0
+    has_standbys: bool = False  # it has no ranks, and its next start is as warm as it can be
+    voters_version: tuple[int, ...] = ()  # the latest that it has been sent
 
     JSON_KEYS = {"finished_triage": "settled"}
 
 
 @dataclass(frozen=True)
 class Welcome:
-    """The coordinator's first message, which says which of node 0's pods it runs in."""
+    """A pod's first message to any caller. It says how good a claim its coordinator has.
+
+    The defaults describe a coordinator that cannot move, in one of node 0's pods.
+    """
 
     incarnation: int
+    pod: int = 0
+    is_coordinator: bool = True  # if not, the pod hangs up after this message
+    redirect: Contact | None = None  # the coordinator that such a pod follows
+    has_quorum: bool = True
+    term: int = 0  # 0 until it has had a quorum
+    is_appointed: bool = False  # by the operator, or by the former coordinator
+    former: Contact | None = None  # the coordinator that it means to take over from
+    has_former_ended: bool = False
+
+    @property
+    def claim(self) -> tuple[int, ...]:
+        """Of two coordinators, everyone prefers the one for which this is higher."""
+        return self.has_quorum, self.term, self.is_appointed, -self.pod, self.incarnation
+
+    def is_from(self, contact: "Contact | Welcome | None") -> bool:
+        return bool(contact and (self.pod, self.incarnation) == (contact.pod, contact.incarnation))
 
 
 @dataclass(frozen=True)
 class Join:
     """An agent's first message on each connection."""
 
-    node: int
+    node: int  # the pod's index
     incarnation: int
     instance: str  # tells two agents apart even if their incarnation is the same
     state: NodeState
     history: History
     machine: str | None = None
-    predecessor: Predecessor | None = None  # until this agent has run ranks itself
+    predecessor: Predecessor | None = None  # for as long as that pod can matter
     dialled: str | None = None  # the IP at which it found the coordinator
     shape: tuple[int, ...] = ()  # nodes and ranks per node, as this agent was told
     progress: ProgressSample | None = None
+    contact: Contact | None = None  # if it can run a coordinator
+    voters: Voters | None = None  # the latest that it has been sent
+    silent_seconds: float = 0.0  # since it last heard from the coordinator of those voters
+    assignment: Assignment | None = None  # the latest that it knows of
 
     JSON_KEYS = {"progress": "pulse"}
 
@@ -129,6 +156,9 @@ class Heartbeat:
     """Sent every second and echoed by the coordinator. The echo renews the agent's lease."""
 
     sent: float  # by the sender's clock
+    # The coordinator's clock in an echo, which the next heartbeat repeats. That proves to the
+    # coordinator until when it has been heard.
+    stamp: float | None = None
 
 
 @dataclass(frozen=True)
@@ -149,20 +179,37 @@ class Order:
     asked_to_leave: str | None = None  # the agent, by its instance, that is to leave its machine
     is_urgent: bool = False  # report waiting ranks at once, since one is handling an exception
     kills_blocked: bool = False  # every rank that is left is blocked, so the grace is of no use
-    assignment: Assignment | None = None  # in an order to run
+    assignment: Assignment | None = None  # the latest attempt's
     # The policy's stop grace, which is all that an agent gives its ranks once it may have been
     # replaced. `grace` can be longer.
     stop_grace: float | None = None
     is_cut_off: bool = False  # the coordinator may have been replaced, along with any of its agents
     protects_checkpoints: bool = True
     is_planned: bool = False  # no rank has failed, so all can finish a step and save before SIGTERM
+    blamed_failures: int = 0  # in a row, for which `asked_to_leave` is to leave
+    released: tuple[int, ...] = ()  # the pods that are to exit, since the job has been scaled down
+    wants_imports: bool = False  # node 0 is to send what its ranks import, for the spares
+    policy: Policy | None = None  # for whichever pod runs the coordinator next
+    voters: Voters | None = None
+    successor: Contact | None = None  # this coordinator has resigned in favour of that pod
 
     JSON_KEYS = {"triage": "inquest", "p2p_limitation": "flaw", "asked_to_leave": "ousted"}
 
 
 @dataclass(frozen=True)
+class Succession:
+    """What a coordinator that resigns tells its successor, just before the order that says so."""
+
+    history: History
+    is_fenced: bool = False  # no pod can have ranks, so the successor need not wait
+    vacancies: tuple[Vacancy, ...] = ()
+    seconds_since_failure: float | None = None
+    is_suspending: bool = False
+
+
+@dataclass(frozen=True)
 class Silence:
-    """Nodes from which the coordinator has heard nothing for a whole lease."""
+    """Pods from which the coordinator has heard nothing for a whole lease."""
 
     nodes: tuple[int, ...]
     incarnation: int | None = None  # of the pods that it last heard, if any
@@ -192,6 +239,11 @@ class Report:
     assignment: Assignment | None = None  # while an attempt may have ranks
     waiting_reason: str | None = None  # for the status field of that name
     warnings: tuple[JobWarning, ...] = ()  # this coordinator's latest of each reason
+    spares: int = 0  # that are ready
+    has_quorum: bool = True
+    # The pods that it cannot reach may be training on without it, so none must be replaced.
+    may_be_outvoted: bool = False
+    voters: tuple[Contact, ...] = ()  # where to look if this coordinator goes
 
 
 @dataclass(frozen=True)
@@ -207,6 +259,7 @@ class TerminationMessage:
     message: str = ""
     unfit: Verdict | None = None  # why this pod left for another to take its place
     progress: Progress | None = None  # with the outcome
+    is_released: bool | None = None  # it has left because the job was scaled down
 
 
 Message = (
@@ -231,6 +284,9 @@ Message = (
     | SnapshotReport
     | Fetch
     | Parts
+    | Policy
+    | Succession
+    | SharedImports
 )
 
 # Each message's kind on the wire. Running jobs rely on these, so they never change.
@@ -256,4 +312,7 @@ KINDS: dict[str, type[Message]] = {
     "SnapshotReport": SnapshotReport,
     "Fetch": Fetch,
     "Parts": Parts,
+    "Policy": Policy,
+    "Succession": Succession,
+    "SharedImports": SharedImports,
 }

@@ -8,7 +8,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from rankwise.protocol.verdict import Verdict
+from rankwise.protocol.verdict import Cause, Verdict
+
+# Keeps a roster small. Of any more vacancies it says only whether their processes have ended.
+MAX_VERDICTS = 16
+_LOST = Verdict(Cause.DISRUPTED, "was lost along with many other pods", time="")
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,10 @@ class Roster:
     vacancies: tuple[Vacancy, ...] = ()
 
     @property
+    def all_indices(self) -> range:
+        return range(max(self.indices, self.pods))
+
+    @property
     def pods(self) -> int:
         return self.nodes + self.spares
 
@@ -63,6 +71,11 @@ def by_pod(vacancies: Iterable[Vacancy]) -> dict[int, Vacancy]:
 def grouped(vacancies: Mapping[int, Vacancy]) -> tuple[Vacancy, ...]:
     """The opposite of `by_pod`. Vacancies that say the same share an entry, to save room."""
     pods: dict[tuple[int, Predecessor | None], list[int]] = defaultdict(list)
+    verdicts = 0
     for pod, vacancy in sorted(vacancies.items()):
-        pods[vacancy.incarnation, vacancy.predecessor].append(pod)
+        known = vacancy.predecessor
+        if known and known.verdict.node_index is not None:
+            verdicts += 1
+            known = known if verdicts <= MAX_VERDICTS else Predecessor(_LOST, known.gone)
+        pods[vacancy.incarnation, known].append(pod)
     return tuple(Vacancy(tuple(same), *fact) for fact, same in pods.items())

@@ -18,6 +18,9 @@ _MAX_BACKOFF_SECONDS = int(os.environ.get("RANKWISE_TEST_MAX_BACKOFF_SECONDS", 3
 # The wait before the first restart in a row, before the second, and so on.
 BACKOFF_SECONDS = tuple(min(seconds, _MAX_BACKOFF_SECONDS) for seconds in (0, 4, 16, 30))
 
+# A job that is below its size waits this long for further pods, so that it grows in few restarts.
+BATCH_SECONDS = float(os.environ.get("RANKWISE_TEST_BATCH_SECONDS", 30))
+
 # A stop waits for a script's save until that has written nothing for this long.
 SAVE_IDLE_SECONDS = float(os.environ.get("RANKWISE_TEST_SAVE_IDLE_SECONDS", 20))
 # The share of training time that snapshots may take. The aim is 2% in all, and this leaves room for

@@ -11,6 +11,11 @@ class Contact:
     incarnation: int
     host: str
     port: int
+    machine: str | None = None
+
+    @property
+    def address(self) -> tuple[str, int]:
+        return self.host, self.port
 
 
 @dataclass(frozen=True)

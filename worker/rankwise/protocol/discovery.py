@@ -1,0 +1,68 @@
+"""Finds a job's coordinator among the addresses at which it may be."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterable
+
+from rankwise.protocol import channel as wire
+from rankwise.protocol.channel import Channel
+from rankwise.protocol.messages import Welcome
+
+Address = tuple[str, int]
+Found = tuple[Channel, Welcome]
+
+
+async def find(
+    addresses: Iterable[Address],
+    token: str,
+    is_wanted: Callable[[Welcome], bool],
+    pause: Callable[[Exception | None], float] | None = None,
+) -> Found | None:
+    """Dials all addresses at once, and returns the first coordinator that is wanted.
+
+    Without `pause`, each is dialled once. With it, the search goes on until it succeeds. It is
+    given a dial's error, or None after an unwanted answer, and returns the time until the next.
+    """
+    found: list[Found] = []
+
+    async def search(address: Address) -> None:
+        while True:
+            error = None
+            try:
+                channel, welcome = await _dial(address, token)
+            except wire.BROKEN as broken:
+                error = broken
+            else:
+                if not found and welcome.is_coordinator and is_wanted(welcome):
+                    found.append((channel, welcome))
+                    return
+                channel.close()
+            if found or not pause or is_over:
+                return
+            await asyncio.sleep(pause(error))
+
+    is_over = False  # before Python 3.12, `wait_for` can swallow a cancellation
+    searches = {asyncio.create_task(search(address)) for address in dict.fromkeys(addresses)}
+    try:
+        while searches and not found:
+            done, searches = await asyncio.wait(searches, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+    except BaseException:
+        for channel, _ in found:
+            channel.close()
+        raise
+    finally:
+        is_over = True
+        for task in searches:
+            task.cancel()
+    return found[0] if found else None
+
+
+async def _dial(address: Address, token: str) -> Found:
+    """A pod without a coordinator says which one it follows, and then that is dialled instead."""
+    channel, welcome = await wire.dial(*address, token)
+    if welcome.is_coordinator or not welcome.redirect:
+        return channel, welcome
+    with contextlib.closing(channel):
+        return await wire.dial(*welcome.redirect.address, token)
