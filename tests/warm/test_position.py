@@ -65,7 +65,9 @@ class Pod:
     async def _run(self, shared, launch, undecided):
         reaper, expected = Reaper(), NextAttempt([self.launch(1)], undecided=undecided)
         is_warm = asyncio.Event()
-        pool = StandbyPool(1, reaper, lambda: expected, lambda: pool.is_warm and is_warm.set())
+        pool = StandbyPool(
+            "node 1", reaper, lambda: expected, lambda: pool.is_warm and is_warm.set()
+        )
         pool.adopt(shared)
         running = asyncio.create_task(pool.run())
         try:

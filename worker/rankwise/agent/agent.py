@@ -22,6 +22,7 @@ from rankwise.agent.setup.preparation import Preparation
 from rankwise.agent.snapshots.service import SnapshotService
 from rankwise.agent.standby.launched import LaunchedRanks
 from rankwise.agent.standby.pool import NextAttempt, StandbyPool
+from rankwise.agent.standby.undecided import undecided_variables
 from rankwise.agent.state import AgentState
 from rankwise.agent.termination_message import TerminationMessageFile
 from rankwise.console import head_output, log
@@ -60,7 +61,7 @@ class Agent:
         self._preparation = Preparation(settings, self._workspace, self.reaper, self._on_change)
         self._monitor: Monitor | None = None  # of the latest attempt, also after it has ended
         self.standbys = StandbyPool(
-            settings.position.node, self.reaper, self._next_attempt, self._on_change
+            self._state.name, self.reaper, self._next_attempt, self._on_change
         )
         self.snapshots = SnapshotService(
             self.client.send, self.standbys, lambda: self._state.has_run_out_of_memory
@@ -125,7 +126,9 @@ class Agent:
 
     def _share_imports(self) -> None:
         state = self._state
-        if state.order.wants_imports and not state.is_spare and state.position.node == 0:
+        # Not node 0's if there is a choice, since rank 0 often imports more than the others.
+        is_source = not state.is_spare and state.position.node == min(1, state.position.nodes - 1)
+        if state.order.wants_imports and is_source:
             imports = self.standbys.shared_imports()
             if imports and imports != self._sent_imports:
                 self._sent_imports = imports
@@ -238,9 +241,13 @@ class Agent:
             return NextAttempt(cold_reason="warmRestart is false")
         if monitor and state.has_run_out_of_memory:
             return NextAttempt(cold_reason="the job has run out of memory before")
+        has_node = self._monitor is not None  # which is that of the latest attempt
+        undecided = undecided_variables(state.election.policy.roster, state.position, has_node)
         if launched := self._launched:
             procs = self._settings.position.procs_per_node
-            return NextAttempt(launched.next_launches(procs), launched.cold_reason, monitor)
+            return NextAttempt(
+                launched.next_launches(procs), launched.cold_reason, monitor, undecided
+            )
         key = state.attempt, state.position, order.history.has_stepped, self._workspace.version
         if key != self._next_launches_key:
             self._next_launches_key, self._next_launches = key, []
@@ -249,7 +256,7 @@ class Agent:
                 self._next_launches = next_launches(
                     settings, self._workspace, inspection, order, self.client.host
                 )
-        return NextAttempt(self._next_launches, monitor=monitor)
+        return NextAttempt(self._next_launches, monitor=monitor, undecided=undecided)
 
 
 def _is_busy(monitor: Monitor) -> bool:

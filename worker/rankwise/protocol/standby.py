@@ -52,7 +52,7 @@ class ImportRecord:
 class SharedImports:
     """One node's import records, for the pods that have never run a rank.
 
-    Node 0's agent sends it, and the coordinator passes it on unread. Its JSON fits in 60 KiB.
+    One agent sends it, and the coordinator passes it on unread. Its JSON fits in 60 KiB.
     """
 
     packed: str = ""  # see `agent/standby/sharing.py`

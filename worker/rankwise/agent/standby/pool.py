@@ -44,14 +44,14 @@ class StandbyPool:
 
     def __init__(
         self,
-        node: int,
+        name: str,
         reaper: Reaper,
         next_attempt: Callable[[], NextAttempt],
         on_change: Callable[[], None],
     ) -> None:
         self._were_ready = False  # all standbys, when the latest attempt began
         self._cold_since: set[int | None] = set()  # the local ranks that then ran cold after all
-        self.name = f"node {node}"  # what log lines call this pod; the agent keeps it up to date
+        self.name = name  # what log lines call this pod; the agent keeps it up to date
         self._reaper = reaper
         self._next_attempt, self._on_change = next_attempt, on_change
         self._waiting: dict[int | None, StandbyProcess] = {}
