@@ -6,10 +6,14 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import uuid
 from pathlib import Path
 
+from rankwise.agent.process.process_tree import ProcessTree
 from tests.support.waiting import until
+
+DRIVER = Path(__file__).with_name("local_driver.py")
 
 
 class Run:
@@ -71,6 +75,18 @@ class Run:
     def ctrl_c(self):
         os.killpg(self.process.pid, signal.SIGINT)
 
+    def agent(self, pod):
+        """The pid of the agent with this pod index, once there is one."""
+
+        def find():
+            for process in ProcessTree().family(self.process.pid):
+                is_agent = process.is_python and "".join(process.command).endswith("worker.zip")
+                if is_agent and f"NODE_RANK={pod}" in process.environment:
+                    return process.pid
+            return None
+
+        return until(find, 60, lambda: self.output)
+
     def processes(self):
         """Everything that this run started and that is still alive."""
         found = []
@@ -79,6 +95,40 @@ class Run:
                 if self._mark.encode() in path.read_bytes():
                     found.append(int(path.parent.name))
         return found
+
+
+class SteeredRun(Run):
+    """A local job that a test can scale, and whose `status` can be read while it runs."""
+
+    def __init__(self, file, folder, env, held):
+        self._file, self._orders = file.with_suffix(".orders"), {"size": None, "held": []}
+        self.hold(*held)
+        super().__init__([sys.executable, DRIVER, file, "{result}", self._file], folder, env)
+
+    def hold(self, *pods):
+        """From now on these pod indices, and no others, get no new agent."""
+        self._order(held=pods)
+
+    def scale(self, nodes, **others):
+        """Takes the arguments of `Supervisor.scale`. It does not wait."""
+        self._order(size={"nodes": nodes, **others})
+
+    def wait_for_status(self, seconds=120, **fields):
+        """Waits until the status has these values, as in `phase="Running", spareNodes=1`."""
+
+        def has_them():
+            assert self.process.poll() is None, self.output
+            status = self.status if self.result.exists() else {}
+            return all(status.get(name) == value for name, value in fields.items())
+
+        until(has_them, seconds, lambda: f"{self.output}\n{self.status}")
+        return self
+
+    def _order(self, **orders):
+        self._orders |= orders
+        draft = self._file.with_suffix(".draft")
+        draft.write_text(json.dumps(self._orders))
+        draft.replace(self._file)
 
 
 class LocalRuns:
@@ -95,9 +145,19 @@ class LocalRuns:
 
     def start(self, manifest, **env):
         """Starts a job with `rankwise run --local`."""
+        file = self._write(manifest)
+        return self.spawn("rankwise", "run", "--local", "-f", file, "--result", "{result}", **env)
+
+    def steer(self, manifest, held=(), **env):
+        """Starts a job as a `SteeredRun`. Its agents are replaced even if it has no spares."""
+        file = self._write(manifest | {"spec": {"spareNodes": 0} | manifest["spec"]})
+        self._runs.append(SteeredRun(file, self.folder, env, held))
+        return self._runs[-1]
+
+    def _write(self, manifest):
         file = self.folder / f"job-{len(self._runs)}.yaml"
         file.write_text(json.dumps(manifest))
-        return self.spawn("rankwise", "run", "--local", "-f", file, "--result", "{result}", **env)
+        return file
 
     def run(self, manifest, code=0, **env):
         """Runs a job to its end, and checks the exit code."""

@@ -25,7 +25,7 @@ class Agents:
     """Holds a local job's agent processes, and the threads that relay their output.
 
     Each agent has a session of its own, so that Ctrl-C reaches only the CLI, which then stops the
-    ranks in order. The supervisor calls `start` for each node, and must call `close` at the end.
+    ranks in order. The supervisor calls `start` for each pod, and must call `close` at the end.
     """
 
     def __init__(self, on_exit: Callable[[], None], on_line: Callable[[int, str], None]) -> None:
@@ -37,6 +37,7 @@ class Agents:
         self._threads: list[threading.Thread] = []
         # Only this process holds the writing end, so agents see it close however the CLI dies.
         self._parent_pipe, self._writing_end = os.pipe()
+        self._is_stopping = False
 
     @property
     def exit_codes(self) -> Sequence[int | None]:
@@ -44,7 +45,7 @@ class Agents:
 
     def start(
         self, entrypoint: Sequence[str], env: Mapping[str, str], listener: socket.socket | None
-    ) -> None:
+    ) -> subprocess.Popen[bytes]:
         shared = {Variable.PARENT_PIPE: self._parent_pipe}
         if listener:
             shared[Variable.LISTENER] = listener.fileno()
@@ -70,10 +71,13 @@ class Agents:
         ]
         for thread in self._threads[-3:]:
             thread.start()
+        return agent
 
     def stop(self) -> None:
         """Asks the agents to stop, by closing their pipe. An entrypoint might swallow a signal."""
-        os.close(self._writing_end)
+        if not self._is_stopping:
+            self._is_stopping = True
+            os.close(self._writing_end)
 
     def send(self, number: int) -> None:
         """Sends a signal to each agent that is still running."""
@@ -81,6 +85,19 @@ class Agents:
             if agent.returncode is None:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(agent.pid, number)
+
+    def kill_orphans(self) -> bool:
+        """Kills the processes that exited agents have left. Returns whether there were any."""
+        if sys.platform != "linux":  # orphans go to init there
+            return False
+        tree, live = ProcessTree(), {one.pid for one in self._agents if one.returncode is None}
+        # A live agent adopts its own orphans, but those of its entrypoint come here.
+        orphans = [child for child in tree.children(os.getpid()) if child.session not in live]
+        for orphan in orphans:
+            process_tree.send(signal.SIGKILL, tree.family(orphan.pid))
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(orphan.pid, os.WNOHANG)
+        return bool(orphans)
 
     def close(self, output_timeout: float | None) -> None:
         """Kills what is left, such as a killed agent's ranks, and writes the last output.

@@ -1,5 +1,6 @@
 """The temporary folder of a local run, in which the job's files are kept apart from ours."""
 
+import contextlib
 import os
 import shutil
 import tempfile
@@ -7,11 +8,23 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from rankwise.protocol.config import WORK_FOLDER
+from rankwise_cli.errors import InputError
 from rankwise_cli.output import say
 
 
+@contextlib.contextmanager
+def writing_temporary_files() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"cannot write temporary files ({error.strerror}); "
+            "free some space, or set TMPDIR to another folder"
+        ) from None
+
+
 class RunFolder:
-    """Holds `node-N/work` for each node, and a hidden folder for all that Rankwise writes.
+    """Holds `node-N/work` for each agent, and a hidden folder for all that Rankwise writes.
 
     So whatever else appears in it is the job's, such as a `../model.pt`, and `tidy` keeps it.
     """
@@ -21,9 +34,13 @@ class RunFolder:
         self._ours = self._root / ".rankwise"
         self.config = self._ours / "config"
 
-    def make_home(self, node: int) -> Path:
-        """Makes the folder of a node's agent, whose work folder is a link to the job's part."""
-        home, work = self._ours / f"node-{node}", self._root / f"node-{node}" / WORK_FOLDER
+    def make_home(self, index: int, incarnation: int = 0) -> Path:
+        """Makes the folder of an agent, whose work folder is a link to the job's part.
+
+        A replacement starts with a new one, as a pod does.
+        """
+        name = f"node-{index}-{incarnation}" if incarnation else f"node-{index}"
+        home, work = self._ours / name, self._root / name / WORK_FOLDER
         home.mkdir(parents=True)
         work.mkdir(parents=True)
         (home / WORK_FOLDER).symlink_to(work)

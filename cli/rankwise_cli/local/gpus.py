@@ -1,4 +1,4 @@
-"""Splits this machine's GPUs among a job's nodes."""
+"""Splits this machine's GPUs among a job's nodes and spares."""
 
 import re
 from collections.abc import Mapping
@@ -13,20 +13,21 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 def share_gpus(spec: Spec, env: Mapping[str, str]) -> list[dict[str, str]]:
-    """The variables that show each node only its own GPUs, as on a cluster."""
+    """The variables that show each pod only its own GPUs, as on a cluster."""
     each, available = spec.gpus_per_node, _available(env) if spec.gpus_per_node else []
     if each and not available:
         say(f"this machine has no GPU, so the same {count(spec.world_size, 'rank')} run on CPU")
-    elif len(available) < spec.nodes * each:
+    elif len(available) < spec.pods * each:
+        needed = count(spec.pods * each, "GPU") + (", with its spares," if spec.spare_nodes else "")
         raise InputError(
-            f"spec.gpusPerNode: the job needs {count(spec.nodes * each, 'GPU')} and this machine "
+            f"spec.gpusPerNode: the job needs {needed} and this machine "
             f"has {len(available)}; ask for fewer, or set {_VISIBLE}= to run on CPU"
         )
     if any(variable.name == _VISIBLE for variable in spec.env):
         say(f"env {_VISIBLE} is not used here; set it in your own environment to choose GPUs")
     # The indices are nvidia-smi's. UUIDs would need no order, but some libraries choke on them.
     order = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if available and _VISIBLE not in env else {}
-    shares = (available[node * each : (node + 1) * each] for node in range(spec.nodes))
+    shares = (available[node * each : (node + 1) * each] for node in range(spec.pods))
     return [{_VISIBLE: ",".join(share), **order} for share in shares]
 
 

@@ -15,18 +15,30 @@ from rankwise_operator.plan.bundle import worker_zip
 MACHINE = "localhost"
 
 
-def write_config(folder: Path, pod: Manifest, job: JobConfig, token: str) -> None:
-    """Writes the files that a pod's configuration volume would hold."""
+def write_job_files(folder: Path, job: JobConfig, token: str) -> None:
+    """Writes the files that the configuration volumes of all of a job's pods would share."""
+    folder.mkdir(mode=0o700, parents=True)
+    (folder / config.WORKER_FILE).write_bytes(worker_zip())
+    (folder / config.JOB_FILE).write_bytes(codec.dumps(job).encode())
+    (folder / config.TOKEN_FILE).write_text(token)
+
+
+def write_pod_files(folder: Path, job_files: Path, pod: Manifest) -> None:
+    """Fills one pod's configuration volume: links to the job's files, and its own annotations."""
     annotations = pod["metadata"]["annotations"]
     folder.mkdir(mode=0o700)
-    (folder / config.WORKER_FILE).write_bytes(worker_zip())
-    for name, text in {
-        config.JOB_FILE: codec.dumps(job),
-        config.TOKEN_FILE: token,
-        config.POLICY_FILE: annotations[names.POLICY_ANNOTATION],
-        config.HANDOVER_FILE: annotations[names.HANDOVER_ANNOTATION],
-    }.items():
-        (folder / name).write_bytes(text.encode())
+    for file in job_files.iterdir():
+        (folder / file.name).symlink_to(file)
+    (folder / config.HANDOVER_FILE).write_bytes(annotations[names.HANDOVER_ANNOTATION].encode())
+    write_policy(folder, annotations[names.POLICY_ANNOTATION])
+
+
+def write_policy(folder: Path, text: str) -> None:
+    """Replaces the file in one step, since the agent may be reading it."""
+    file, draft = folder / config.POLICY_FILE, folder / f"{config.POLICY_FILE}.new"
+    if not file.exists() or file.read_bytes() != text.encode():
+        draft.write_bytes(text.encode())
+        draft.replace(file)
 
 
 def resolve_env(pod: Manifest, caller: Mapping[str, str]) -> dict[str, str]:
