@@ -5,7 +5,7 @@ from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.spec import MAX_NODES, MAX_SPARES, NOT_RESIZABLE
 from rankwise_operator.api.status import SUSPENDED
-from rankwise_operator.plan import command, gangs
+from rankwise_operator.plan import gangs
 
 
 def changes(
@@ -38,8 +38,6 @@ def changes(
             f"{name} is under Kueue, which admits a fixed group of pods, so minNodes cannot be "
             f"below nodes; give --min-nodes {nodes}"
         )
-    if mistake := command.mistake(new):
-        raise InputError(f"{name}: {mistake}. The command can be edited while the job is Suspended")
     return patch
 
 

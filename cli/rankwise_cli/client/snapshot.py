@@ -174,11 +174,10 @@ def poll_snapshots(client: Client, name: str) -> Iterator[Snapshot]:
 
 def _take_snapshot(client: Client, job: TrainingJob) -> Snapshot:
     pods = latest_pods(job, client.pods(job))
-    asked = coordinator.pod_of(job, pods)
-    if job.status.is_final or not (asked and asked.is_running):
+    if job.status.is_final or not coordinator.pod_to_ask(job, pods):
         return Snapshot(job, pods)
     try:
-        answers = coordinator.ask(client, job, asked, Query())
+        answers = coordinator.ask(client, job, pods, Query())
     except coordinator.Unreachable as error:
         return Snapshot(job, pods, unreachable=str(error))
     views = {answer.node: answer for answer in answers if isinstance(answer, NodeView)}

@@ -1,5 +1,7 @@
 """What can be told from a job's command before it runs."""
 
+from dataclasses import replace
+
 from rankwise.errors import SetupError
 from rankwise.launchers import torchrun
 from rankwise.launchers.nesting import nested_launcher
@@ -7,15 +9,19 @@ from rankwise.text import count
 from rankwise_operator.api.spec import MAX_PROCS, Spec
 
 
-def mistake(spec: Spec) -> str | None:
+def mistake(spec: Spec, is_edited: bool = False) -> str | None:
     """Why the command cannot work in this job, if that is so.
 
-    The CRD cannot check this, since CEL cannot parse a command line.
+    The CRD cannot check this, since CEL cannot parse a command line. An edit may have changed
+    the job's size, which then wins over torchrun's --nnodes.
     """
     if spec.launch == "PerNode":
         return None
     try:
         wrapper = torchrun.unwrap(spec.command)
+        if wrapper and is_edited:
+            flags = {flag: value for flag, value in wrapper.flags.items() if flag != "nnodes"}
+            wrapper = replace(wrapper, flags=flags)
         found = (
             _conflict(wrapper, spec)
             if wrapper

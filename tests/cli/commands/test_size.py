@@ -5,14 +5,15 @@ import json
 import pytest
 import yaml
 
-from rankwise.protocol.queries import NodeView
+from rankwise.protocol.queries import NodeView, Stack
+from rankwise.protocol.rank_state import RankActivity
 from rankwise_cli.client import coordinator
 from rankwise_cli.client.snapshot import Snapshot
 from rankwise_cli.errors import ClusterError
 from rankwise_operator.decide.pods import Pod
 from rankwise_operator.plan import names, objects
 from rankwise_operator.plan.objects import NewPod
-from rankwise_operator.plan.template import coordinator_port, pod_template
+from rankwise_operator.plan.template import pod_template
 from tests.support.jobs import manifest, stored
 from tests.support.pods import RUNNING
 
@@ -26,6 +27,10 @@ def running(job, index):
     made["spec"]["nodeName"] = f"gpu-{index}"
     trainer = {"name": "trainer", "state": RUNNING, "containerID": "1", "ready": True}
     return made | {"status": {"phase": "Running", "containerStatuses": [trainer]}}
+
+
+def variables(pod):
+    return {variable["name"]: variable.get("value") for variable in Pod(pod).container["env"]}
 
 
 @pytest.fixture
@@ -137,7 +142,6 @@ KUEUE = {"scheduling": {"gang": "Kueue"}}
         ({}, {"resizable": None}, 4, "release 0.1.0"),
         ({"suspend": True}, {"resizable": False}, 4, "once it is Suspended"),
         (KUEUE | {"minNodes": 3, "suspend": True}, {"phase": "Suspended"}, 4, "--min-nodes 4"),
-        ({"command": ["torchrun", "--nnodes=3", "a"]}, {}, 4, "--nnodes is 3 but nodes is 4"),
     ],
 )
 def test_scale_refuses_with_the_reason(rankwise, serve, spec, status, nodes, words):
@@ -194,14 +198,21 @@ def test_queries_go_to_the_coordinators_pod(rankwise, serve, forwards, command, 
     assert [pod for pod, _ in forwards] == [name]
 
 
-def test_a_pod_is_asked_on_its_own_port_if_it_has_one():
-    pod, name = Pod(running(stored(), 0)), "RANKWISE_LISTEN_PORT"
-    pod.container["env"] = [
-        variable for variable in pod.container["env"] if variable["name"] != name
-    ]
-    assert coordinator.port_of(pod) == coordinator_port(pod.manifest)
-    pod.container["env"].append({"name": name, "value": "1234"})
-    assert coordinator.port_of(pod) == 1234
+def test_a_coordinator_that_has_moved_is_found_on_its_pods_own_port(rankwise, serve, monkeypatch):
+    status = LIVE | {"coordinatorPod": "a-pod-that-has-gone"}
+    job = stored(nodes=3, template={"spec": {"hostNetwork": True}}, status=status)
+    serve(job)
+    ports = [variables(running(job, index))["RANKWISE_LISTEN_PORT"] for index in range(3)]
+
+    async def send_query(port, *_):
+        if str(port) != ports[2]:
+            raise coordinator.Redirected(2)
+        return [Stack((0, 1, 2), RankActivity.BUSY, "a.py:1", "")]
+
+    monkeypatch.setattr("rankwise_cli.client.api.Api.forward", lambda _, pod, port: port)
+    monkeypatch.setattr(coordinator, "send_query", send_query)
+    assert len(set(ports)) == 3
+    assert "at a.py:1" in rankwise("stacks", "job").stdout
 
 
 def test_logs_find_a_node_in_each_pod_that_ran_it(rankwise, serve):

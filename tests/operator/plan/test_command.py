@@ -90,3 +90,9 @@ def test_the_world_of_a_command_that_can(command, spec, world):
 def test_ignored_flags_are_named():
     [warning] = overruled(stored(command=f"torchrun {TITAN} a.py".split()))
     assert warning.endswith("ignores --rdzv-backend, --rdzv-endpoint, --tee")
+
+
+def test_the_size_of_an_edited_job_wins_over_nnodes():
+    spec = stored(command=["torchrun", "--nnodes=2", "a.py"], nodes=4, minNodes=3).spec
+    assert mistake(spec)
+    assert mistake(spec, is_edited=True) is None
