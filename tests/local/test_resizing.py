@@ -8,6 +8,7 @@ import pytest
 
 from rankwise.agent.process.process_tree import is_alive
 from tests.support.jobs import IMPORT_TORCH, script
+from tests.support.waiting import until
 
 # Every rank says what it is, and takes steps until the test lets the job end.
 STEPPING = """
@@ -23,6 +24,19 @@ IN_A_GROUP = f"""
 dist.init_process_group("gloo")
 dist.all_reduce(ones := torch.ones(1))
 SIZE = int(ones){STEPPING}
+dist.destroy_process_group()
+"""
+KEEPING = f"""
+{IMPORT_TORCH}
+import rankwise
+dist.init_process_group("gloo")
+state = rankwise.keep(weights=torch.ones(1))
+print(f"attempt {{ATTEMPT}} of size {{dist.get_world_size()}} keeps its state", flush=True)
+has_ended = torch.zeros(1)
+while not has_ended:
+    dist.all_reduce(has_ended.add_(os.path.exists(os.environ["END"])))
+    time.sleep(0.02)
+    state.commit()
 dist.destroy_process_group()
 """
 
@@ -70,6 +84,19 @@ def test_a_job_shrinks_without_a_lost_agent_and_grows_back_with_its_replacement(
     run.hold()
     trains(run, 2, 3)
     assert [failure["attempt"] for failure in finish(local, run)["failures"]] == [0]
+
+
+def test_scaling_down_and_up_is_no_failure_and_the_surplus_agent_leaves(local, steer):
+    run = trains(steer(KEEPING, nodes=2), 0, 2)
+    surplus = run.agent(1)
+    run.scale(1)
+    trains(run, 1, 1)
+    until(lambda: not is_alive(surplus), describe=lambda: run.output)
+    run.scale(2)
+    trains(run, 2, 2)
+    status = finish(local, run)
+    assert (status["failures"], status["disruptions"], status["restarts"]) == ([], 0, 0)
+    assert "replacing" not in run.output
 
 
 def test_a_job_neither_waits_for_its_spare_nor_notices_its_loss(local, steer):

@@ -42,3 +42,10 @@ def test_gpus_that_nvidia_smi_cannot_list_can_be_named():
 def test_too_few_gpus_is_refused_with_both_numbers():
     with pytest.raises(InputError, match="needs 6 GPUs and this machine has 4"):
         share_gpus(stored(nodes=2, gpusPerNode=3).spec, os.environ)
+
+
+def test_a_spare_has_gpus_of_its_own():
+    pods = share_gpus(stored(spareNodes=1, gpusPerNode=2).spec, os.environ)
+    assert [env["CUDA_VISIBLE_DEVICES"] for env in pods] == ["0,1", "2,3"]
+    with pytest.raises(InputError, match="needs 6 GPUs, with its spares, and this machine has 4"):
+        share_gpus(stored(nodes=2, spareNodes=1, gpusPerNode=2).spec, os.environ)
