@@ -13,7 +13,6 @@ from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.spec import Spec
 from rankwise_operator.decide import incarnations, outcome, roster
 from rankwise_operator.decide.outcome import Outcome
-from rankwise_operator.decide.pod_failure import explain_failure
 from rankwise_operator.decide.pods import Pod
 from rankwise_operator.decide.replacement import PlannedPod, pods_to_create
 from rankwise_operator.observer import Observer
@@ -89,7 +88,8 @@ class Upkeep:
     def _start(self, job: TrainingJob, new: NewPod, former: Pod | None) -> None:
         message = former and former.termination_message
         if former and not (message and message.is_released):
-            say(f"replacing pod {new.node}: {explain_failure(former).message}")
+            code = former.termination["exitCode"]
+            say(f"replacing pod {new.node}, whose agent has exited with code {code}")
         self._pods.start(job, new, self.coordinator, open_listener())
 
     def _recorded(self, job: TrainingJob, pods: Sequence[Pod]) -> TrainingJob:
