@@ -89,7 +89,7 @@ class Resizing:
         if self._moved:
             texts.append(f"{', '.join(self._moved)} went to the same share of the new length")
         texts.append(
-            f"each rank has one former rank's {', '.join(['buffers', 'generators', *own])}"
+            f"each rank has one former rank's {', '.join(['generators', *own])} and buffers"
         )
         if self._call.place.world_size > self._call.former_world_size:
             texts.append("added ranks get new seeds where the script seeds each rank differently")
