@@ -59,7 +59,9 @@ def test_each_crashed_attempt_is_counted_once(world):
 
 def test_lost_nodes_leave_one_live_attempt_exact_counts_and_an_end(world):
     status = play(world, HARMLESS + CRASHES + LOSSES)
-    assert (status.attempt or 0) == status.restarts + status.disruptions, world.thrown
+    grown = world.stopped_on_purpose - {failure.attempt for failure in status.failures}
+    assert world.is_elastic or not grown
+    assert (status.attempt or 0) == status.restarts + status.disruptions + len(grown), world.thrown
 
 
 def test_faults_at_a_jobs_end_run_nothing_twice(world, seed):

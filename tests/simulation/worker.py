@@ -149,6 +149,7 @@ class Server:
     def send_order(self):
         """Whenever it has changed, and now and then a second time."""
         order, succession = self.coordinator.order(), self.coordinator.succession
+        self.world.stopped_on_purpose |= {order.history.suspended} - {-1}
         for pod, connection in self.agents.items():
             is_due = order != connection.last_order or self.world.random.random() < 0.01
             if is_due and self.coordinator.applies_to(order, pod):

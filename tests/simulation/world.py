@@ -55,6 +55,7 @@ class World:
         self.started = set()  # pairs of a worker and an attempt
         self.finished = set()  # pairs of an attempt and a node's position
         self.crashed = set()  # attempts
+        self.stopped_on_purpose = set()  # attempts
         self.has_outcome = False  # some pod's status has said that the job is over
         self.thrown, self.planned = [], []  # faults: for a failed test's report, and still to come
         self.status, self._stored_status = Status(), None
@@ -208,7 +209,9 @@ class World:
         # If a pod's obstacle is all that is in the way, the message is about that.
         latest = {kubelet.pod.node: kubelet for kubelet in self.kubelets.values()}.values()
         behind = [kubelet for kubelet in latest if not kubelet.is_running or kubelet.is_lost]
-        obstacle = len(behind) == 1 and behind[0].obstacle
+        spec = self.job["spec"]
+        needs_all = len(latest) == spec.get("minNodes", spec["nodes"])
+        obstacle = needs_all and len(behind) == 1 and behind[0].obstacle
         is_due = obstacle and self.operator and status.phase == "Restarting"
         if not is_due or status.placed.releasing or obstacle.words in status.message:
             self._obstacle_named_at = self.now
