@@ -1,17 +1,16 @@
 """Starts and recoveries on the test bed. In each round every launcher takes every fault."""
 
-import statistics
 import sys
 from collections import defaultdict
 
 from benchmarks.recovery import chart
-from benchmarks.recovery.launchers import IMAGE, RANKWISE, TORCHRUNS
+from benchmarks.recovery.figures import Figures, summary
+from benchmarks.recovery.launchers import BEST, IMAGE, RANKWISE, TORCHRUNS
 from benchmarks.recovery.trial import Trial, trial
 from tests.support.cluster import Cluster
 from tests.support.jobs import ROOT
 
 ROUNDS = int(sys.argv[1]) if sys.argv[1:] else 5
-BEST = next(iter(TORCHRUNS))  # the quickest of them to recover from a killed rank
 START, KILL = "Apply to first step", "Killed rank"
 CASES = {
     KILL: (["ddp.py"], Trial.kill_a_rank, [RANKWISE, *TORCHRUNS]),
@@ -19,7 +18,6 @@ CASES = {
     "Killed rank, Hugging Face Trainer": (["trainer.py"], Trial.kill_a_rank, [RANKWISE, BEST]),
     "Deleted pod": (["ddp.py"], Trial.delete_a_pod, [RANKWISE, BEST]),
 }
-Figures = dict[str, dict[str, list[float | None]]]  # by measure and launcher
 
 
 def measure(cluster: Cluster) -> Figures:
@@ -41,13 +39,6 @@ def measure(cluster: Cluster) -> Figures:
                 for name, value in found.items():
                     figures[name][launcher].append(value)
     return figures
-
-
-def summary(runs: list[float | None]) -> str:
-    if not (values := [run for run in runs if run is not None]):
-        return f"no recovery in {len(runs)} runs"
-    text = f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
-    return f"{text}, no recovery in {runs.count(None)} of {len(runs)}" if None in runs else text
 
 
 def main() -> None:

@@ -13,11 +13,12 @@ from benchmarks.recovery.launchers import RANKWISE, Manifest, manifest
 from rankwise.machine.memory import private_memory
 from tests.support import disruptions
 from tests.support.cluster import Cluster, Job, Namespace
+from tests.support.elastic_cluster import place
 from tests.support.waiting import until
 from tests.support.warm import READY
 
 RANKS = 4
-GIVE_UP_SECONDS = 45
+GIVE_UP_SECONDS = 75
 LOAD_SECONDS = 600  # standbys give way to the ranks, which leave a small machine little
 REST_SECONDS = 10
 MB = 10**6
@@ -26,18 +27,34 @@ MB = 10**6
 class Trial:
     """Starts a job and waits until it is ready for a fault. Its methods then take a measure."""
 
-    def __init__(self, ns: Namespace, launcher: str, words: Sequence[str], out: Path) -> None:
-        self._ns, self._marks, self._launcher = ns, out / "first-steps", launcher
+    def __init__(
+        self,
+        ns: Namespace,
+        launcher: str,
+        words: Sequence[str],
+        out: Path,
+        spec: Manifest,
+        machines: Sequence[str],
+    ) -> None:
+        self._ns, self._marks, self.launcher = ns, out / "first-steps", launcher
         self._marks.touch()
         applied = time.time()
-        ns.create(manifest(launcher, words, out))
-        until(lambda: len(self._first_steps()) == RANKS, 180, self._logs)
+        ns.create(manifest(launcher, words, out, spec, is_gated=bool(machines)))
+        for index, machine in enumerate(machines[:2]):
+            place(Job(ns, "job"), index, machine)
+        until(self._has_full_size, 180, self._logs)
+        self._earlier = len(self._first_steps())
+        for index in range(2, len(machines)):
+            place(Job(ns, "job"), index, machines[index])
         self.start_seconds = self._first_steps()[-1][2] - applied
         time.sleep(1)  # for the Trainer's checkpoint
         if launcher == RANKWISE:
-            job = Job(ns, "job")
-            job.until(lambda: job.logs().count(READY) == 2, LOAD_SECONDS)
+            self.await_standbys(2 + spec.get("spareNodes", 0))
         self.ready_seconds = time.time() - applied - self.start_seconds
+
+    def await_standbys(self, times: int) -> None:
+        job = Job(self._ns, "job")
+        job.until(lambda: job.logs().count(READY) >= times, LOAD_SECONDS)
 
     def kill_a_rank(self) -> float | None:
         """The seconds until every rank has stepped again, unless that never happens."""
@@ -51,12 +68,19 @@ class Trial:
         )
         killed = time.time()
         os.kill(victim, signal.SIGKILL)
-        return self._recovery(killed)
+        return self.recovery(killed)
 
-    def delete_a_pod(self) -> float | None:
-        pod, deleted = self._pod(1), time.time()
+    def delete_a_pod(self, node: int = 1, ranks: int = RANKS) -> float | None:
+        """`ranks` is how many the job has afterwards."""
+        pod, deleted = self._pod(node), time.time()
         disruptions.delete(self._ns, pod)
-        return self._recovery(deleted)
+        return self.recovery(deleted, ranks)
+
+    def pause_to_grow(self) -> float:
+        """The seconds from the last step at half the size until every rank has stepped."""
+        until(lambda: len(self._first_steps()) >= self._earlier + RANKS, LOAD_SECONDS, self._logs)
+        last_step = self._marks.with_name(f"latest-step-of-{RANKS // 2}").stat().st_mtime
+        return self._first_steps()[-1][2] - last_step
 
     def footprint(self) -> dict[str, float]:
         """The CPU and memory that launchers and standbys use. Node 0's includes the coordinator."""
@@ -67,18 +91,24 @@ class Trial:
             share = (_cpu_seconds(pids[1]) - before[node]) / REST_SECONDS
             found[f"Node {node}'s launcher: CPU (% of a core)"] = 100 * share
             found[f"Node {node}'s launcher: resident memory (MB)"] = _resident(pids[1]) / MB
-        for pid in nodes[0].values() if self._launcher == RANKWISE else ():
+        for pid in nodes[0].values() if self.launcher == RANKWISE else ():
             if b"RANKWISE_STANDBY" in _environment(pid):
                 found["A standby's resident memory (MB)"] = _resident(pid) / MB
                 found["A standby's private memory (MB)"] = private_memory(pid) / MB
         return found
 
-    def _recovery(self, since: float) -> float | None:
+    def recovery(self, since: float, ranks: int = RANKS) -> float | None:
+        """The seconds from that moment until so many new ranks have stepped."""
         while time.time() < since + GIVE_UP_SECONDS:
-            if len(steps := self._first_steps()) >= 2 * RANKS:
-                return steps[2 * RANKS - 1][2] - since
+            if len(steps := self._first_steps()) >= self._earlier + ranks:
+                self._earlier += ranks
+                return steps[self._earlier - 1][2] - since
             time.sleep(0.2)
         return None
+
+    def _has_full_size(self) -> bool:
+        """An elastic job may have started on one node first."""
+        return sorted(rank for rank, _, _ in self._first_steps()[-RANKS:]) == [*range(RANKS)]
 
     def _first_steps(self) -> list[tuple[int, int, float]]:
         lines = [line.split() for line in self._marks.read_text().splitlines()]
@@ -86,20 +116,31 @@ class Trial:
         return sorted(steps, key=lambda step: step[2])
 
     def _pod(self, node: int) -> Manifest:
-        return sorted(self._ns.get("pods"), key=lambda pod: pod["metadata"]["name"])[node]
+        pods = sorted(self._ns.get("pods"), key=lambda pod: pod["metadata"]["name"])
+        moved = (
+            Job(self._ns, "job").status.get("movedNodes", {}) if self.launcher == RANKWISE else {}
+        )
+        return pods[next((int(index) for index in moved if moved[index] == node), node)]
 
     def _logs(self) -> str:
         return self._ns.kubectl("logs", "-l", "app=job", check=False).stdout
 
 
 @contextlib.contextmanager
-def trial(cluster: Cluster, launcher: str, words: Sequence[str]) -> Iterator[Trial]:
+def trial(
+    cluster: Cluster,
+    launcher: str,
+    words: Sequence[str],
+    spec: Manifest | None = None,
+    machines: Sequence[str] = (),
+) -> Iterator[Trial]:
+    """`spec` has further fields for Rankwise's job, and `machines` has the machine of each pod."""
     ns = Namespace(cluster, f"bench-{uuid.uuid4().hex[:6]}")
     cluster.kubectl("create", "namespace", ns.name)
     until(lambda: ns.get("serviceaccounts"))
     with tempfile.TemporaryDirectory() as out:
         try:
-            yield Trial(ns, launcher, words, Path(out))
+            yield Trial(ns, launcher, words, Path(out), spec or {}, machines)
         finally:
             ns.kubectl("delete", "trainingjobs,jobs", "--all", "--cascade=orphan")
             ns.kubectl("delete", "pods", "--all", "--grace-period=1")

@@ -6,7 +6,7 @@ import time
 
 import torch
 import torch.distributed as dist
-from marks import mark_first_step
+from marks import mark_step
 
 is_stubborn = "--stubborn" in sys.argv
 if is_stubborn:
@@ -20,7 +20,7 @@ try:
         optimizer.zero_grad()
         model(torch.randn(32, 64)).square().mean().backward()
         optimizer.step()
-        mark_first_step()
+        mark_step()
         time.sleep(0.05)  # the GPU's share of a step
 except RuntimeError:
     time.sleep(3600 if is_stubborn else 0)

@@ -1,1 +1,1 @@
-"""The coordinator: one per job, beside node 0's agent. It decides attempts and the outcome."""
+"""The coordinator: one per job, beside one pod's agent. It decides attempts and the outcome."""

@@ -6,7 +6,7 @@ import enum
 class CoordinatorPhase(enum.Enum):
     """Finer than the `Phase` that a job's status shows."""
 
-    WAITING = enum.auto()  # no attempt is running: for every node to be ready, or for the back-off
+    WAITING = enum.auto()  # no attempt is running: for enough pods to be ready, or for the back-off
     RUNNING = enum.auto()
     TRIAGE = enum.auto()  # something has failed; the other ranks run on while evidence is gathered
     STOPPING = enum.auto()  # until no node can have a rank left
@@ -15,13 +15,13 @@ class CoordinatorPhase(enum.Enum):
 
 TRANSITIONS: dict[CoordinatorPhase, dict[CoordinatorPhase, str]] = {
     CoordinatorPhase.WAITING: {
-        CoordinatorPhase.RUNNING: "every node is ready, and the back-off is over",
+        CoordinatorPhase.RUNNING: "enough pods are ready, and the back-off is over",
         CoordinatorPhase.STOPPING: "an earlier coordinator left an attempt running",
         CoordinatorPhase.FINISHED: "a node cannot start or never comes, or no retry is allowed",
     },
     CoordinatorPhase.RUNNING: {
         CoordinatorPhase.TRIAGE: "a rank or a node fails, or a hang is found",
-        CoordinatorPhase.STOPPING: "a restart is requested",
+        CoordinatorPhase.STOPPING: "the size changes",
         CoordinatorPhase.FINISHED: "every rank has exited 0",
     },
     CoordinatorPhase.TRIAGE: {

@@ -1,4 +1,4 @@
-"""What node 0 logs about where the job's ranks run, and about differences between its nodes."""
+"""What the coordinator logs about where the job's ranks run, and how its nodes differ."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
