@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from rankwise.protocol.history import History
 from rankwise.protocol.roster import Predecessor, Vacancy, grouped
 from rankwise.protocol.voters import Contact
 from rankwise.protocol.work import JobWarning
@@ -108,6 +109,11 @@ def vacancies(
             index: one for index, one in found.items() if one.incarnation or index >= job.spec.pods
         }
     return grouped(found)
+
+
+def last_counts(history: History) -> History | None:
+    """The history, if its latest attempt has ended. A new coordinator may take that for open."""
+    return None if history.is_open or history.attempt < 0 else history.brief()
 
 
 def _timeless(known: Predecessor | None) -> Predecessor | None:

@@ -68,7 +68,9 @@ class Upkeep:
         if self.coordinator is not None and roster.can_move(latest.values()):
             indices = len(incarnations.count(job, latest.values()))
             given = objects.roster(job, self.coordinator, indices, self._vacancies)
-        annotation = objects.policy_annotation(job, given)
+        has_loss = given and any(vacancy.predecessor for vacancy in given.vacancies)
+        counts = roster.last_counts(self.report.history) if has_loss else None
+        annotation = objects.policy_annotation(job, given, counts)
         chosen = dict.fromkeys((self.coordinator or 0, roster.recorded_coordinator(job)))
         return [
             PatchPod(pod.name, {"metadata": {"annotations": annotation}})

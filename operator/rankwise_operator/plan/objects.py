@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from rankwise.protocol import codec, config
 from rankwise.protocol.config import AutoInit, Handover, JobConfig, LaunchMode, Variable
-from rankwise.protocol.history import Policy
+from rankwise.protocol.history import History, Policy
 from rankwise.protocol.identity import NodePosition, node_identity
 from rankwise.protocol.roster import Roster, Vacancy
 from rankwise_operator.api.base import Manifest
@@ -138,9 +138,12 @@ def worker_policy(job: TrainingJob, roster: Roster | None = None) -> Policy:
     return replace(policy, longest_stop_grace_seconds=longest)
 
 
-def policy_annotation(job: TrainingJob, roster: Roster | None = None) -> dict[str, str]:
+def policy_annotation(
+    job: TrainingJob, roster: Roster | None = None, history: History | None = None
+) -> dict[str, str]:
     """The failure policy and the roster, as the pod annotation from which an agent reads them."""
-    return {names.POLICY_ANNOTATION: codec.dumps(worker_policy(job, roster))}
+    policy = replace(worker_policy(job, roster), history=history)
+    return {names.POLICY_ANNOTATION: codec.dumps(policy)}
 
 
 def pod(job: TrainingJob, template: Manifest, new: NewPod, coordinator: int | None = 0) -> Manifest:

@@ -33,6 +33,7 @@ class Election:
         self.followed: Welcome | None = None  # the claim of the coordinator that it last joined
         self.succession: Succession | None = None
         self.is_hosting = not contact and settings.position.node == 0
+        self.is_terminating = False  # the pod was told to stop
         self._settings = settings
         self._heard_at = self._resigned_at = -math.inf  # of the promised coordinator
         self._successor: Contact | None = None
@@ -75,11 +76,12 @@ class Election:
         return [(self._settings.coordinator, self._settings.port), *others]
 
     def news(self) -> Policy:
-        """The newest policy that it knows, with the vacancies that its own file lists."""
+        """The newest policy that it knows, with what its own file says of lost pods."""
         own, policy = self.own_policy.roster, self.policy
         if not own or not policy.roster:
             return policy
-        return replace(policy, roster=replace(policy.roster, vacancies=own.vacancies))
+        roster = replace(policy.roster, vacancies=own.vacancies)
+        return replace(policy, roster=roster, history=self.own_policy.history)
 
     def note_own_policy(self, policy: Policy) -> bool:
         """Returns whether the file has changed."""
@@ -128,6 +130,8 @@ class Election:
         current = own or self.followed
         if not current or (welcome.is_from(current) and self.contact):
             return False
+        if own and self.is_terminating and welcome.is_appointed:
+            return True  # this pod was deleted by force, and its replacement knows of no term
         return welcome.claim > current.claim and self.accepts(welcome, now)
 
     def should_host(self, now: float) -> bool:

@@ -305,7 +305,7 @@ class AgentState:
 
     def _terminate(self, ranks: RanksStatus | None) -> Iterator[Effect]:
         if not self._is_terminating:
-            self._is_terminating = True
+            self._is_terminating = self.election.is_terminating = True
             verdict = Verdict(Cause.DISRUPTED, "was told to stop")
             yield from self._stop_without_order(
                 ranks, verdict, self._settings.job.pod_grace_seconds

@@ -41,12 +41,11 @@ class Fence:
         """Keeps the node live until its agent or its replacement is heard from."""
         self._awaited[node] = last_contact
 
-    def wait_out_all(self) -> None:
-        """For a job that can go on without its silent nodes, and so need not hear from them."""
-        for node, last_contact in list(self._awaited.items()):
-            self.wait_out(node, last_contact)
+    def expire(self, now: float, stop_grace: float, needs_contact: bool = True) -> None:
+        """An agent that loses its lease kills its ranks within the policy's `stop_grace`.
 
-    def expire(self, now: float, stop_grace: float) -> None:
-        """An agent that loses its lease kills its ranks within the policy's `stop_grace`."""
+        Without `needs_contact`, the job can go on without its silent nodes, and awaits none.
+        """
         limit = now - fence_seconds(stop_grace)
-        self.live -= {node for node, contact in self._last_contact.items() if contact <= limit}
+        timed = self._last_contact if needs_contact else self._awaited | self._last_contact
+        self.live -= {node for node, contact in timed.items() if contact <= limit}

@@ -21,7 +21,7 @@ TRANSITIONS: dict[CoordinatorPhase, dict[CoordinatorPhase, str]] = {
     },
     CoordinatorPhase.RUNNING: {
         CoordinatorPhase.TRIAGE: "a rank or a node fails, or a hang is found",
-        CoordinatorPhase.STOPPING: "the size changes",
+        CoordinatorPhase.STOPPING: "the size changes, or the coordinator is cut off",
         CoordinatorPhase.FINISHED: "every rank has exited 0",
     },
     CoordinatorPhase.TRIAGE: {

@@ -132,9 +132,9 @@ class Pods:
             if (member := self.members[attempt.pods[node]]).is_silent(now):
                 verdict = member.state.unfit or member.lost(_SILENT)
                 attempt.lose_contact(node, verdict, member.last_contact)
-        if self.roster.is_elastic and attempt.fence.unreachable and self.holds_quorum(now):
-            attempt.fence.wait_out_all()
-        attempt.fence.expire(now, stop_grace)
+        if attempt.fence.unreachable:
+            may_go_on = self.roster.is_elastic and self.holds_quorum(now)
+            attempt.fence.expire(now, stop_grace, needs_contact=not may_go_on)
 
     def cut_off(self, attempt: Attempt, is_observed: bool, now: float) -> Verdict | None:
         """Why the attempt must stop, if another coordinator may be about to take over.

@@ -123,14 +123,15 @@ class Coordinator:
         if self.pods.contact and policy.roster and self.policy.roster:
             self.pods.roster = self.policy.roster
             self.pods.add_vacancies(policy.roster.vacancies, self.attempt)
+        if policy.history:
+            self._learn(policy.history)
 
     def join(self, join: Join, now: float) -> str | None:
         """Admits an agent, or returns the reason why not."""
         if refusal := self.members.refusal(join):
             return refusal
         self.pods.join(join, self.attempt, now)
-        if self.phase == CoordinatorPhase.WAITING:
-            self.accounts.history = self.history.merge(join.history)
+        self._learn(join.history)
         if (attempt := self.running_attempt) and (node := attempt.nodes.get(join.node)) is not None:
             attempt.hangs.forget(node)
         if join.progress:
@@ -363,6 +364,10 @@ class Coordinator:
 
     def _end_attempt(self, attempt: Attempt, now: float) -> None:
         """Once no rank is left: picks the verdict and counts it, if anything has failed."""
+        if not self.history.is_open or self.history.attempt != attempt.plan.number:
+            self.attempt = None  # the coordinator that started it has turned out to have counted it
+            self._enter(CoordinatorPhase.WAITING)
+            return
         verdict, accounts = attempt.triage.verdict(attempt.hangs), self.accounts
         if attempt.participants.are_all_done and not verdict:  # just as a restart was requested
             self._succeed(attempt, now)
@@ -486,6 +491,11 @@ class Coordinator:
 
     # Helpers for the events and transitions above
 
+    def _learn(self, history: History) -> None:
+        """Takes what an earlier coordinator has counted, unless an attempt of our own has begun."""
+        if self.phase == CoordinatorPhase.WAITING or (self.attempt and self.attempt.is_inherited):
+            self.accounts.history = self.history.merge(history)
+
     def _progress(self, now: float, is_stepping: bool) -> Progress | None:
         progress = self.accounts.tracker.progress(self.history, now, is_stepping)
         return progress and replace(progress, snapshot_step=self.snapshots.snapshot_step)
@@ -512,9 +522,11 @@ class Coordinator:
 
     def _stop_if_cut_off(self, attempt: Attempt, now: float) -> bool:
         verdict = self.pods.cut_off(attempt, self._replaces_pods, now)
-        if verdict and self.phase == CoordinatorPhase.RUNNING and not attempt.triage.has_failures:
-            attempt.triage.add_lost_node(attempt.nodes[verdict.node_index or 0], verdict)
-            attempt.note_interruption(now)
+        if verdict and self.running_attempt:
+            if not attempt.triage.has_failures:
+                attempt.triage.add_lost_node(attempt.nodes[verdict.node_index or 0], verdict)
+                attempt.note_interruption(now)
+            self._begin_stopping(attempt)
         return verdict is not None
 
     def _released(self, now: float) -> tuple[int, ...]:

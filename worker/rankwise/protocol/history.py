@@ -35,6 +35,8 @@ class Policy:
     # None on plain machines, and beside pods of the first release. The size is then fixed, and the
     # coordinator stays in node 0's pod.
     roster: Roster | None = None
+    # The counts that lost pods have left with the operator, and others may not have heard.
+    history: "History | None" = None
 
     @property
     def fence_grace(self) -> int:
@@ -42,7 +44,7 @@ class Policy:
         return max(self.stop_grace_seconds, self.longest_stop_grace_seconds)
 
     def merge(self, other: "Policy") -> "Policy":
-        """The newer of two copies, or `other` if they are as new. It leaves out the vacancies."""
+        """The newer of two copies, or `other` if they are as new. It has no news of lost pods."""
         ours, theirs = self.roster, other.roster
         if not ours or not theirs:
             return replace(other, roster=ours) if ours else other
@@ -50,6 +52,7 @@ class Policy:
         indices = max(len(ours.all_indices), len(theirs.all_indices))
         return replace(
             newer,
+            history=None,
             longest_stop_grace_seconds=max(self.fence_grace, other.fence_grace),
             roster=replace(roster, indices=indices, coordinator=0, vacancies=()),
         )
