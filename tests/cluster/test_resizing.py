@@ -39,7 +39,7 @@ def test_spares_take_over_from_deleted_pods_with_and_without_the_operator(
     disruptions.kill_agent(ns, job.pod(0))
     training.place(0)
     job.reaches("Running", attempt=1, spareNodes=1)
-    assert "spare" in user("status", "job").stdout
+    assert "Spares" in user("status", "job").stdout
 
     disruptions.delete(ns, job.pod(1))
     assert training.recover(nodes=2) == 0

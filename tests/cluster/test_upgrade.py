@@ -89,6 +89,7 @@ def test_running_suspended_and_failed_jobs_go_on_after_an_upgrade(release, test_
     step = running.status["progress"]["step"]
     running.until(lambda: running.reaches("Running", attempt=0)["progress"]["step"] > step)
     assert (pod_uids(running), running.status["failures"]) == (running_pods, [])
+    check_refusal_to_resize(running)
     check_stacks(running, user)
     check_verdict_of_a_crash(running, user)
     assert pod_uids(running) == running_pods
@@ -109,6 +110,12 @@ def wait_for_operator(cluster, tag):
 
     until(lambda: images() == {f"{cluster.registry}/operator:{tag}"}, 120, images)
     wait_for_leader(cluster)
+
+
+def check_refusal_to_resize(job):
+    job.reaches("Running", resizable=False)
+    done = job.namespace.kubectl("scale", f"tj/{job.name}", "--replicas=3", check=False)
+    assert (done.returncode, "release 0.1.0" in done.stderr) == (1, True)
 
 
 def check_stacks(job, user):
@@ -151,5 +158,6 @@ def check_resumption(job, user):
     user("resume", job.name)
     job.says("] attempt 1 ['--resume']")
     assert worker_of(job, 0) == worker_source(jobs.ROOT)
+    job.reaches("Running", resizable=True)
     job.touch("finish")
     job.reaches("Succeeded", attempt=1, restarts=0, disruptions=0, failures=[])

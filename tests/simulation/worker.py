@@ -258,7 +258,7 @@ class Worker:
                     self.ranks = Ranks(self.world, self.agent.position, attempt, server)
                     self.world.note_start(self)
                     if self.world.is_elastic:
-                        self._send(ProgressSample(attempt=attempt, step=1))
+                        self._send(ProgressSample(attempt=attempt, step=1, stepping=10))
                 case _ if self.ranks:
                     self.ranks.carry_out(effect)
 

@@ -166,6 +166,13 @@ class Pods:
         known = [Silence((former.pod,), former.incarnation, leases >= 2)] if leases >= 1 else []
         return (*known, *silences)
 
+    def surplus(self, attempt: Attempt) -> tuple[int, ...]:
+        """The pods that are left over from a larger size, and run no node."""
+        beyond = (pod for pod in self.members if pod >= self.roster.pods)
+        return tuple(
+            pod for pod in beyond if self.members[pod].is_connected and pod not in attempt.nodes
+        )
+
     def successor(self, among: list[int]) -> Contact | None:
         """The pod to hand the coordinator to: the first of these that can take it, or any other."""
         members = self.members

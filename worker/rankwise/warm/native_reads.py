@@ -49,6 +49,8 @@ class _Entry:
     def __init__(self, name: bytes, value: bytes) -> None:
         text = b"%s=%s\0" % (name, value)
         self._memory = mmap.mmap(-1, _PAGE + len(text) - len(name))  # shared, so it outlasts unmaps
+        # It must outlive the interpreter, since C++ destructors call `getenv` after that has ended.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._memory))
         self._memory[_PAGE - len(name) :] = text
         self._second_page = ctypes.addressof(ctypes.c_char.from_buffer(self._memory)) + _PAGE
         self.address = self._second_page - len(name)
