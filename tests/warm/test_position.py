@@ -210,3 +210,16 @@ def test_a_spare_that_is_short_of_memory_has_no_standbys(pod, monkeypatch, capfd
     script = "import os; os.getpid()\nimport heavy; seen = heavy.is_early"
     assert pod.run(script, pod.record("heavy"), 5) == (False, False)
     assert "node 1 starts cold: standbys take" in capfd.readouterr().err
+
+
+def test_the_environment_can_still_be_read_after_the_interpreter_has_ended():
+    """PyTorch's destructors call `getenv`, which goes through the watched entries too."""
+    source = """if True:
+        import ctypes
+        from rankwise.warm.native_reads import NativeReads
+        NativeReads(["RANK"]).close()
+        libc = ctypes.CDLL(None)
+        libc.strdup.restype = ctypes.c_void_p
+        libc.__cxa_atexit(libc.getenv, ctypes.c_void_p(libc.strdup(b"NOT_SET")), None)
+    """
+    assert subprocess.run([sys.executable, "-c", source], env={"RANK": "3"}).returncode == 0

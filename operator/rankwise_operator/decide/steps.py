@@ -102,9 +102,7 @@ def _advance(
     if job.spec.suspend and not result:
         status = placements.suspend(job, history, now)
         return Step(placements.record_stopping_pods(job, status, pods, now))
-    if job.status.incarnations is None and (
-        mistake := command.mistake(job.spec) or checkpoints.mistake(job.spec) or gangs.mistake(job)
-    ):
+    if job.status.incarnations is None and (mistake := _mistake(job)):
         result = outcome.from_mistake(mistake)
     if result:
         return Step(statuses.ended(job, result, history, now))
@@ -121,6 +119,14 @@ def _advance(
         settled = (pod.readiness_changed + statuses.DIAL_SECONDS for pod in pods)
         deadline_at = min([deadline_at, *(time for time in settled if time > now)])
     return plan_upkeep(job, pods, report, now, deadline_at, coordinator.pod)
+
+
+def _mistake(job: TrainingJob) -> str | None:
+    """Why the job can never run, where the API server could not tell."""
+    is_edited = (job.metadata.generation or 0) > 1
+    return (
+        command.mistake(job.spec, is_edited) or checkpoints.mistake(job.spec) or gangs.mistake(job)
+    )
 
 
 def _report(

@@ -93,6 +93,8 @@ class Election:
     def note_welcome(self, welcome: Welcome, now: float) -> None:
         """The agent is joining this coordinator."""
         self.followed = welcome
+        if welcome.is_fixed:
+            self.contact = self.voters = self._successor = None
         self.note_message(now)
 
     def note_message(self, now: float) -> None:
@@ -118,7 +120,7 @@ class Election:
         """Whether it may join this coordinator, while it has none."""
         if not self.contact:
             return not self.followed or welcome.incarnation >= self.followed.incarnation
-        if not (voters := self.voters):
+        if not (voters := self.voters) or welcome.is_fixed:
             return True
         if (welcome.term, welcome.pod) >= voters.version[:2]:
             return welcome.term > voters.term or not self._successor

@@ -32,7 +32,7 @@ class Quorum:
     def hear(self, join: Join, now: float) -> None:
         """Takes note of the voters that a joining agent knows."""
         theirs, ours = join.voters, self.voters
-        if not theirs or (ours and theirs.version <= ours.version):
+        if not (theirs and self._contact) or (ours and theirs.version <= ours.version):
             return
         self._members.note_started((theirs.coordinator, *theirs.everyone))
         if not (self.has_term and ours):

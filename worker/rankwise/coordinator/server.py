@@ -83,7 +83,7 @@ class Server:
         self._order, self._is_order_due = coordinator.order(), False
         self._snapshot_orders: dict[int, SnapshotOrder] = {}  # the latest sent to each pod
         self._are_snapshots_due = False
-        self._imports: SharedImports | None = None  # node 0's, for the spares
+        self._imports: SharedImports | None = None  # one node's, for the spares
         self._have_imports: set[int] = set()  # the pods that have been sent those
         self._report = coordinator.report()
         self._clock, self._ticked_at, self._reported_at = 0.0, time.monotonic(), 0.0

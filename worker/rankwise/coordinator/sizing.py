@@ -57,9 +57,12 @@ class Sizing:
             self._enough_since = now
         ready = self._idle(now) if roster.is_elastic else list(members.ready)
         former, is_first = self.nodes(roster), self.assignment is None
-        has_full_size = is_first and len(ready) >= roster.nodes
-        awaited = [] if has_full_size else set(former) - {*ready, missing}
-        is_early = now - self._enough_since < (GATHER_SECONDS if is_first else REJOIN_SECONDS)
+        awaited, seconds = set(former) - {*ready, missing}, REJOIN_SECONDS
+        if is_first and len(ready) < roster.nodes:
+            seconds = GATHER_SECONDS
+        elif is_first:  # a spare has got ahead of a node's own pod, which may be about to follow
+            awaited = {pod for pod in awaited if not members.vacancy(pod)}
+        is_early = now - self._enough_since < seconds
         if len(ready) < roster.min_nodes or (
             is_early and any(pod < roster.pods and not members.is_lost(pod, now) for pod in awaited)
         ):

@@ -85,6 +85,7 @@ class Coordinator:
         self.snapshots = SnapshotPlanner(job.checkpoint, self.warnings)
         self._job, self._replaces_pods, self._node_timeout = job, replaces_pods, node_timeout
         self._running_at = 0.0  # when an attempt was last seen running
+        self._waiting_in: object = None  # the situation in which no attempt could start this tick
         self._fence_grace = policy.fence_grace  # which no edit lowers
         self.overview = announcements.Overview()
         self.follow(policy)
@@ -229,6 +230,7 @@ class Coordinator:
             if self.phase == CoordinatorPhase.RUNNING:
                 self._look_for_hang(attempt, sample, now)
                 self._resize_if_due(attempt, now)
+        self._waiting_in = None
         self._advance(now)
         self.advance_snapshots(now)
         self._give_up_on_missing_nodes(now)
@@ -295,11 +297,19 @@ class Coordinator:
         if self.pods.has_left and not self.outcome:
             self._resign_once_idle(now)
         elif self.phase == CoordinatorPhase.WAITING and not self.history.is_open:
-            self._start_attempt_if_due(now)
+            # Choosing pods looks at all of them, so most of a large job's messages must not do it.
+            situation = (
+                len(self.members.ready),
+                len(self.members.unfit),
+                self.pods.holds_quorum(now),
+            )
+            if situation != self._waiting_in:
+                self._waiting_in = situation
+                self._start_attempt_if_due(now)
 
     def _enter(self, phase: CoordinatorPhase) -> None:
         assert phase in TRANSITIONS[self.phase], f"{self.phase} cannot lead to {phase}"
-        self.phase = phase
+        self.phase, self._waiting_in = phase, None
 
     def _start_attempt_if_due(self, now: float) -> None:
         pods, roster = self.pods, self.pods.roster

@@ -186,11 +186,13 @@ class WorkLedger:
         elif resumption.source == Source.NOTHING and (save := self._earlier_save):
             self._warnings.warn(Reason.STARTED_OVER, self._started_over(history.attempt, save))
         if lost and reached and all(failure.attempt != reached.attempt for failure in failures):
+            remedy = "spec.checkpoint.path"
+            remedy = remedy if work.is_committed else f"{remedy} and rankwise.keep()"
             self._warnings.warn(
                 Reason.STEPS_LOST,
                 f"attempt {reached.attempt} was stopped at step {reached.step} and attempt "
                 f"{history.attempt} goes on from step {resumption.step}, so {count(lost, 'step')} "
-                "must be taken again; with spec.checkpoint.path, a planned stop loses none",
+                f"must be taken again; with {remedy}, a planned stop loses none",
             )
         return replace(history, failures=failures)
 

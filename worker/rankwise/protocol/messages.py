@@ -114,9 +114,18 @@ class Welcome:
     has_former_ended: bool = False
 
     @property
+    def is_fixed(self) -> bool:
+        """Whether it cannot move, and so has its quorum without a term.
+
+        An operator that was rolled back makes such a coordinator, and can reach no other.
+        """
+        return self.has_quorum and not self.term
+
+    @property
     def claim(self) -> tuple[int, ...]:
         """Of two coordinators, everyone prefers the one for which this is higher."""
-        return self.has_quorum, self.term, self.is_appointed, -self.pod, self.incarnation
+        strength = self.is_fixed, self.has_quorum, self.term, self.is_appointed
+        return *strength, -self.pod, self.incarnation
 
     def is_from(self, contact: "Contact | Welcome | None") -> bool:
         return bool(contact and (self.pod, self.incarnation) == (contact.pod, contact.incarnation))
@@ -188,7 +197,7 @@ class Order:
     is_planned: bool = False  # no rank has failed, so all can finish a step and save before SIGTERM
     blamed_failures: int = 0  # in a row, for which `asked_to_leave` is to leave
     released: tuple[int, ...] = ()  # the pods that are to exit, since the job has been scaled down
-    wants_imports: bool = False  # node 0 is to send what its ranks import, for the spares
+    wants_imports: bool = False  # one node is to send what its ranks import, for the spares
     policy: Policy | None = None  # for whichever pod runs the coordinator next
     voters: Voters | None = None
     successor: Contact | None = None  # this coordinator has resigned in favour of that pod
