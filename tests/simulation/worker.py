@@ -16,7 +16,6 @@ from rankwise.protocol.config import JobConfig
 from rankwise.protocol.history import Policy
 from rankwise.protocol.identity import NodePosition
 from rankwise.protocol.messages import Dismissal, Heartbeat, Join, Order, Store, Succession
-from rankwise.protocol.progress import ProgressSample
 from rankwise.protocol.timing import LEASE_SECONDS
 from rankwise.protocol.voters import Contact
 from rankwise_operator.plan.template import node_count
@@ -124,8 +123,6 @@ class Server:
             connection.to_agent.append(Heartbeat(message.sent, self.now))
         elif isinstance(message, Policy):
             self._follow(message)
-        elif isinstance(message, ProgressSample):
-            self.coordinator.observe(pod, message, self.now)
         else:
             self.coordinator.update(pod, message, self.now)
         self.send_order()
@@ -257,8 +254,6 @@ class Worker:
                     attempt, server = order.history.attempt, self.connection.server
                     self.ranks = Ranks(self.world, self.agent.position, attempt, server)
                     self.world.note_start(self)
-                    if self.world.is_elastic:
-                        self._send(ProgressSample(attempt=attempt, step=1, stepping=10))
                 case _ if self.ranks:
                     self.ranks.carry_out(effect)
 

@@ -6,10 +6,9 @@ from dataclasses import replace
 import pytest
 
 from rankwise.coordinator.sizing import GATHER_SECONDS, WARM_UP_SECONDS, assign
-from rankwise.coordinator.state import Coordinator
+from rankwise.coordinator.state import RELEASE_SECONDS, Coordinator
 from rankwise.protocol.history import PROGRESS_SECONDS, History, Policy
 from rankwise.protocol.messages import Action, Join, NodeState, Store
-from rankwise.protocol.progress import ProgressSample
 from rankwise.protocol.roster import Roster, Vacancy
 from rankwise.protocol.timing import BATCH_SECONDS, fence_seconds
 from rankwise.protocol.verdict import Cause, Verdict
@@ -204,12 +203,12 @@ def test_a_machine_that_keeps_coming_back_cannot_use_up_the_disruptions():
     assert waits == [1, BATCH_SECONDS, PROGRESS_SECONDS, 1]
 
 
-def test_surplus_pods_are_released_once_the_job_turns_out_to_keep_no_snapshots():
+def test_a_surplus_pod_is_released_at_once_unless_it_may_hold_snapshots():
     job = Job(4).passes(1)
+    job.says(3, has_snapshots=True)
     job.scale(2)
-    assert (job.passes(1).pods, job.coordinator.order().released) == ([0, 1], ())
-    job.coordinator.observe(0, ProgressSample(attempt=1, step=9, stepping=10), job.now)
-    assert job.passes(0.25).coordinator.order().released == (2, 3)
+    assert (job.passes(1).pods, job.coordinator.order().released) == ([0, 1], (2,))
+    assert job.passes(RELEASE_SECONDS).coordinator.order().released == (2, 3)
     assert job.history.failures == ()
 
 

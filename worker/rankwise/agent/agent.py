@@ -213,6 +213,7 @@ class Agent:
             is_warm=self.standbys.started_warm,
             workspace_version=self._workspace.version,
             has_standbys=not self._busy_monitor and self.standbys.is_warm,
+            has_snapshots=self.snapshots.has_memory,
         )
 
     def _join(self) -> Join:

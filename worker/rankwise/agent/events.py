@@ -34,6 +34,7 @@ class LocalStatus:
     is_warm: bool = False  # the latest attempt's ranks all started from standbys
     workspace_version: str | None = None
     has_standbys: bool = False  # it has no ranks, and its next start is as warm as it can be
+    has_snapshots: bool = False  # it may hold some
 
 
 @dataclass(frozen=True)

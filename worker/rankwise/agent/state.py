@@ -169,6 +169,7 @@ class AgentState:
             is_blocked=ranks.is_blocked,
             workspace_version=status.workspace_version,
             has_standbys=status.has_standbys,
+            has_snapshots=status.has_snapshots,
             voters_version=voters.version if (voters := self.election.voters) else (),
         )
 

@@ -10,7 +10,7 @@ from rankwise.coordinator.membership import Membership
 from rankwise.coordinator.phases import TRANSITIONS, CoordinatorPhase
 from rankwise.coordinator.pods import Pods
 from rankwise.coordinator.snapshots.planner import STEP_SHARE_OF_GRACE, PlannedStop, SnapshotPlanner
-from rankwise.coordinator.work import UNUSED_SECONDS, Warnings, WorkLedger
+from rankwise.coordinator.work import Warnings, WorkLedger
 from rankwise.diagnosis.blame import blame, finalize
 from rankwise.protocol.config import JobConfig
 from rankwise.protocol.history import History, Policy
@@ -541,15 +541,15 @@ class Coordinator:
 
     def _released(self, now: float) -> tuple[int, ...]:
         """The pods that scaling down has made surplus, once nothing in their memory is needed."""
-        attempt, snapshots = self.running_attempt, self.snapshots
-        if not attempt or not (surplus := self.pods.surplus(attempt)):
+        if not (attempt := self.running_attempt):
             return ()
-        is_unused = (
-            not snapshots.is_active and self.accounts.tracker.combined.stepping >= UNUSED_SECONDS
+        is_overdue = now - attempt.started >= RELEASE_SECONDS
+        return tuple(
+            pod
+            for pod in self.pods.surplus(attempt)
+            if is_overdue
+            or not (self.members[pod].state.has_snapshots and self.snapshots.needs_spare(pod))
         )
-        if is_unused or now - attempt.started >= RELEASE_SECONDS:
-            return surplus
-        return tuple(pod for pod in surplus if not snapshots.needs_spare(pod))
 
     def _look_for_hang(self, attempt: Attempt, progress: ProgressSample, now: float) -> None:
         hangs, timeout = attempt.hangs, self.policy.hang_timeout_seconds

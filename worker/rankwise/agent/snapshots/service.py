@@ -59,6 +59,11 @@ class SnapshotService:
         self._former: Restore | None = Restore()  # what the attempt before went on from, if known
         self._stop_began, self._finish_by = math.inf, -math.inf
 
+    @property
+    def has_memory(self) -> bool:
+        """Whether this pod has ever been asked to hold a snapshot."""
+        return self._node is not None
+
     def begin_attempt(self, attempt: int, settings: Settings, store_host: str) -> None:
         """No process of the former attempt is left, so nothing writes to the memory any more."""
         former = self._former_restore() if attempt == self._attempt + 1 else None
