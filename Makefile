@@ -86,7 +86,7 @@ pictures: .venv/.test ## Draw the README's pictures from a real run, on the test
 
 soak: .venv/.test gpusim ## Run the extended tests and 10,000 simulated histories, throw FAULTS faults at one job and a quarter as many at one with a spare, and run each faulty script ROUNDS times
 	$(IN_VENV) pytest -n 2 -m extended --extended
-	$(IN_VENV) pytest -q -n 2 tests/simulation --seeds 527
+	$(IN_VENV) pytest -q -n 2 tests/simulation --seeds 400
 	$(IN_VENV) pytest tests/cluster/test_soak.py --faults $(FAULTS) -s
 	$(IN_VENV) pytest tests/cluster/test_soak_resizing.py --extended --faults $$(($(FAULTS) / 4)) -s
 	$(IN_VENV) pytest tests/faults/test_verdicts.py --rounds $(ROUNDS) -n $$(($$(getconf _NPROCESSORS_ONLN) + 1))

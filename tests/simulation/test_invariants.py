@@ -4,6 +4,7 @@ import collections
 
 import pytest
 
+from rankwise_operator.plan import objects
 from tests.simulation import faults
 from tests.simulation.faults import CRASHES, HARMLESS, LOSSES, MOVES, RESIZES
 from tests.simulation.world import World
@@ -15,9 +16,17 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("seed", range(metafunc.config.getoption("--seeds")))
 
 
-@pytest.fixture(params=["rigid", "elastic"])
-def world(request, seed):
-    """An elastic job has spares, or a `minNodes` below its size, or both."""
+resizable = pytest.mark.parametrize("world", ["rigid", "elastic"], indirect=True)
+
+
+@pytest.fixture(params=["fixed", "rigid", "elastic"])
+def world(request, seed, monkeypatch):
+    """An elastic job has spares, or a `minNodes` below its size, or both. A rigid one has neither.
+
+    In a fixed one the coordinator cannot leave pod 0, as in the jobs of release 0.1.0.
+    """
+    if request.param == "fixed":
+        monkeypatch.setattr(objects, "has_movable_coordinator", lambda _: False)
     return World(seed, is_elastic=request.param == "elastic")
 
 
@@ -87,16 +96,19 @@ def test_the_loss_of_spares_disturbs_nothing(seed):
     assert (status.phase, status.attempt) == ("Succeeded", 0), world.thrown
 
 
+@resizable
 def test_a_resize_gives_no_verdict_and_spends_nothing(world):
     status = play(world, [*RESIZES, faults.reset_connection, faults.operator_outage])
     assert (status.phase, status.failures) == ("Succeeded", []), world.thrown
 
 
+@resizable
 def test_a_moving_coordinator_leaves_one_live_attempt_and_an_end(world):
     play(
         world, [*MOVES, *CRASHES, faults.operator_outage, faults.operator_cannot_reach_coordinator]
     )
 
 
+@resizable
 def test_resizes_and_a_moving_coordinator_mix_with_every_fault(world):
     play(world, HARMLESS + CRASHES + LOSSES + ON_PURPOSE + 2 * (MOVES + RESIZES))
