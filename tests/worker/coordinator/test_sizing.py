@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import pytest
 
+from rankwise.coordinator.announcements import RELEASE_SECONDS
 from rankwise.coordinator.sizing import GATHER_SECONDS, WARM_UP_SECONDS, assign
-from rankwise.coordinator.state import RELEASE_SECONDS, Coordinator
+from rankwise.coordinator.state import Coordinator
 from rankwise.protocol.history import PROGRESS_SECONDS, History, Policy
 from rankwise.protocol.messages import Action, Join, NodeState, Store
 from rankwise.protocol.roster import Roster, Vacancy

@@ -13,6 +13,9 @@ from rankwise.text import count, enumerate_as, name_nodes
 if TYPE_CHECKING:
     from rankwise.coordinator.state import Coordinator
 
+# After scaling down, a surplus pod is kept at most this long for the snapshots in its memory.
+RELEASE_SECONDS = 600
+
 
 @dataclass(frozen=True)
 class Overview:
@@ -31,18 +34,30 @@ def overview(
     coordinator: "Coordinator",
     progress: Progress | None,
     is_cut_off: bool,
-    released: tuple[int, ...],
     now: float,
 ) -> Overview:
     pods = coordinator.pods
     return Overview(
         progress,
         is_cut_off,
-        released,
+        _released(coordinator, now),
         pods.silences(now),
         len(pods.sizing.spares(pods.roster, coordinator.attempt, now)),
         pods.has_backing(now),
         pods.may_be_outvoted(now),
+    )
+
+
+def _released(coordinator: "Coordinator", now: float) -> tuple[int, ...]:
+    """The pods that scaling down has made surplus, once nothing in their memory is needed."""
+    if not (attempt := coordinator.running_attempt):
+        return ()
+    is_overdue = now - attempt.started >= RELEASE_SECONDS
+    return tuple(
+        pod
+        for pod, member in coordinator.members.items()
+        if pod >= coordinator.pods.roster.pods and member.is_connected and pod not in attempt.nodes
+        if is_overdue or not (member.state.has_snapshots and coordinator.snapshots.needs_spare(pod))
     )
 
 

@@ -1,13 +1,15 @@
 """What the coordinator knows about the one attempt whose ranks may be alive."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rankwise.coordinator.fencing import Fence
 from rankwise.coordinator.hang_detector import HangDetector
+from rankwise.coordinator.snapshots.planner import STEP_SHARE_OF_GRACE, PlannedStop
 from rankwise.coordinator.triage import FailureTriage
 from rankwise.coordinator.waiting import WaitDescription
 from rankwise.protocol.identity import Assignment
 from rankwise.protocol.messages import Join, NodeState, Store
+from rankwise.protocol.progress import ProgressSample
 from rankwise.protocol.verdict import Verdict
 
 
@@ -20,6 +22,7 @@ class AttemptPlan:
     store: Store | None
     p2p_limitation: str | None  # of some node's hardware, which all nodes must allow for
     resumes: bool  # the command gets `resumeArgs`
+    machines: dict[int, str | None]  # by node
 
 
 @dataclass
@@ -96,6 +99,37 @@ class Attempt:
         live, participants = self.fence.live, self.participants
         is_planned = not self.triage.has_failures or not live.isdisjoint(participants.terminating)
         return live <= participants.blocked and not is_planned
+
+    def planned_stop(self, is_suspending: bool, now: float) -> PlannedStop | None:
+        """The plan for a last snapshot, if all ranks are still well."""
+        if not self.is_stop_planned:
+            return None
+        participants = self.participants
+        leaving = participants.instances.keys() if is_suspending else participants.terminating
+        return PlannedStop(now + STEP_SHARE_OF_GRACE * self.fence.grace, leaving)
+
+    def look_for_hang(
+        self, progress: ProgressSample, known_until: float, timeout: int | None, now: float
+    ) -> None:
+        """A node that is out of touch may have moved on, so time after `known_until` is ignored."""
+        hangs = self.hangs
+        hangs.note_progress(progress, now)
+        self.wait.update(progress, hangs.states, now)
+        stall = hangs.stall(known_until)
+        self.stall = stall and self.locate(stall)
+        if hang := hangs.deadlock(known_until) or (timeout and hangs.stall(known_until, timeout)):
+            self.add_failure(None, hang, now)
+
+    def locate(self, verdict: Verdict) -> Verdict:
+        """Names the node, its pod and its machine. Until here, `node_index` is a pod's index."""
+        if verdict.rank is not None and verdict.is_hang_or_deadlock:
+            node = self.hangs.node_of(verdict.rank)
+            node = verdict.rank // self.plan.assignment.procs_per_node if node is None else node
+            machine = self.plan.machines.get(node)
+            verdict = replace(verdict, node_index=self.pods[node], node_name=machine)
+        if (index := verdict.node_index) is None or self.nodes.get(index) == index:
+            return verdict
+        return replace(verdict, node_index=self.nodes.get(index), pod_index=index)
 
     def node_of(self, join: Join) -> int | None:
         """The node that this agent runs. A pod that has replaced a participant runs none."""

@@ -26,7 +26,7 @@ class Pods:
 
     The parts are `members` (who has joined), `quorum` (who backs this coordinator), `takeover` (who
     may still run an earlier coordinator's ranks) and `sizing` (who runs the next attempt). Verdicts
-    here name a pod's index. `Coordinator` turns that into a node once it has picked one.
+    here name a pod's index. `Attempt.locate` turns that into a node once one is picked.
     """
 
     def __init__(
@@ -166,12 +166,20 @@ class Pods:
         known = [Silence((former.pod,), former.incarnation, leases >= 2)] if leases >= 1 else []
         return (*known, *silences)
 
-    def surplus(self, attempt: Attempt) -> tuple[int, ...]:
-        """The pods that are left over from a larger size, and run no node."""
-        beyond = (pod for pod in self.members if pod >= self.roster.pods)
-        return tuple(
-            pod for pod in beyond if self.members[pod].is_connected and pod not in attempt.nodes
-        )
+    def last_heard_all(self, attempt: Attempt, now: float) -> float:
+        """The latest time by which every node whose ranks still run had been heard from."""
+        unfinished = attempt.fence.live - attempt.participants.done
+        contacts = (self.members[attempt.pods[node]].last_contact for node in unfinished)
+        return min(contacts, default=now)
+
+    def idle_machines(self, attempt: Attempt) -> dict[int, str | None]:
+        """The machine of each pod that runs no node, and is connected and staying."""
+        return {
+            pod: member.join.machine
+            for pod, member in self.members.items()
+            if pod not in attempt.nodes and member.is_connected
+            if not self.members.is_leaving(member)
+        }
 
     def successor(self, among: list[int]) -> Contact | None:
         """The pod to hand the coordinator to: the first of these that can take it, or any other."""

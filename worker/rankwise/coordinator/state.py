@@ -9,7 +9,7 @@ from rankwise.coordinator.attempt import Attempt, AttemptPlan
 from rankwise.coordinator.membership import Membership
 from rankwise.coordinator.phases import TRANSITIONS, CoordinatorPhase
 from rankwise.coordinator.pods import Pods
-from rankwise.coordinator.snapshots.planner import STEP_SHARE_OF_GRACE, PlannedStop, SnapshotPlanner
+from rankwise.coordinator.snapshots.planner import SnapshotPlanner
 from rankwise.coordinator.work import Warnings, WorkLedger
 from rankwise.diagnosis.blame import blame, finalize
 from rankwise.protocol.config import JobConfig
@@ -34,8 +34,6 @@ from rankwise.protocol.work import Work
 from rankwise.text import name_nodes
 
 _ANY_JOB = JobConfig(command=())
-# After scaling down, a surplus pod is kept at most this long for the snapshots in its memory.
-RELEASE_SECONDS = 600
 
 
 class Coordinator:
@@ -167,17 +165,9 @@ class Coordinator:
         """Acts on the snapshot reports so far. It looks at every node, so call it once for many."""
         if not (attempt := self.attempt) or not self.snapshots.is_active:
             return
-        self.snapshots.set_spares(
-            {
-                pod: member.join.machine
-                for pod, member in self.members.items()
-                if pod not in attempt.nodes
-                and member.is_connected
-                and not self.members.is_leaving(member)
-            }
-        )
+        self.snapshots.set_spares(self.pods.idle_machines(attempt))
         if self.phase == CoordinatorPhase.STOPPING:
-            self.snapshots.stop(self._plan_stop(attempt, now))
+            self.snapshots.stop(attempt.planned_stop(self.is_suspending, now))
         self.snapshots.advance(now)
         work = self.history.work.merge(Work(checkpoint=self.snapshots.checkpoint))
         if work != self.history.work:
@@ -228,7 +218,8 @@ class Coordinator:
                 self.accounts.credit_progress(attempt, sample, now)
             self.accounts.history = self.accounts.ledger.update(self.history, sample, now)
             if self.phase == CoordinatorPhase.RUNNING:
-                self._look_for_hang(attempt, sample, now)
+                known_until = self.pods.last_heard_all(attempt, now)
+                attempt.look_for_hang(sample, known_until, self.policy.hang_timeout_seconds, now)
                 self._resize_if_due(attempt, now)
         self._waiting_in = None
         self._advance(now)
@@ -239,7 +230,7 @@ class Coordinator:
             if not self.pods.setup_failure():
                 self.pods.dismiss_unfit_pod()
         progress = self._progress(now, self.running_attempt is not None and not self.stall)
-        self.overview = announcements.overview(self, progress, is_cut_off, self._released(now), now)
+        self.overview = announcements.overview(self, progress, is_cut_off, now)
 
     # What it tells others
 
@@ -337,8 +328,9 @@ class Coordinator:
         used = max(self.members[pod].state.attempt for pod in assignment.pods)
         self.accounts.begin_attempt(max(self.history.attempt, used) + 1, now)
         attempt = self.attempt = self._new_attempt(assignment, now)
-        machines = {node: self.members[pod].join.machine for node, pod in enumerate(attempt.pods)}
-        self.snapshots.begin_attempt(self.history.attempt, machines, self.history.work.checkpoint)
+        self.snapshots.begin_attempt(
+            self.history.attempt, attempt.plan.machines, self.history.work.checkpoint
+        )
         self._enter(CoordinatorPhase.RUNNING)
 
     def _inherit_attempt(self, now: float) -> None:
@@ -389,7 +381,7 @@ class Coordinator:
         if verdict and verdict.is_disruption and self.is_suspending:
             verdict = None
         if verdict:
-            verdict = finalize(self._locate(verdict, attempt), attempt.plan.assignment.world_size)
+            verdict = finalize(attempt.locate(verdict), attempt.plan.assignment.world_size)
             accounts.recovery.note_failure(attempt, now)
             if excused := self._excuse(verdict):
                 accounts.history = self.history.record(excused)
@@ -483,7 +475,7 @@ class Coordinator:
         accounts.history = accounts.ledger.end_attempt(self.history, sample, is_whole=True)
         message = "every rank exited with code 0"
         if hidden := blame(verdict for _, verdict in sorted(attempt.triage.hidden.items())):
-            hidden = finalize(self._locate(hidden, attempt), attempt.plan.assignment.world_size)
+            hidden = finalize(attempt.locate(hidden), attempt.plan.assignment.world_size)
             message += f"; warning: a wrapper hid a failure ({hidden.cause}): {hidden}"
         self._finish(Phase.SUCCEEDED, message, now)
 
@@ -510,15 +502,9 @@ class Coordinator:
         progress = self.accounts.tracker.progress(self.history, now, is_stepping)
         return progress and replace(progress, snapshot_step=self.snapshots.snapshot_step)
 
-    def _plan_stop(self, attempt: Attempt, now: float) -> PlannedStop | None:
-        if not attempt.is_stop_planned:
-            return None
-        participants = attempt.participants
-        leaving = participants.instances.keys() if self.is_suspending else participants.terminating
-        return PlannedStop(now + STEP_SHARE_OF_GRACE * attempt.fence.grace, leaving)
-
     def _new_attempt(self, assignment: Assignment, now: float) -> Attempt:
         members, pods = self.members, assignment.pods
+        joins = {node: members[pod].join for node, pod in enumerate(pods) if pod in members}
         self.pods.sizing.note(self.history.attempt, assignment)
         plan = AttemptPlan(
             number=self.history.attempt,
@@ -526,9 +512,10 @@ class Coordinator:
             store=members.store(pods[0]),
             p2p_limitation=members.p2p_limitation(pods),
             resumes=self.accounts.ledger.resumes(self.history),
+            machines={node: join.machine for node, join in joins.items()},
         )
-        agents = (members[pod].join.instance if pod in members else None for pod in pods)
-        return Attempt(plan, dict(enumerate(agents)), now)
+        instances = {node: join.instance for node, join in joins.items()}
+        return Attempt(plan, dict.fromkeys(range(len(pods))) | instances, now)
 
     def _stop_if_cut_off(self, attempt: Attempt, now: float) -> bool:
         verdict = self.pods.cut_off(attempt, self._replaces_pods, now)
@@ -538,38 +525,3 @@ class Coordinator:
                 attempt.note_interruption(now)
             self._begin_stopping(attempt)
         return verdict is not None
-
-    def _released(self, now: float) -> tuple[int, ...]:
-        """The pods that scaling down has made surplus, once nothing in their memory is needed."""
-        if not (attempt := self.running_attempt):
-            return ()
-        is_overdue = now - attempt.started >= RELEASE_SECONDS
-        return tuple(
-            pod
-            for pod in self.pods.surplus(attempt)
-            if is_overdue
-            or not (self.members[pod].state.has_snapshots and self.snapshots.needs_spare(pod))
-        )
-
-    def _look_for_hang(self, attempt: Attempt, progress: ProgressSample, now: float) -> None:
-        hangs, timeout = attempt.hangs, self.policy.hang_timeout_seconds
-        hangs.note_progress(progress, now)
-        attempt.wait.update(progress, hangs.states, now)
-        # A node that is out of touch may have moved on since, so that time does not count.
-        unfinished = attempt.fence.live - attempt.participants.done
-        contacts = (self.members[attempt.pods[node]].last_contact for node in unfinished)
-        known_until = min(contacts, default=now)
-        stall = hangs.stall(known_until)
-        attempt.stall = stall and self._locate(stall, attempt)
-        if hang := hangs.deadlock(known_until) or (timeout and hangs.stall(known_until, timeout)):
-            attempt.add_failure(None, hang, now)
-
-    def _locate(self, verdict: Verdict, attempt: Attempt) -> Verdict:
-        """Names the node, its pod and its machine. Until here, `node_index` is a pod's index."""
-        if verdict.rank is not None and verdict.is_hang_or_deadlock:
-            node = attempt.hangs.node_of(verdict.rank)
-            pod = attempt.pods[verdict.rank // self.procs if node is None else node]
-            verdict = replace(verdict, node_index=pod, node_name=self.members[pod].join.machine)
-        if (index := verdict.node_index) is None or attempt.nodes.get(index) == index:
-            return verdict
-        return replace(verdict, node_index=attempt.nodes.get(index), pod_index=index)
