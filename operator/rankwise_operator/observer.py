@@ -41,9 +41,14 @@ class Choice:
         voters = [contact for contact in self.contacts if contact.pod in self._voters]
         return [contact.address for contact in (*self.contacts[:MAX_DIALLED], *voters)]
 
-    def is_allowed(self, pod: Welcome | Contact) -> bool:
+    def address_of(self, pod: Welcome | Contact) -> Address | None:
+        """As Kubernetes has it. A job must not be able to have the operator dial anything else."""
         pair = pod.pod, pod.incarnation
-        return any((contact.pod, contact.incarnation) == pair for contact in self.contacts)
+        known = (one for one in self.contacts if (one.pod, one.incarnation) == pair)
+        return next((contact.address for contact in known), None)
+
+    def is_allowed(self, pod: Welcome | Contact) -> bool:
+        return self.address_of(pod) is not None
 
     def accepts(self, welcome: Welcome, now: float) -> bool:
         """A candidate's word can get its rival replaced, so it counts only a lease after that's.
@@ -139,8 +144,12 @@ class Observer:
             delay = min(delay * 1.5, MAX_REDIAL_SECONDS)
 
     async def _find(self, is_wanted: Callable[[Welcome, float], bool]) -> Found | None:
-        addresses = self._choice.addresses
-        return await find(addresses, self._token, lambda one: is_wanted(one, time.monotonic()))
+        return await find(
+            self._choice.addresses,
+            self._token,
+            lambda welcome: is_wanted(welcome, time.monotonic()),
+            resolve=self._choice.address_of,
+        )
 
     async def _listen(self, channel: wire.Channel, welcome: Welcome) -> None:
         """Takes reports until the connection breaks or falls silent."""

@@ -101,14 +101,14 @@ def test_a_machine_that_flaps_does_not_keep_a_job_from_training(ns, test_bed, tm
     training = ElasticTraining(ns, tmp_path, [OTHER, MAIN, MAIN], **spec)
     job = training.job
     with outage():
-        for _ in range(3):
+        for _ in range(2):  # after a third loss its pod would leave that machine
             with disruptions.unplugged(test_bed, OTHER):
                 assert training.recover(nodes=2) < 15
             if job.pod(0)["spec"].get("schedulingGates"):  # it has been replaced
                 training.place(0, OTHER)
             assert training.recover(nodes=3) == 0
     status = training.finish(nodes=3)
-    assert (status["restarts"], status["disruptions"]) == (0, 3)
+    assert (status["restarts"], status["disruptions"]) == (0, 2)
 
 
 @pytest.mark.extended

@@ -99,7 +99,7 @@ class Server:
     @property
     def welcome(self):
         return self.coordinator.welcome(
-            self.worker.settings.incarnation, self.worker.kubelet.read_policy(), self.now
+            self.worker.settings.incarnation, self.worker.election.news(), self.now
         )
 
     def serve_observer(self):
@@ -135,7 +135,7 @@ class Server:
             if is_silent or (has_hung_up and peer.has_route_to(self.worker)):
                 self.agents.pop(pod).is_closed_by_server = True
                 self.coordinator.disconnect(pod)
-        self._follow(self.worker.kubelet.read_policy())
+        self._follow(self.worker.election.latest(self.worker.kubelet.read_policy()))
         self.coordinator.tick(self.now)
         self.send_order()
         if not self.is_active:
@@ -212,7 +212,7 @@ class Worker:
 
     @property
     def status(self):
-        is_warm = self.world.now >= self._warm_at and not self.has_live_ranks
+        is_warm = self.world.now >= self._warm_at
         ranks = self.ranks and self.ranks.status
         return events.LocalStatus(ranks, store=Store(1), has_standbys=is_warm)
 

@@ -880,6 +880,11 @@ spec:
                       had pinned the previous one to them.
                     items:
                       type: string
+                  retired:
+                    type: string
+                    description: For each pod index, 1 if scaling down has left it without any process,
+                      run-length encoded like `incarnations`. The pod itself may be gone, and with it
+                      the proof.
                   hasSecret:
                     description: Whether an earlier placement made the job's Secret.
                     type: boolean

@@ -49,7 +49,7 @@ def run(
         int | None, number_option(0, "How often to restart after a failure. Default: 3.")
     ] = None,
     lease_seconds: Annotated[
-        int | None, number_option(1, "Seconds out of touch until a pod is lost. Default: 15.")
+        int | None, number_option(5, "Seconds out of touch until a pod is lost. Default: 15.")
     ] = None,
     checkpoint: Annotated[
         str | None,

@@ -275,6 +275,11 @@ class Spec(Model):
         return self.nodes + (self.spare_nodes or 0)
 
     @property
+    def is_elastic(self) -> bool:
+        """Whether the job can train while some of its pods are missing."""
+        return self.least_nodes < self.pods
+
+    @property
     def lease(self) -> float:
         """`leaseSeconds`, with its default applied."""
         return self.lease_seconds or DEFAULT_LEASE_SECONDS

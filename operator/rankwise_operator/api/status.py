@@ -149,6 +149,9 @@ class Placement(_Written):
     excluded_machines: list[str] | None = None
     """Machines with a GPU fault that this placement must not use, because Kueue had pinned the
     previous one to them."""
+    retired: str | None = None
+    """For each pod index, 1 if scaling down has left it without any process, run-length encoded
+    like `incarnations`. The pod itself may be gone, and with it the proof."""
     has_secret: bool = False
     """Whether an earlier placement made the job's Secret."""
     has_stepped: bool = False

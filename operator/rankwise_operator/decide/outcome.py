@@ -62,7 +62,8 @@ def from_failed_starts(job: TrainingJob, pods: Sequence[Pod]) -> Outcome | None:
     failing = sum(
         is_failed_start(pod) or (pod.failed_starts > 0 and not pod.is_ready) for pod in latest
     )
-    if job.spec.pods - failing >= job.spec.least_nodes:
+    # A job that has been scaled up must not fail for the pods that it has yet to grow into.
+    if job.spec.pods - failing >= min(job.spec.least_nodes, job.status.nodes or job.spec.nodes):
         return None
     for pod in filter(is_failed_start, latest):
         verdict = explain_failure(pod)

@@ -82,7 +82,7 @@ def of_startup(job: TrainingJob, pods: Mapping[int, Pod], has_coordinator: bool)
     """
     placed = {index: pod for index, pod in pods.items() if pod.machine and not pod.is_lost}
     if len(placed) < job.spec.least_nodes:
-        noun = "node" if job.spec.least_nodes == job.spec.pods else "pod"
+        noun = "pod" if job.spec.is_elastic else "node"
         return f"waiting for a machine for {noun} {min(set(range(job.spec.pods)) - placed.keys())}"
     behind = sorted(placed.values(), key=lambda pod: (pod.is_running, pod.is_ready, pod.node))
     pod = behind[-job.spec.least_nodes]  # the job need not wait for those before it

@@ -141,9 +141,8 @@ def record_stopping_pods(
         return status
     wait = max((pod.grace for pod in pods), default=DEFAULT_GRACE_SECONDS) + _fence_seconds(job)
     latest = current(pods)
-    missing = (
-        sum(map(bool, incarnations.count(job, pods))) - len(latest) if status.start_time else 0
-    )
+    had_pods = {index for index, number in enumerate(incarnations.count(job, pods)) if number}
+    missing = len(had_pods - latest.keys() - incarnations.retired(job)) if status.start_time else 0
     vanished = sum(
         pod.handover.predecessor is not None
         and not pod.handover.predecessor.gone
@@ -185,7 +184,9 @@ def released(job: TrainingJob, now: float) -> Status:
     status = work.without_snapshot(status)
     has_secret = status.placed.has_secret or status.incarnations is not None
     status = status.model_copy(update=dict.fromkeys(statuses.OF_PLACEMENT))
-    status = status.with_placement(stopping_pods=0, stop_deadline=None, planned_pods=None)
+    status = status.with_placement(
+        stopping_pods=0, stop_deadline=None, planned_pods=None, retired=None
+    )
     return status.with_placement(number=number + 1, releasing=False, has_secret=has_secret)
 
 

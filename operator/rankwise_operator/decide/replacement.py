@@ -38,6 +38,7 @@ def pods_to_create(job: TrainingJob, pods: Sequence[Pod], history: History) -> l
     That includes the indices that scaling down has made surplus, whose pods are not to be created.
     """
     latest, noted, found = current(pods), planned_pods.noted(job.status, history), []
+    retired = incarnations.retired(job)
     for node, incarnation in enumerate(incarnations.count(job, pods)):
         pod = latest.get(node)
         has_vanished = pod is None or pod.incarnation < incarnation - 1
@@ -51,7 +52,7 @@ def pods_to_create(job: TrainingJob, pods: Sequence[Pod], history: History) -> l
             message = f"pod {names.pod_name(job, node, incarnation - 1)} was deleted"
             verdict = Verdict(Cause.DISRUPTED.value, message, node_index=node)
             # It may have been deleted by force, which does not wait for its processes.
-            handover = Handover(history, Predecessor(verdict, gone=False))
+            handover = Handover(history, Predecessor(verdict, gone=node in retired))
             found.append(
                 PlannedPod(NewPod(node, incarnation, handover, 0, avoidance(None, history)))
             )

@@ -83,8 +83,7 @@ def appointee(
     for index in (followed, recorded):
         if index is not None and index in running:
             return index
-    is_elastic = job.spec.least_nodes < job.spec.pods
-    if recorded not in vacant and recorded < job.spec.pods and not is_elastic:
+    if recorded not in vacant and recorded < job.spec.pods and not job.spec.is_elastic:
         return recorded  # nothing can start without that pod anyway
     fallback = recorded if recorded < job.spec.pods else 0
     return min((index for index in running if not pods[index].is_lost), default=fallback)
@@ -104,7 +103,7 @@ def vacancies(
             new = entry.pod
             found[new.node] = Vacancy((), new.incarnation, _timeless(new.handover.predecessor))
     # A job that needs all of its pods is told only of losses. That saves a write for each start.
-    if job.spec.least_nodes == job.spec.pods:
+    if not job.spec.is_elastic:
         found = {
             index: one for index, one in found.items() if one.incarnation or index >= job.spec.pods
         }

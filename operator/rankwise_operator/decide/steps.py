@@ -49,7 +49,9 @@ def pods_to_give_up_on(
     if not coordinator or coordinator.is_first_dial_pending or job.status.placed.releasing:
         return []
     index = roster.recorded_coordinator(job) if coordinator.pod is None else coordinator.pod
-    lost = unreachable_pods.lost(current(pods), coordinator.live_report, index, job.spec.lease, now)
+    spec, report = job.spec, coordinator.live_report
+    min_nodes = spec.least_nodes if spec.is_elastic else None
+    lost = unreachable_pods.lost(current(pods), report, index, spec.lease, now, min_nodes)
     return [GiveUpOnPod(pod, reason) for pod, reason in lost]
 
 

@@ -22,11 +22,12 @@ def lost(
     coordinator: int = 0,
     lease: float = DEFAULT_LEASE_SECONDS,
     now: float = 0.0,
+    min_nodes: int | None = None,
 ) -> list[tuple[Pod, str]]:
     """The pods to give up on, each with the reason.
 
     `pods` are the latest of each index, and `coordinator` is the index of the coordinator's.
-    `report` is None while that cannot be reached.
+    `report` is None while that cannot be reached. `min_nodes` is set if the job is elastic.
     """
     running = {node: pod for node, pod in pods.items() if pod.is_running and not pod.given_up}
     first = running.pop(coordinator, None)
@@ -38,7 +39,12 @@ def lost(
     cut_off = [(first, "was cut off from the other nodes")]
     if not report:
         alive = [pod for pod in witnesses if not _is_on_a_dead_machine(pod)]
-        return cut_off if alive and all(_has_lost(first, pod, lease) for pod in alive) else []
+        confirming = [pod for pod in running.values() if _has_lost(first, pod, lease)]
+        # Other pods that are cut off with the coordinator's may be a majority, and train on.
+        others = sum(pod.is_running for pod in pods.values()) - len(confirming)
+        may_train = min_nodes is not None and others >= max(min_nodes, 2)
+        is_confirmed = alive and all(_has_lost(first, pod, lease) for pod in alive)
+        return cut_off if is_confirmed and not may_train else []
     silent = {
         node: silence
         for node, pod in running.items()

@@ -62,20 +62,26 @@ class Upkeep:
     def policy_updates(self) -> list[PatchPod]:
         """Passes edits and the roster to the coordinator, as an annotation on its pod.
 
-        The pod that was to run it before gets them too, so that it no longer thinks so.
+        The pod that was to run it before is told that it no longer is.
         """
         job, latest, given = self.job, self._all_latest, None
         if self.coordinator is not None and roster.can_move(latest.values()):
             indices = len(incarnations.count(job, latest.values()))
             given = objects.roster(job, self.coordinator, indices, self._vacancies)
-        has_loss = given and any(vacancy.predecessor for vacancy in given.vacancies)
-        counts = roster.last_counts(self.report.history) if has_loss else None
-        annotation = objects.policy_annotation(job, given, counts)
-        chosen = dict.fromkeys((self.coordinator or 0, roster.recorded_coordinator(job)))
+        has_loss = any(pod.incarnation or pod.is_lost for pod in latest.values())
+        counts = roster.last_counts(self.report.history) if given and has_loss else None
+        annotations = {
+            # It is never written to again, so it must hold nothing that can cease to be true.
+            roster.recorded_coordinator(job): objects.policy_annotation(
+                job, given and replace(given, vacancies=())
+            ),
+            self.coordinator or 0: objects.policy_annotation(job, given, counts),
+        }
         return [
             PatchPod(pod.name, {"metadata": {"annotations": annotation}})
-            for pod in filter(None, map(latest.get, chosen))
-            if not self._cannot_start and not annotation.items() <= pod.annotations.items()
+            for index, annotation in annotations.items()
+            if (pod := latest.get(index)) and not self._cannot_start
+            if not annotation.items() <= pod.annotations.items()
         ]
 
     def unexplained_pod(self) -> Pod | None:
@@ -117,6 +123,7 @@ class Upkeep:
                 "longest_stop_grace_seconds": objects.worker_policy(job).fence_grace,
             }
             status = status.model_copy(update=records)
+            status = status.with_placement(retired=incarnations.encode_retired(job, pods))
 
         events = []
         if pending and pending.is_news(job.status):

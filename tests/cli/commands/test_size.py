@@ -99,7 +99,7 @@ def test_the_flags_for_size_become_fields(rankwise, flags, spec):
         ("--min-nodes 2 a", "--min-nodes cannot exceed --nodes"),
         ("--nodes 2 --min-nodes 1 --queue q a", "--min-nodes cannot be below --nodes under Kueue"),
         ("--min-nodes 1 torchrun --nnodes 4 a", "but --min-nodes is 1; write --nnodes=1:4"),
-        ("--lease-seconds 2 a", "--lease-seconds: input should be greater than or equal to 5"),
+        ("--lease-seconds 2 a", "--lease-seconds': Input should be greater than or equal to 5"),
     ],
 )
 def test_a_bad_size_is_refused_in_terms_of_flags(rankwise, flags, words):

@@ -137,3 +137,21 @@ def test_on_the_host_network_each_pod_has_its_own_port_and_the_service_leads_to_
     ]
     assert len(set(ports)) == 4
     assert objects.service(job, template, 1)["spec"]["ports"][0]["targetPort"] == ports[2]
+
+
+def test_the_former_appointee_is_left_with_no_vacancy_that_could_go_out_of_date():
+    pods = [pod(exited(), job=JOB, phase="Failed"), running(1), running(2)]
+    assert rosters_written(plan_upkeep(JOB, pods, TRAINING, 100, 1000))[0].vacancies == ()
+
+
+def test_a_surplus_pod_that_has_ended_is_still_known_to_be_gone_after_its_deletion():
+    job, pods = stored(nodes=1), [running(0), pod(exited(), NewPod(1), phase="Succeeded")]
+    status = plan_upkeep(job, pods, TRAINING, 0, 1000).conclude().status
+    later = plan_upkeep(job.model_copy(update={"status": status}), pods[:1], TRAINING, 0, 1000)
+    assert [vacancy.predecessor.gone for vacancy in later.vacancies] == [True]
+
+
+def test_new_pods_that_keep_failing_to_start_do_not_fail_the_job_that_was_scaled_up():
+    failing = pod(exited(codec.dumps(TerminationMessage())), NewPod(2, 20, failed_starts=20))
+    job = stored(nodes=3, status={"nodes": 2})
+    assert outcome.from_failed_starts(job, [running(0), running(1), failing]) is None

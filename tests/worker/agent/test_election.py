@@ -9,7 +9,7 @@ from rankwise.agent.election import SUCCESSOR_SECONDS, Election
 from rankwise.agent.settings import Settings
 from rankwise.protocol.config import JobConfig
 from rankwise.protocol.history import History, Policy
-from rankwise.protocol.identity import NodePosition
+from rankwise.protocol.identity import Assignment, NodePosition
 from rankwise.protocol.messages import Action, Order, Succession, Welcome
 from rankwise.protocol.roster import Roster, Vacancy
 from rankwise.protocol.timing import LEASE_SECONDS
@@ -77,3 +77,12 @@ def test_an_edit_that_came_through_the_coordinator_outlives_it(election):
     election.note_order(replace(ORDER, policy=edited), 1)
     election.note_own_policy(Policy(max_restarts=1, roster=replace(ROSTER, generation=1)))
     assert (election.news().max_restarts, election.news().roster.nodes) == (9, 5)
+
+
+def test_it_stops_repeating_a_vacancy_once_an_attempt_has_begun_with_a_pod_there(election):
+    election.note_own_policy(Policy(roster=replace(ROSTER, vacancies=(Vacancy((2, 3), 1),))))
+    assignment = Assignment(2, 1, {"2": 1})
+    election.note_order(
+        replace(ORDER, action=Action.RUN, history=History(1), assignment=assignment), 1
+    )
+    assert election.news().roster.vacancies == (Vacancy((3,), 1),)

@@ -241,3 +241,29 @@ def test_an_assignment_moves_only_the_pods_whose_node_is_gone(seed):
     assert {assignment.node_of(pod) for pod in range(8) if pod not in pods} <= {None}
     for node, pod in enumerate(former[: len(pods)]):
         assert pod not in pods or assignment.node_of(pod) == node
+
+
+def test_growth_also_waits_for_the_standbys_of_the_nodes_that_stay():
+    job = Job(3, min_nodes=2).passes(1)
+    job.delete(2)
+    job.says(0, has_standbys=False)
+    job.add(2, incarnation=1)
+    assert job.passes(WARM_UP_SECONDS / 2).pods == [0, 1]
+    job.says(0, has_standbys=True)
+    assert job.passes(0.25).pods == [0, 1, 2]
+
+
+def test_scaling_down_uses_a_surplus_pod_if_a_lower_index_has_none():
+    job = Job(4, min_nodes=2, present=[0, 2, 3]).passes(GATHER_SECONDS)
+    job.scale(2)
+    assert len(job.passes(5).pods) == 2
+    assert len(job.coordinator.order().released) == 1
+
+
+def test_a_new_pod_that_cannot_be_prepared_does_not_fail_the_job_that_was_scaled_up():
+    job = Job(2).passes(1)
+    job.scale(3)
+    job.add(2, preparing="prepare failed", unfit=Verdict(Cause.EXIT_CODE, "prepare failed"))
+    assert job.passes(1).coordinator.order().asked_to_leave == "2-0"
+    job.crash(1)
+    assert job.passes(5).coordinator.outcome is None

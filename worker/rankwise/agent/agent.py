@@ -212,7 +212,7 @@ class Agent:
             store=self._ports.offer if self._ports else None,
             is_warm=self.standbys.started_warm,
             workspace_version=self._workspace.version,
-            has_standbys=not self._busy_monitor and self.standbys.is_warm,
+            has_standbys=self.standbys.is_warm,
             has_snapshots=self.snapshots.has_memory,
         )
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from rankwise.agent.settings import Settings
 from rankwise.protocol.history import Policy
-from rankwise.protocol.messages import Order, Succession, Welcome
-from rankwise.protocol.roster import by_pod
+from rankwise.protocol.messages import Action, Order, Succession, Welcome
+from rankwise.protocol.roster import by_pod, grouped
 from rankwise.protocol.timing import LEASE_SECONDS
 from rankwise.protocol.voters import Contact, Voters
 
@@ -27,7 +27,9 @@ class Election:
 
     def __init__(self, settings: Settings, policy: Policy, contact: Contact | None) -> None:
         self.contact = contact
-        self.own_policy = policy  # from this pod's file, where the operator may list vacancies
+        self._file = policy  # this pod's, in which the operator may list vacancies
+        self._vacancies = by_pod(policy.roster.vacancies) if policy.roster else {}  # still true
+        self._attempt = -1  # the latest whose start it has seen
         self.policy = policy  # the newest, which may have come from the coordinator
         self.voters: Voters | None = None
         self.followed: Welcome | None = None  # the claim of the coordinator that it last joined
@@ -77,16 +79,23 @@ class Election:
 
     def news(self) -> Policy:
         """The newest policy that it knows, with what its own file says of lost pods."""
-        own, policy = self.own_policy.roster, self.policy
+        own, policy = self._file.roster, self.policy
         if not own or not policy.roster:
             return policy
-        roster = replace(policy.roster, vacancies=own.vacancies)
-        return replace(policy, roster=roster, history=self.own_policy.history)
+        vacancies = grouped(self._vacancies)
+        roster = replace(policy.roster, coordinator=own.coordinator, vacancies=vacancies)
+        return replace(policy, roster=roster, history=self._file.history)
+
+    def latest(self, file: Policy) -> Policy:
+        """The policy for this pod's own coordinator, given what its file says now."""
+        self.note_own_policy(file)
+        return self.news()
 
     def note_own_policy(self, policy: Policy) -> bool:
         """Returns whether the file has changed."""
-        has_changed, self.own_policy = policy != self.own_policy, policy
+        has_changed, self._file = policy != self._file, policy
         if has_changed:
+            self._vacancies = by_pod(policy.roster.vacancies) if policy.roster else {}
             self.policy = self.policy.merge(policy)
         return has_changed
 
@@ -106,6 +115,15 @@ class Election:
     def note_order(self, order: Order, now: float) -> None:
         if order.policy:
             self.policy = self.policy.merge(order.policy)
+        if (
+            order.action == Action.RUN
+            and order.assignment
+            and order.history.attempt > self._attempt
+        ):
+            # While the operator is down, the file goes on listing an index that has a new pod.
+            self._attempt = order.history.attempt
+            for pod in order.assignment.pods if self._vacancies else ():
+                self._vacancies.pop(pod, None)
         if not (voters := order.voters) or (self.voters and voters.version < self.voters.version):
             return
         self.voters, self._heard_at = voters, now
@@ -138,7 +156,7 @@ class Election:
 
     def should_host(self, now: float) -> bool:
         """Whether to start a coordinator in this pod, while it is connected to none."""
-        contact, roster = self.contact, self.own_policy.roster
+        contact, roster = self.contact, self._file.roster
         if not contact or self.is_hosting:
             return False
         if self._successor == contact and self.succession:
@@ -153,6 +171,6 @@ class Election:
         """Whether its promise has lapsed."""
         if not self.voters or self._successor or now - self._heard_at >= LEASE_SECONDS:
             return True
-        former, roster = self.voters.coordinator, self.own_policy.roster
-        vacancy = by_pod(roster.vacancies).get(former.pod) if roster else None
+        former = self.voters.coordinator
+        vacancy = self._vacancies.get(former.pod)
         return former == self.contact or bool(vacancy and former.incarnation < vacancy.incarnation)

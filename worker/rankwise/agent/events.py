@@ -33,7 +33,7 @@ class LocalStatus:
     store: Store | None = None  # the ports for the next attempt, should it be node 0
     is_warm: bool = False  # the latest attempt's ranks all started from standbys
     workspace_version: str | None = None
-    has_standbys: bool = False  # it has no ranks, and its next start is as warm as it can be
+    has_standbys: bool = False  # its next start is as warm as it can be
     has_snapshots: bool = False  # it may hold some
 
 

@@ -85,7 +85,11 @@ class Host:
         _allow_descriptors(coordinator.pods.roster.pods)
         is_observed = settings.policy_file is not None
         self._server = Server(
-            coordinator, settings.token, settings.incarnation, settings.read_policy, is_observed
+            coordinator,
+            settings.token,
+            settings.incarnation,
+            lambda: self._agent.election.latest(settings.read_policy()),
+            is_observed,
         )
         self._running.add(task := tasks.start(self._server.run()))
         task.add_done_callback(self._running.discard)

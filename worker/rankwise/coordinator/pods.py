@@ -196,7 +196,9 @@ class Pods:
         members, roster = self.members, self.roster
         if not (unfit := [pod for pod in members.unfit if pod < roster.pods]):
             return None
-        if len(unfit) > roster.pods - roster.min_nodes or len(unfit) == len(members):
+        # A job that has been scaled up must not fail for the pods that it has yet to grow into.
+        needed = min(roster.min_nodes, len(self.sizing.nodes(roster)))
+        if len(unfit) > roster.pods - needed or len(unfit) == len(members):
             return members.unfit[unfit[0]]
         return None
 

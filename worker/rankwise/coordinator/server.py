@@ -90,8 +90,13 @@ class Server:
 
     @property
     def _now(self) -> float:
-        """A clock that stops while this process is frozen, or every agent would seem silent."""
-        return self._clock + min(time.monotonic() - self._ticked_at, 4 * TICK_SECONDS)
+        """A clock that stops while this process is frozen, or every agent would seem silent.
+
+        It does not if the freeze has outlasted the lease and another pod can have taken over.
+        """
+        elapsed, voters = time.monotonic() - self._ticked_at, self._coordinator.pods.quorum.voters
+        may_be_deposed = elapsed >= LEASE_SECONDS and voters and len(voters.everyone) > 1
+        return self._clock + (elapsed if may_be_deposed else min(elapsed, 4 * TICK_SECONDS))
 
     @property
     def is_active(self) -> bool:

@@ -15,7 +15,7 @@ REJOIN_SECONDS = 3.0
 GATHER_SECONDS = BATCH_SECONDS / 3
 # An idle pod that has missed a few heartbeats is not chosen, since its machine may be dead.
 RECENT_SECONDS = 3 * HEARTBEAT_SECONDS
-# A new pod whose standbys have not loaded by this time joins a growing job all the same.
+# A job waits at most this long for the standbys of an old or a new pod, before it grows.
 WARM_UP_SECONDS = 4 * BATCH_SECONDS
 
 
@@ -88,15 +88,21 @@ class Sizing:
             return None
         warm = [pod for pod in self.spares(roster, attempt, now) if self._is_warm(pod, now)]
         possible = min(staying + len(warm), roster.nodes)
-        if size > roster.nodes or staying < size:  # it has been scaled down
-            return possible if possible >= min(size, roster.nodes) else None
+        if size > roster.nodes:  # if need be on surplus pods, whose release then makes room
+            return roster.nodes
+        if staying < size:
+            return possible if possible >= size else None
         if possible == size:
             self._larger_since = None
             return None
         if self._larger_since is None:
             self._larger_since = now
         is_batch_whole = possible == roster.nodes or now - self._larger_since >= BATCH_SECONDS
-        has_trained = now - attempt.started >= _seconds_before_growth(history, policy)
+        are_nodes_warm = all(self._members[pod].state.has_standbys for pod in attempt.pods)
+        seconds = max(
+            _seconds_before_growth(history, policy), 0 if are_nodes_warm else WARM_UP_SECONDS
+        )
+        has_trained = now - attempt.started >= seconds
         return possible if is_batch_whole and has_trained and possible >= roster.min_nodes else None
 
     def spares(self, roster: Roster, attempt: Attempt | None, now: float) -> list[int]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from rankwise.protocol import channel as wire
 from rankwise.protocol.channel import Channel
 from rankwise.protocol.messages import Welcome
+from rankwise.protocol.voters import Contact
 
 Address = tuple[str, int]
 Found = tuple[Channel, Welcome]
@@ -17,11 +18,13 @@ async def find(
     token: str,
     is_wanted: Callable[[Welcome], bool],
     pause: Callable[[Exception | None], float] | None = None,
+    resolve: Callable[[Contact], Address | None] = lambda contact: contact.address,
 ) -> Found | None:
     """Dials all addresses at once, and returns the first coordinator that is wanted.
 
     Without `pause`, each is dialled once. With it, the search goes on until it succeeds. It is
     given a dial's error, or None after an unwanted answer, and returns the time until the next.
+    `resolve` gives the address of a pod to which the search is redirected, if it is to go there.
     """
     found: list[Found] = []
 
@@ -29,7 +32,7 @@ async def find(
         while True:
             error = None
             try:
-                channel, welcome = await _dial(address, token)
+                channel, welcome = await _dial(address, token, resolve)
             except wire.BROKEN as broken:
                 error = broken
             else:
@@ -59,10 +62,12 @@ async def find(
     return found[0] if found else None
 
 
-async def _dial(address: Address, token: str) -> Found:
+async def _dial(
+    address: Address, token: str, resolve: Callable[[Contact], Address | None]
+) -> Found:
     """A pod without a coordinator says which one it follows, and then that is dialled instead."""
     channel, welcome = await wire.dial(*address, token)
-    if welcome.is_coordinator or not welcome.redirect:
+    if welcome.is_coordinator or not (target := welcome.redirect and resolve(welcome.redirect)):
         return channel, welcome
     with contextlib.closing(channel):
-        return await wire.dial(*welcome.redirect.address, token)
+        return await wire.dial(*target, token)

@@ -90,7 +90,7 @@ class NodeState:
     is_blocked: bool = False  # its ranks were told to stop, and all that are left wait in NCCL
     workspace_version: str | None = None  # of the user's code and files on this node
     hidden_failure: Verdict | None = None  # of a script whose wrapper exited with 0
-    has_standbys: bool = False  # it has no ranks, and its next start is as warm as it can be
+    has_standbys: bool = False  # its next start is as warm as it can be
     has_snapshots: bool = False  # it may hold some
     voters_version: tuple[int, ...] = ()  # the latest that it has been sent
 

@@ -77,7 +77,7 @@ class StandbyPool:
 
     @property
     def is_warm(self) -> bool:
-        """For a pod without ranks: whether waiting would not make its next start any warmer."""
+        """Whether waiting would not make this pod's next start any warmer."""
         return self._is_warm
 
     def shared_imports(self) -> SharedImports | None:
