@@ -79,9 +79,10 @@ def test_a_spare_takes_over_from_a_dead_machine_without_the_operator(
     machines = [OTHER if index == node else MAIN for index in range(3)]
     training = ElasticTraining(ns, tmp_path, machines, nodes=2, spareNodes=1, leaseSeconds=10)
     training.job.reaches("Running", spareNodes=1)
-    with operator_down(), disruptions.unplugged(test_bed, OTHER):
-        assert training.recover(nodes=2) < 15
-    # The machine is back, and its pod joins the job as the spare.
+    with operator_down():
+        with disruptions.unplugged(test_bed, OTHER):
+            assert training.recover(nodes=2) < 15
+        training.job.says(f"pod {node} is a spare in attempt 1")  # its machine is back
     status = training.job.reaches("Running", attempt=1, movedNodes={"2": node}, spareNodes=1)
     [failure] = training.finish(nodes=2)["failures"]
     assert (failure["cause"], failure["nodeIndex"], failure["nodeName"]) == (

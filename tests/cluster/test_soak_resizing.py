@@ -73,11 +73,14 @@ def scale_down_and_up(soak, _node, _outage):
 def unplug_a_machine(soak, _node, outage):
     was_spare, is_down = soak.spare == 0, outage is not contextlib.nullcontext
     disruptions.move_operator_off(soak.ns.cluster, OTHER)
-    with outage(), disruptions.unplugged(soak.ns.cluster, OTHER):
-        if not was_spare:
-            assert soak.recover(nodes=3) < 15
-        if not is_down:
-            soak.job.until(lambda: soak.job.pod(0)["spec"].get("schedulingGates"))
+    with outage():
+        with disruptions.unplugged(soak.ns.cluster, OTHER):
+            if not was_spare:
+                assert soak.recover(nodes=3) < 15
+            if not is_down:
+                soak.job.until(lambda: soak.job.pod(0)["spec"].get("schedulingGates"))
+        if is_down and not was_spare:  # or the operator would find it silent, and replace it
+            soak.job.says(f"pod 0 is a spare in attempt {soak.attempt}")
     soak.restore(*([] if is_down else [0]))
 
 

@@ -2,9 +2,11 @@
 
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
+from rankwise.coordinator import server
 from rankwise.coordinator.announcements import RELEASE_SECONDS
 from rankwise.coordinator.sizing import GATHER_SECONDS, WARM_UP_SECONDS, assign
 from rankwise.coordinator.state import Coordinator
@@ -267,3 +269,17 @@ def test_a_new_pod_that_cannot_be_prepared_does_not_fail_the_job_that_was_scaled
     assert job.passes(1).coordinator.order().asked_to_leave == "2-0"
     job.crash(1)
     assert job.passes(5).coordinator.outcome is None
+
+
+@pytest.mark.parametrize(
+    ("spares", "frozen", "is_counted"), [(1, 20, True), (1, 5, False), (0, 20, False)]
+)
+def test_a_freeze_counts_as_silence_if_another_pod_can_have_taken_over(
+    monkeypatch, spares, frozen, is_counted
+):
+    """So such a coordinator stops its ranks as it thaws, and not a lease later."""
+    job, clock = Job(1, spares=spares).passes(1), SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr(server, "time", clock)
+    thawed = server.Server(job.coordinator, "token", 0, lambda: job.policy)
+    clock.monotonic = lambda: frozen
+    assert thawed.welcome.has_quorum != is_counted

@@ -129,7 +129,7 @@ class StandbyPool:
     def begin_attempt(self, launches: Sequence[Launch], is_restart: bool) -> None:
         """Notes whether standbys are ready for all of `launches`, and if not, logs why."""
         self._drop_unusable(launches)
-        self._standby_has_died = self._lacks_memory = False
+        self._standby_has_died = self._lacks_memory = self._is_warm = False
         self._unsafe_for_now.clear()
         ready = [one for one in self._waiting.values() if one.is_loaded and one.has_import_record]
         self._were_ready, self._cold_since = len(ready) == len(launches) > 0, set()
