@@ -143,7 +143,9 @@ def _report(
     report = (
         replace(live, history=history) if live else statuses.infer_report(job, pods, history, now)
     )
-    if coordinator.is_first_dial_pending and status.phase == statuses.phase_of(job, report):
+    is_same_attempt = (status.attempt or 0) == max(history.attempt, 0)
+    is_as_before = is_same_attempt and status.phase == statuses.phase_of(job, report)
+    if coordinator.is_first_dial_pending and is_as_before:
         return replace(report, message=status.message, waiting_reason=status.waiting_reason)
     if report.phase == Phase.RUNNING:
         return report
