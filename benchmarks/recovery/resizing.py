@@ -42,10 +42,7 @@ def restart(_: Cluster, job: Trial) -> Found:
 def shrink_and_grow(cluster: Cluster, job: Trial) -> Found:
     with disruptions.cordoned(cluster, MAIN), disruptions.cordoned(cluster, OTHER):
         found = {SHRINK: job.delete_a_pod(ranks=RANKS // 2)}
-        if job.launcher != RANKWISE:
-            return found
-        job.await_standbys(3)  # the two first pods' before the fault, and the survivor's since
-    return found | {GROW: job.pause_to_grow()}
+    return found | {GROW: job.pause_to_grow()} if job.launcher == RANKWISE else found
 
 
 def lose_machine(cluster: Cluster, job: Trial, name: str) -> Found:

@@ -49,12 +49,9 @@ class Trial:
         self.start_seconds = self._first_steps()[-1][2] - applied
         time.sleep(1)  # for the Trainer's checkpoint
         if launcher == RANKWISE:
-            self.await_standbys(2 + spec.get("spareNodes", 0))
+            job, pods = Job(ns, "job"), 2 + spec.get("spareNodes", 0)
+            job.until(lambda: job.logs().count(READY) >= pods, LOAD_SECONDS)
         self.ready_seconds = time.time() - applied - self.start_seconds
-
-    def await_standbys(self, times: int) -> None:
-        job = Job(self._ns, "job")
-        job.until(lambda: job.logs().count(READY) >= times, LOAD_SECONDS)
 
     def kill_a_rank(self) -> float | None:
         """The seconds until every rank has stepped again, unless that never happens."""
