@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from benchmarks.recovery.launchers import RANKWISE, Manifest, manifest
+from benchmarks.recovery.launchers import ELASTIC_TORCHRUNS, RANKWISE, Manifest, manifest
 from rankwise.machine.memory import private_memory
 from tests.support import disruptions
 from tests.support.cluster import Cluster, Job, Namespace
@@ -18,7 +18,8 @@ from tests.support.waiting import until
 from tests.support.warm import READY
 
 RANKS = 4
-GIVE_UP_SECONDS = 75
+GIVE_UP_SECONDS = 45
+ELASTIC_GIVE_UP_SECONDS = 75  # since by default torchrun waits 30 s for further nodes
 LOAD_SECONDS = 600  # standbys give way to the ranks, which leave a small machine little
 REST_SECONDS = 10
 MB = 10**6
@@ -96,7 +97,8 @@ class Trial:
 
     def recovery(self, since: float, ranks: int = RANKS) -> float | None:
         """The seconds from that moment until so many new ranks have stepped."""
-        while time.time() < since + GIVE_UP_SECONDS:
+        limit = ELASTIC_GIVE_UP_SECONDS if self.launcher in ELASTIC_TORCHRUNS else GIVE_UP_SECONDS
+        while time.time() < since + limit:
             if len(steps := self._first_steps()) >= self._earlier + ranks:
                 self._earlier += ranks
                 return steps[self._earlier - 1][2] - since
