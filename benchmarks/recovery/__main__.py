@@ -4,8 +4,8 @@ import sys
 from collections import defaultdict
 
 from benchmarks.recovery import chart
-from benchmarks.recovery.figures import Figures, summary
-from benchmarks.recovery.launchers import BEST, IMAGE, RANKWISE, TORCHRUNS
+from benchmarks.recovery.figures import Figures, take
+from benchmarks.recovery.launchers import BEST, RANKWISE, TORCHRUNS
 from benchmarks.recovery.trial import Trial, trial
 from tests.support.cluster import Cluster
 from tests.support.jobs import ROOT
@@ -42,12 +42,7 @@ def measure(cluster: Cluster) -> Figures:
 
 
 def main() -> None:
-    cluster = Cluster([], "testbed", "localhost/rankwise", "test", IMAGE)
-    with cluster.installed():
-        figures = measure(cluster)
-    for name, launchers in figures.items():
-        for launcher, runs in launchers.items():
-            print(f"{name}; {launcher}: {summary(runs)}")
+    figures = take(measure)
     compared = {
         name: {
             launcher: [run for run in figures[name][launcher] if run]

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from benchmarks.recovery.figures import Figures, summary
-from benchmarks.recovery.launchers import BEST, ELASTIC_TORCHRUNS, IMAGE, RANKWISE
+from benchmarks.recovery.figures import Figures, take
+from benchmarks.recovery.launchers import BEST, ELASTIC_TORCHRUNS, RANKWISE
 from benchmarks.recovery.trial import RANKS, Trial, trial
 from rankwise.protocol.timing import fence_seconds
 from tests.support import disruptions
@@ -84,12 +84,7 @@ def measure(cluster: Cluster) -> Figures:
 
 
 def main() -> None:
-    cluster = Cluster([], "testbed", "localhost/rankwise", "test", IMAGE)
-    with cluster.installed():
-        figures = measure(cluster)
-    for name, launchers in figures.items():
-        for launcher, runs in launchers.items():
-            print(f"{name}; {launcher}: {summary(runs)}")
+    figures = take(measure)
 
     def median(name: str, launcher: str) -> float:
         return statistics.median(run or float("inf") for run in figures[name][launcher])
