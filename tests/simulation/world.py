@@ -10,6 +10,7 @@ import re
 
 from rankwise_operator.api.base import KIND
 from rankwise_operator.api.status import Status
+from rankwise_operator.decide.pods import Pod
 from rankwise_operator.plan.merge import merge
 from tests.simulation.api import Api
 from tests.simulation.kubelet import Kubelet
@@ -24,6 +25,21 @@ NAMES_A_WAIT = re.compile(
     "waiting (for|until)|stopping attempt|backing off|trying again at|set suspend to false"
     "|cannot (be scheduled|start|reach the coordinator)|refused|FailedMount"
 )
+
+
+def _is_abandoned(worker):
+    """The documented limit: a majority that is cut off from the cluster cannot hear of its end.
+
+    That is so when a user deletes its pods or suspends the job. The operator's own giving up on a
+    pod is no excuse.
+    """
+    server = worker.ranks.server
+    host = server.worker.kubelet
+    is_deaf = host.machine_cut_off_until > worker.world.now and worker.world.is_elastic
+    is_ended = not host.stored or (
+        (host.is_lost or Pod(host.stored).is_ended_by_operator) and not Pod(host.stored).given_up
+    )
+    return is_deaf and is_ended and host.island and server.coordinator.pods.has_backing(server.now)
 
 
 class World:
@@ -159,12 +175,12 @@ class World:
         assert (worker, attempt) not in self.started, self.thrown
         assert all(failure.attempt < attempt for failure in self.status.failures), self.thrown
         self.started.add((worker, attempt))
-        live = [worker.ranks for worker in self.workers if worker.has_live_ranks]
+        live = [one.ranks for one in self.workers if one.has_live_ranks and not _is_abandoned(one)]
         positions = [ranks.position for ranks in live]
         attempts = {(ranks.server, ranks.attempt) for ranks in live}
-        assert len(attempts) == 1, f"two live attempts at {self.now} s, after {self.thrown}"
+        assert len(attempts) <= 1, f"two live attempts at {self.now} s, after {self.thrown}"
         assert len({position.node for position in positions}) == len(positions), self.thrown
-        assert len({position.nodes for position in positions}) == 1, self.thrown
+        assert len({position.nodes for position in positions}) <= 1, self.thrown
 
     def note_report(self, kubelet):
         """An outcome does not count if its pod has been replaced, or if a release has caused it."""

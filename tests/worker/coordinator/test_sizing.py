@@ -11,9 +11,9 @@ from rankwise.coordinator.announcements import RELEASE_SECONDS
 from rankwise.coordinator.sizing import GATHER_SECONDS, WARM_UP_SECONDS, assign
 from rankwise.coordinator.state import Coordinator
 from rankwise.protocol.history import PROGRESS_SECONDS, History, Policy
-from rankwise.protocol.messages import Action, Join, NodeState, Store
-from rankwise.protocol.roster import Roster, Vacancy
-from rankwise.protocol.timing import BATCH_SECONDS, fence_seconds
+from rankwise.protocol.messages import Action, Join, NodeState, Silence, Store
+from rankwise.protocol.roster import Predecessor, Roster, Vacancy
+from rankwise.protocol.timing import BATCH_SECONDS, LEASE_SECONDS, fence_seconds
 from rankwise.protocol.verdict import Cause, Verdict
 from rankwise.protocol.voters import Contact
 
@@ -283,3 +283,15 @@ def test_a_freeze_counts_as_silence_if_another_pod_can_have_taken_over(
     thawed = server.Server(job.coordinator, "token", 0, lambda: job.policy)
     clock.monotonic = lambda: frozen
     assert thawed.welcome.has_quorum != is_counted
+
+
+def test_the_operator_cannot_give_up_on_a_majority_at_once_or_one_pod_after_another():
+    job = Job(3, spares=2).passes(1)
+    del job.states[2]
+    job.passes(LEASE_SECONDS - 0.5)
+    del job.states[3], job.states[4]
+    assert job.passes(0.5).coordinator.report().silences == (Silence((2,), 0),)
+    given_up = Vacancy((2,), 1, Predecessor(Verdict(Cause.NODE_LOST), gone=False))
+    job.coordinator.follow(replace(job.policy, roster=replace(job.roster, vacancies=(given_up,))))
+    report = job.passes(LEASE_SECONDS - 0.5).coordinator.report()
+    assert ({3, 4} <= {*report.silences[-1].nodes}, report.may_be_outvoted) == (True, True)

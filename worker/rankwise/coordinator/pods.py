@@ -69,12 +69,19 @@ class Pods:
 
     def may_be_outvoted(self, now: float) -> bool:
         """Whether pods that are out of touch could be running an attempt of their own."""
-        members, quorum = self.members, self.quorum
-        if not self.roster.is_elastic or (quorum.voters and quorum.silent_share(now) <= 0.5):
+        members, voters = self.members, self.quorum.voters
+
+        def may_be_elsewhere(pod: int) -> bool:
+            """A pod that the operator has given up on counts, since it may not know of that."""
+            known, member = members.predecessor(pod), members.get(pod)
+            if known and not known.gone:
+                return True
+            is_present = member and (member.has_left or not member.may_witness_loss(now))
+            return not (is_present or members.vacancy(pod))
+
+        if not self.roster.is_elastic or (voters and not self.quorum.has_rival_majority(now)):
             return False
-        present = {pod for pod, one in members.items() if one.has_left or not one.is_silent(now)}
-        others = (pod for pod in self.roster.all_indices if pod not in present)
-        return sum(not members.vacancy(pod) for pod in others) >= self.roster.min_nodes
+        return sum(map(may_be_elsewhere, self.roster.all_indices)) >= self.roster.min_nodes
 
     def join(self, join: Join, attempt: Attempt | None, now: float) -> None:
         former = self.members.admit(join, now)

@@ -90,6 +90,22 @@ class Quorum:
 
         return max((sum(map(is_silent, one)) / len(one) for one in self._sets), default=0.0)
 
+    def has_rival_majority(self, now: float) -> bool:
+        """Whether most voters may be alive and out of touch, whatever the operator has said.
+
+        It is stricter than `silent_share`, and true no later than those pods are reported silent.
+        Or the operator could give up on a majority, one pod after another.
+        """
+
+        def may_vote_elsewhere(contact: Contact) -> bool:
+            if member := self._member(contact):
+                return member.is_silent(now) or not member.votes(now)
+            known = self._members.predecessor(contact.pod)
+            has_ended = self._members.has_ended(contact.pod, contact.incarnation)
+            return not (has_ended and known and known.gone)
+
+        return any(2 * sum(map(may_vote_elsewhere, one)) > len(one) for one in self._sets)
+
     @property
     def _sets(self) -> list[tuple[Contact, ...]]:
         voters = self.voters
