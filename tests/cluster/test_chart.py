@@ -92,7 +92,7 @@ def test_upgrade_updates_the_crd_and_uninstall_leaves_jobs_alone(ns, cluster, tm
 
     newer = shutil.copytree(CHART, tmp_path / "chart")
     crd = newer / "templates" / "crd.yaml"
-    crd.write_text(crd.read_text().replace("How many pods the job", "In a newer version it"))
+    crd.write_text(crd.read_text().replace("How many nodes the job", "In a newer version it"))
     cluster.install("upgrade", newer)
     assert "In a newer version it" in str(system.get("crd", "trainingjobs.rankwise.dev"))
 
