@@ -238,7 +238,9 @@ class World:
         failed = [failure.attempt for failure in new.failures]
         assert failed == sorted(set(failed)), f"two verdicts on one attempt, after {self.thrown}"
         assert old.restarts <= new.restarts <= len(self.crashed), self.thrown
-        assert new.restarts + new.disruptions <= max(failed, default=-1) + 1, self.thrown
+        # A suspension's own stop takes the place of the last verdict in the termination messages.
+        may_have_failed = max(max(failed, default=-1) + 1, new.placed.suspended_attempt)
+        assert new.restarts + new.disruptions <= may_have_failed, self.thrown
         if not new.is_final:
             assert old.placed.running_seconds <= new.placed.running_seconds, self.thrown
         ordered = [server.coordinator.history.attempt for server in self.servers]

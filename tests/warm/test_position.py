@@ -205,11 +205,13 @@ def test_a_standby_starts_over_if_the_script_itself_is_named_after_the_rank(proj
     assert pod.run("", pod.record("heavy"), 5) == (5, False)
 
 
-def test_a_spare_that_is_short_of_memory_has_no_standbys(pod, monkeypatch, capfd):
+def test_a_spare_that_is_short_of_memory_has_no_standbys(pod, monkeypatch):
+    logged = []  # the real log writes from another thread, at some later moment
+    monkeypatch.setattr("rankwise.agent.standby.pool.log", logged.append)
     monkeypatch.setattr(MemoryGauge, "free", lambda _: 0)
     script = "import os; os.getpid()\nimport heavy; seen = heavy.is_early"
     assert pod.run(script, pod.record("heavy"), 5) == (False, False)
-    assert "node 1 starts cold: standbys take" in capfd.readouterr().err
+    assert "node 1 starts cold: standbys take" in "".join(logged)
 
 
 def test_the_environment_can_still_be_read_after_the_interpreter_has_ended():

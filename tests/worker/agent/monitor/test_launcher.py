@@ -34,7 +34,11 @@ def test_only_a_torchrun_that_is_sure_to_wait_in_vain_is_refused(program, flags,
 
 
 @pytest.mark.parametrize("has_original_size", [True, False])
-def test_a_size_that_the_job_may_get_back_to_is_only_warned_of(tmp_path, capfd, has_original_size):
+def test_a_size_that_the_job_may_get_back_to_is_only_warned_of(
+    tmp_path, monkeypatch, has_original_size
+):
+    logged = []  # the real log writes from another thread, at some later moment
+    monkeypatch.setattr("rankwise.agent.monitor.launcher.log", logged.append)
     (tmp_path / "torchrun").write_text("print(flush=True); input()")
     command = [sys.executable, tmp_path / "torchrun", "--nnodes=3", "train.py"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -43,4 +47,4 @@ def test_a_size_that_the_job_may_get_back_to_is_only_warned_of(tmp_path, capfd, 
         verdict = LauncherCheck(NodePosition(1, 2, 1), has_original_size).check(launcher.pid, 0)
         launcher.kill()
     assert (verdict is not None) == has_original_size
-    assert ("cannot start while the job has 2 nodes" in capfd.readouterr().err) != has_original_size
+    assert ("cannot start while the job has 2 nodes" in "".join(logged)) != has_original_size
