@@ -87,15 +87,18 @@ SCRIPT = f"""
 EVERY_STEP = {"name": "RANKWISE_TEST_SNAPSHOT_SHARE", "value": "1"}
 
 
-def manifest(control, strategy, **spec):
+def env_for(control, strategy):
     values = {
         "CONTROL": str(control),
         "STRATEGY": strategy,
         "RANKWISE_TEST_MAX_BACKOFF_SECONDS": "0",
     }
-    env = [EVERY_STEP, *({"name": name, "value": value} for name, value in values.items())]
+    return [EVERY_STEP, *({"name": name, "value": value} for name, value in values.items())]
+
+
+def manifest(control, strategy, **spec):
     policy = {"maxRestarts": 100, "maxDisruptions": 100}
-    return jobs.script(SCRIPT, env=env, failurePolicy=policy, **spec)
+    return jobs.script(SCRIPT, env=env_for(control, strategy), failurePolicy=policy, **spec)
 
 
 def steps_of(control, attempt):

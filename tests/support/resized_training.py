@@ -2,7 +2,7 @@
 
 from tests.support import jobs
 from tests.support.ddp import IMPORT_DYNAMO
-from tests.support.kept_training import EVERY_STEP
+from tests.support.kept_training import env_for
 
 EQUAL = r"step \d+ equals the reference"
 
@@ -89,10 +89,4 @@ SCRIPT = f"""
 
 
 def manifest(control, strategy, **spec):
-    values = {
-        "CONTROL": str(control),
-        "STRATEGY": strategy,
-        "RANKWISE_TEST_MAX_BACKOFF_SECONDS": "0",
-    }
-    env = [EVERY_STEP, *({"name": name, "value": value} for name, value in values.items())]
-    return jobs.script(SCRIPT, env=env, **spec)
+    return jobs.script(SCRIPT, env=env_for(control, strategy), **spec)

@@ -191,7 +191,7 @@ def _can_move_nodes(job: TrainingJob) -> bool:
     """Whether some node may have run in a pod with another index."""
     spec, status = job.spec, job.status
     has_moved = status.moved_nodes or any(one.pod_index is not None for one in status.failures)
-    return bool(spec.least_nodes < spec.pods or has_moved)
+    return bool(spec.is_elastic or has_moved)
 
 
 def _known_pods_of(job: TrainingJob, nodes: set[int]) -> set[int | None]:

@@ -5,6 +5,7 @@ from rankwise.text import count
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.spec import Spec
 from rankwise_operator.api.status import SUSPENDED
+from rankwise_operator.decide import incarnations
 
 
 def assignment(job: TrainingJob) -> Assignment:
@@ -22,9 +23,8 @@ def is_short(job: TrainingJob) -> bool:
 
 def most_nodes(job: TrainingJob) -> int:
     """The most nodes that the job's present pods can have had, since it may have been larger."""
-    runs = job.status.incarnations.split(",") if job.status.incarnations else []
-    pods = sum(int(run.partition("x")[2]) for run in runs)
-    return max(job.spec.nodes, assignment(job).nodes, pods - (job.spec.spare_nodes or 0))
+    pods = len(incarnations.count(job, ()))
+    return max(assignment(job).nodes, pods - (job.spec.spare_nodes or 0))
 
 
 def describe(spec: Spec) -> str:

@@ -1,9 +1,8 @@
 """Stands in for a job's Service: it tells each new agent where the coordinator is."""
 
 import asyncio
-import contextlib
 
-from rankwise.protocol import channel as wire
+from rankwise.protocol import discovery
 from rankwise.protocol.messages import Welcome
 from rankwise.protocol.voters import Contact
 
@@ -20,6 +19,4 @@ class Service:
 
     async def accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         welcome = Welcome(0, is_coordinator=False, redirect=self.target)
-        channel = wire.Channel(reader, writer)
-        with contextlib.closing(channel), contextlib.suppress(*wire.BROKEN, asyncio.CancelledError):
-            await asyncio.wait_for(channel.challenge(self._token, welcome), wire.HANDSHAKE_SECONDS)
+        await discovery.redirect(reader, writer, self._token, welcome)

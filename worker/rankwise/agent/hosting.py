@@ -13,7 +13,7 @@ from rankwise.agent.state import AgentState
 from rankwise.coordinator.server import MAX_UNAUTHENTICATED, Server, listen
 from rankwise.coordinator.state import Coordinator
 from rankwise.machine import network
-from rankwise.protocol import channel as wire
+from rankwise.protocol import discovery
 from rankwise.protocol.config import LOOPBACK
 from rankwise.protocol.history import Policy
 from rankwise.protocol.messages import Welcome
@@ -112,14 +112,13 @@ class Host:
         if server := self.server:
             await server.accept(reader, writer)
             return
+        if self._callers >= MAX_UNAUTHENTICATED:
+            writer.close()
+            return
         settings, election = self._settings, self._agent.election
         welcome = Welcome(settings.incarnation, settings.position.node, False, election.redirect)
-        channel, ends = wire.Channel(reader, writer), (*wire.BROKEN, asyncio.CancelledError)
         self._callers += 1
-        with contextlib.closing(channel), contextlib.suppress(*ends):
-            if self._callers <= MAX_UNAUTHENTICATED:
-                challenge = channel.challenge(settings.token, welcome)
-                await asyncio.wait_for(challenge, wire.HANDSHAKE_SECONDS)
+        await discovery.redirect(reader, writer, settings.token, welcome)
         self._callers -= 1
 
 

@@ -92,7 +92,6 @@ class AgentState:
             for failure in settings.handover.history.failures
         )
         self._own_failure: Verdict | None = None  # why the agent itself ended this attempt
-        self._is_terminating = False  # the pod was told to stop
         self._is_dismissed = False  # it has no place in the job any more
         self._last_contact = now
         self._kill_at: float | None = None  # for SIGKILL, once this agent may have been replaced
@@ -119,7 +118,7 @@ class AgentState:
     @property
     def is_leaving(self) -> bool:
         """Whether the agent will start no more ranks, and exit once it has none."""
-        return bool(self._message.outcome or self._is_terminating or self._is_dismissed)
+        return bool(self._message.outcome or self.election.is_terminating or self._is_dismissed)
 
     def can_exit(self, status: LocalStatus) -> bool:
         ranks = status.ranks or _NO_RANKS
@@ -150,7 +149,7 @@ class AgentState:
         """All that the coordinator needs to know about this node."""
         ranks = status.ranks or _NO_RANKS
         failure = self._own_failure or ranks.failure
-        grace = self._settings.job.pod_grace_seconds if self._is_terminating else 0
+        grace = self._settings.job.pod_grace_seconds if self.election.is_terminating else 0
         return NodeState(
             attempt=self.attempt,
             busy=ranks.is_busy,
@@ -305,8 +304,8 @@ class AgentState:
         yield from self._limit_grace(now)
 
     def _terminate(self, ranks: RanksStatus | None) -> Iterator[Effect]:
-        if not self._is_terminating:
-            self._is_terminating = self.election.is_terminating = True
+        if not self.election.is_terminating:
+            self.election.is_terminating = True
             verdict = Verdict(Cause.DISRUPTED, "was told to stop")
             yield from self._stop_without_order(
                 ranks, verdict, self._settings.job.pod_grace_seconds
@@ -337,7 +336,7 @@ class AgentState:
             self._own_failure = verdict
             yield Log(f"{self.name} {verdict.message}; stopping its ranks")
             yield StopRanks(grace, is_planned=verdict.cause == Cause.DISRUPTED)
-        elif self._is_terminating:  # finished ranks may have left processes behind
+        elif self.election.is_terminating:  # finished ranks may have left processes behind
             yield StopRanks(grace)
 
     def _leave_if_unfit(self, status: LocalStatus) -> Iterator[Effect]:

@@ -76,7 +76,7 @@ class Pods:
             known, member = members.predecessor(pod), members.get(pod)
             if known and not known.gone:
                 return True
-            is_present = member and (member.has_left or not member.may_witness_loss(now))
+            is_present = member and not member.may_witness_loss(now)
             return not (is_present or members.vacancy(pod))
 
         if not self.roster.is_elastic or (voters and not self.quorum.has_rival_majority(now)):

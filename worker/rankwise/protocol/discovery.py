@@ -62,6 +62,15 @@ async def find(
     return found[0] if found else None
 
 
+async def redirect(
+    reader: asyncio.StreamReader, writer: asyncio.StreamWriter, token: str, welcome: Welcome
+) -> None:
+    """Answers a caller where no coordinator runs: it sends `welcome`, and hangs up."""
+    channel = Channel(reader, writer)
+    with contextlib.closing(channel), contextlib.suppress(*wire.BROKEN, asyncio.CancelledError):
+        await asyncio.wait_for(channel.challenge(token, welcome), wire.HANDSHAKE_SECONDS)
+
+
 async def _dial(
     address: Address, token: str, resolve: Callable[[Contact], Address | None]
 ) -> Found:
