@@ -188,6 +188,33 @@ spec:
                     - message: checkpoint.from must be an absolute path on a cluster, on a volume that
                         all nodes mount
                       rule: self.startsWith('/')
+              outputPath:
+                type: string
+                description: 'A folder on a volume that all nodes share, in which the job makes a folder
+                  of its own: `status.outputPath`, which ranks find in `RANKWISE_OUTPUT_DIR`. It also
+                  gets each pod''s log, and a copy of what the job writes to its working folder. Deleting
+                  the job does not delete it. The path must be absolute, except in local mode, where it
+                  starts from the current folder.'
+                maxLength: 900
+                pattern: ^[^\x00-\x1f\x7f]*$
+                x-kubernetes-validations:
+                - message: outputPath must be an absolute path on a cluster, on a volume that all nodes
+                    mount
+                  rule: self.startsWith('/')
+              takesOver:
+                type: string
+                description: The name of an earlier job's folder, such as `gpt-3f9a1`, if this job goes
+                  on with that job's work. It then uses that folder inside `outputPath`, and gets `resumeArgs`
+                  from its first attempt. `rankwise run --replace --resume` sets it.
+                maxLength: 63
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+              fetchSeconds:
+                type: integer
+                description: How long the pods stay after the last attempt, so that files can be copied
+                  out of them. Meanwhile `status.waitingReason` is `AwaitingFetch`, and removing this
+                  field ends the wait. `rankwise run --fetch` sets and removes it.
+                maximum: 2147483647
+                minimum: 0
               launch:
                 description: With `PerRank`, the command runs once for each rank. With `PerNode`, it runs
                   once on each node and starts that node's ranks itself, as `accelerate launch` does.
@@ -243,7 +270,8 @@ spec:
               code:
                 type: object
                 description: A folder that `rankwise run` has uploaded. It is unpacked into the same folder
-                  as `files`, before them.
+                  as `files`, before them. While the job runs, it can change only along with a higher
+                  `revision`.
                 properties:
                   secrets:
                     description: The Secrets that hold the folder as a `.tar.gz`, in order. Each has one
@@ -254,6 +282,18 @@ spec:
                       maxLength: 253
                       pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     maxItems: 16
+                  digest:
+                    type: string
+                    description: The SHA-256 of that archive. `rankwise sync` sets it, so that running
+                      pods can tell the new code from any other.
+                    pattern: ^[0-9a-f]{64}$
+              revision:
+                type: integer
+                description: Raising this number restarts the ranks in their pods, with the present `code`.
+                  That does not count against `maxRestarts`, and it sets a held job going again. `rankwise
+                  sync` and `rankwise restart` raise it. It can never be lowered. The default is 0.
+                maximum: 2147483647
+                minimum: 0
               env:
                 description: Environment variables, as in a container. Those that identify a rank, such
                   as `RANK`, cannot be set.
@@ -539,6 +579,14 @@ spec:
                       leaves the file that it was replacing whole, and an attempt that starts over keeps
                       the earlier file as `NAME.attempt-N`. The default is true. With `false`, the script's
                       files are left alone.
+                  holdSeconds:
+                    type: integer
+                    description: How long a job keeps its pods after a failure of its own that it may
+                      not retry, before it fails. Meanwhile its phase is `Held`, `rankwise shell` works,
+                      and `rankwise sync` or `rankwise restart` sets it going again. The pods keep their
+                      GPUs. The default is 0.
+                    maximum: 2147483647
+                    minimum: 0
                 default: {}
               scheduling:
                 type: object
@@ -610,8 +658,8 @@ spec:
             description: The job's current state. The operator writes this.
             properties:
               phase:
-                description: '`Pending`, `Running`, `Restarting`, `Suspended`, `Succeeded` or `Failed`.
-                  Later versions may add others.'
+                description: '`Pending`, `Running`, `Restarting`, `Suspended`, `Held`, `Succeeded` or
+                  `Failed`. Later versions may add others.'
                 type: string
               message:
                 description: 'One line: what is happening, or what is in the way.'
@@ -622,9 +670,10 @@ spec:
                   a gang scheduler, `CodeMissing` until `code` is uploaded, `PodCountExceeded` for a `count/pods`
                   quota, `SchedulerMissing`, `ProfileUnusable`, `CreationRefused` if the API server refuses
                   an object for another reason, `ImageNotPulled`, `PodTooLarge` for any machine even when
-                  idle, `PodNotRunning`, `PodsStarting` while nothing is wrong, or `Preparing` while a
-                  node runs `prepare`. `message` has the details. A job that fails for `startDeadlineSeconds`
-                  keeps its last value. Later versions may add others.'
+                  idle, `PodNotRunning`, `PodsStarting` while nothing is wrong, `Preparing` while a node
+                  runs `prepare`, or `AwaitingFetch` during `fetchSeconds`. `message` has the details.
+                  A job that fails for `startDeadlineSeconds` keeps its last value. Later versions may
+                  add others.'
               conditions:
                 description: Standard conditions, for `kubectl wait` and other tools.
                 type: array
@@ -632,7 +681,7 @@ spec:
                   type: object
                   properties:
                     type:
-                      description: '`Running`, `Stalled`, `Suspended`, `Succeeded` or `Failed`.'
+                      description: '`Running`, `Stalled`, `Suspended`, `Held`, `Succeeded` or `Failed`.'
                       type: string
                     status:
                       description: '`True` or `False`.'
@@ -687,6 +736,24 @@ spec:
               attempt:
                 type: integer
                 description: The latest attempt, counted from 0. Absent until the first one starts.
+              revision:
+                type: integer
+                description: The `spec.revision` that the latest attempt was started with. Absent while
+                  that is 0.
+              hold:
+                type: object
+                description: Present while the phase is `Held`.
+                properties:
+                  since:
+                    description: When the ranks of the failed attempt had stopped.
+                    type: string
+                  until:
+                    description: When the job fails, unless it is set going again or `holdSeconds` is
+                      raised.
+                    type: string
+                  reason:
+                    description: Why the job may not restart by itself.
+                    type: string
               restarts:
                 description: How many restarts have counted against `maxRestarts`.
                 type: integer
@@ -808,6 +875,9 @@ spec:
                     description: The step of the newest snapshot that every node has in memory. It is
                       cleared when the job releases its pods. A finished job shows the last one that it
                       had.
+              outputPath:
+                type: string
+                description: The job's own folder inside `spec.outputPath`.
               warnings:
                 type: array
                 description: 'What has cost the job some of its work, or puts that at risk: the latest
@@ -962,6 +1032,14 @@ spec:
             oldSelf.spec.checkpoint : !has(oldSelf.spec.checkpoint)) || oldSelf.spec.suspend && oldSelf.?status.?phase.orValue('''')
             == ''Suspended'''
           message: checkpoint cannot be changed until the job is Suspended; first set suspend to true
+        - rule: '(has(self.spec.outputPath) ? has(oldSelf.spec.outputPath) && self.spec.outputPath ==
+            oldSelf.spec.outputPath : !has(oldSelf.spec.outputPath)) || oldSelf.spec.suspend && oldSelf.?status.?phase.orValue('''')
+            == ''Suspended'''
+          message: outputPath cannot be changed until the job is Suspended; first set suspend to true
+        - rule: '(has(self.spec.takesOver) ? has(oldSelf.spec.takesOver) && self.spec.takesOver == oldSelf.spec.takesOver
+            : !has(oldSelf.spec.takesOver)) || oldSelf.spec.suspend && oldSelf.?status.?phase.orValue('''')
+            == ''Suspended'''
+          message: takesOver cannot be changed until the job is Suspended; first set suspend to true
         - rule: '(has(self.spec.launch) ? has(oldSelf.spec.launch) && self.spec.launch == oldSelf.spec.launch
             : !has(oldSelf.spec.launch)) || oldSelf.spec.suspend && oldSelf.?status.?phase.orValue('''')
             == ''Suspended'''

@@ -16,6 +16,7 @@ from rankwise.protocol.history import PROGRESS_SECONDS, Policy
 from rankwise.protocol.timing import DEFAULT_LEASE_SECONDS
 from rankwise_operator.api.base import DNS_NAME, MAX_INT, Model, rules
 from rankwise_operator.api.checkpoint import Checkpointing
+from rankwise_operator.api.folders import check_folder, folder_field
 from rankwise_operator.api.pod import TRAINER, EnvVar, PodTemplate, Resources
 
 MAX_NODES = 4096
@@ -56,6 +57,8 @@ SIZE_FIELDS = ("nodes", "minNodes", "spareNodes")
 MUTABLE = (
     "failurePolicy",
     "suspend",
+    "revision",
+    "fetchSeconds",
     "startDeadlineSeconds",
     "activeDeadlineSeconds",
     "ttlSecondsAfterFinished",
@@ -110,6 +113,10 @@ class FailurePolicy(Model):
     """Protects the script's own saves from restarts. A save that is cut short leaves the file that
     it was replacing whole, and an attempt that starts over keeps the earlier file as
     `NAME.attempt-N`. The default is true. With `false`, the script's files are left alone."""
+    hold_seconds: int | None = Field(default=None, ge=0, le=MAX_INT)
+    """How long a job keeps its pods after a failure of its own that it may not retry, before it
+    fails. Meanwhile its phase is `Held`, `rankwise shell` works, and `rankwise sync` or
+    `rankwise restart` sets it going again. The pods keep their GPUs. The default is 0."""
 
     def for_worker(self) -> Policy:
         return Policy(
@@ -120,6 +127,7 @@ class FailurePolicy(Model):
             tuple(self.fail_on_exit_codes),
             self.warm_restart,
             protect_checkpoints=self.protect_checkpoints is not False,
+            hold_seconds=self.hold_seconds or 0,
         )
 
 
@@ -154,6 +162,9 @@ class Code(Model):
         description="The Secrets that hold the folder as a `.tar.gz`, in order. Each has one piece "
         f"of the archive under the key `{CODE_KEY}`.",
     )
+    digest: str | None = Field(default=None, pattern="^[0-9a-f]{64}$")
+    """The SHA-256 of that archive. `rankwise sync` sets it, so that running pods can tell the new
+    code from any other."""
 
 
 class Spec(Model):
@@ -193,6 +204,19 @@ class Spec(Model):
     """Even when empty, as `{}`, this makes the Hugging Face Trainer and Lightning keep snapshots in
     memory, and resume from them after a failure. `path` adds checkpoints on a volume. A script that
     calls `rankwise.keep()` has snapshots without this field."""
+    output_path: str | None = folder_field("outputPath")
+    """A folder on a volume that all nodes share, in which the job makes a folder of its own:
+    `status.outputPath`, which ranks find in `RANKWISE_OUTPUT_DIR`. It also gets each pod's log, and
+    a copy of what the job writes to its working folder. Deleting the job does not delete it. The
+    path must be absolute, except in local mode, where it starts from the current folder."""
+    takes_over: str | None = Field(default=None, max_length=63, pattern=f"^{DNS_NAME}$")
+    """The name of an earlier job's folder, such as `gpt-3f9a1`, if this job goes on with that job's
+    work. It then uses that folder inside `outputPath`, and gets `resumeArgs` from its first
+    attempt. `rankwise run --replace --resume` sets it."""
+    fetch_seconds: int | None = Field(default=None, ge=0, le=MAX_INT)
+    """How long the pods stay after the last attempt, so that files can be copied out of them.
+    Meanwhile `status.waitingReason` is `AwaitingFetch`, and removing this field ends the wait.
+    `rankwise run --fetch` sets and removes it."""
     launch: Literal["PerRank", "PerNode"] = "PerRank"
     """With `PerRank`, the command runs once for each rank. With `PerNode`, it runs once on each
     node and starts that node's ranks itself, as `accelerate launch` does."""
@@ -222,7 +246,11 @@ class Spec(Model):
     )
     code: Code = Code()
     """A folder that `rankwise run` has uploaded. It is unpacked into the same folder as `files`,
-    before them."""
+    before them. While the job runs, it can change only along with a higher `revision`."""
+    revision: int | None = Field(default=None, ge=0, le=MAX_INT)
+    """Raising this number restarts the ranks in their pods, with the present `code`. That does not
+    count against `maxRestarts`, and it sets a held job going again. `rankwise sync` and
+    `rankwise restart` raise it. It can never be lowered. The default is 0."""
     env: list[EnvVar] = Field(default=[], max_length=1000)
     """Environment variables, as in a container. Those that identify a rank, such as `RANK`, cannot
     be set."""
@@ -294,6 +322,8 @@ class Spec(Model):
         return bool(self.image) or any(
             container.name == TRAINER and container.image for container in containers
         )
+
+    _is_a_folder = field_validator("output_path")(check_folder)
 
     @field_validator("command")
     @classmethod

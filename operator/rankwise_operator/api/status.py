@@ -4,11 +4,12 @@ from enum import StrEnum
 
 from pydantic import ConfigDict, Field
 
-from rankwise.protocol.messages import FINAL_PHASES, PREPARING, Phase
+from rankwise.protocol.messages import AWAITING_FETCH, FINAL_PHASES, PREPARING, Phase
 from rankwise.protocol.verdict import Verdict
 from rankwise_operator.api.base import Model
 
 SUSPENDED = "Suspended"  # a phase and a condition, which only the operator can declare
+HELD = "Held"  # likewise; a coordinator reports it as Restarting, with a hold in its history
 
 
 class WaitingReason(StrEnum):
@@ -25,6 +26,7 @@ class WaitingReason(StrEnum):
     POD_NOT_RUNNING = "PodNotRunning"
     PODS_STARTING = "PodsStarting"
     PREPARING = PREPARING
+    AWAITING_FETCH = AWAITING_FETCH
 
 
 class _Written(Model):
@@ -35,7 +37,7 @@ class _Written(Model):
 
 class Condition(_Written):
     type: str
-    """`Running`, `Stalled`, `Suspended`, `Succeeded` or `Failed`."""
+    """`Running`, `Stalled`, `Suspended`, `Held`, `Succeeded` or `Failed`."""
     status: str
     """`True` or `False`."""
     reason: str = ""
@@ -119,6 +121,15 @@ class Checkpoint(_Written):
     releases its pods. A finished job shows the last one that it had."""
 
 
+class Hold(_Written):
+    since: str = ""
+    """When the ranks of the failed attempt had stopped."""
+    until: str = ""
+    """When the job fails, unless it is set going again or `holdSeconds` is raised."""
+    reason: str = ""
+    """Why the job may not restart by itself."""
+
+
 class StatusWarning(_Written):
     reason: str
     """Its kind, in one CamelCase word such as `StartedOver` or `CheckpointFailed`."""
@@ -173,8 +184,8 @@ class Placement(_Written):
 
 class Status(_Written):
     phase: str = Phase.PENDING.value
-    """`Pending`, `Running`, `Restarting`, `Suspended`, `Succeeded` or `Failed`. Later versions
-    may add others."""
+    """`Pending`, `Running`, `Restarting`, `Suspended`, `Held`, `Succeeded` or `Failed`. Later
+    versions may add others."""
     message: str = ""
     """One line: what is happening, or what is in the way."""
     waiting_reason: str | None = None
@@ -182,9 +193,9 @@ class Status(_Written):
     `CodeMissing` until `code` is uploaded, `PodCountExceeded` for a `count/pods` quota,
     `SchedulerMissing`, `ProfileUnusable`, `CreationRefused` if the API server refuses an object for
     another reason, `ImageNotPulled`, `PodTooLarge` for any machine even when idle, `PodNotRunning`,
-    `PodsStarting` while nothing is wrong, or `Preparing` while a node runs `prepare`. `message` has
-    the details. A job that fails for `startDeadlineSeconds` keeps its last value. Later versions
-    may add others."""
+    `PodsStarting` while nothing is wrong, `Preparing` while a node runs `prepare`, or
+    `AwaitingFetch` during `fetchSeconds`. `message` has the details. A job that fails for
+    `startDeadlineSeconds` keeps its last value. Later versions may add others."""
     conditions: list[Condition] = Field(
         default=[],
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
@@ -211,6 +222,10 @@ class Status(_Written):
     """The label selector of the job's pods, for the scale subresource."""
     attempt: int | None = None
     """The latest attempt, counted from 0. Absent until the first one starts."""
+    revision: int | None = None
+    """The `spec.revision` that the latest attempt was started with. Absent while that is 0."""
+    hold: Hold | None = None
+    """Present while the phase is `Held`."""
     restarts: int = 0
     """How many restarts have counted against `maxRestarts`."""
     disruptions: int = 0
@@ -222,6 +237,8 @@ class Status(_Written):
     """The first failure and the latest nine, oldest first."""
     checkpoint: Checkpoint | None = None
     """What Rankwise has kept of the job's training state. The script's own saves are not shown."""
+    output_path: str | None = None
+    """The job's own folder inside `spec.outputPath`."""
     warnings: list[StatusWarning] | None = None
     """What has cost the job some of its work, or puts that at risk: the latest warning of each
     reason, oldest first. A warning stays after its cause has gone."""

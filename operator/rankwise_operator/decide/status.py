@@ -32,7 +32,7 @@ from rankwise_operator.decide import times, warnings, work
 from rankwise_operator.decide.actions import Action
 from rankwise_operator.decide.outcome import Outcome
 from rankwise_operator.decide.pods import Pod
-from rankwise_operator.plan import names
+from rankwise_operator.plan import names, outputs
 
 STATUS_MESSAGE_BYTES = 1000  # an event holds 1 KiB
 STALLED = "Stalled"
@@ -246,6 +246,7 @@ def _status(
         conditions=conditions,
         observed_generation=job.metadata.generation,
         selector=names.selector(job),
+        output_path=outputs.folder(job),
         attempt=history.attempt if history.attempt >= 0 else None,
         restarts=history.restarts,
         disruptions=history.disruptions,

@@ -5,7 +5,7 @@ from pathlib import PurePosixPath
 
 from rankwise.protocol.config import CheckpointConfig
 from rankwise_operator.api.base import Manifest
-from rankwise_operator.api.checkpoint import NOT_ABSOLUTE
+from rankwise_operator.api.folders import NOT_ABSOLUTE
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.pod import trainer
 from rankwise_operator.api.spec import Spec

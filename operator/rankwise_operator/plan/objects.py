@@ -13,7 +13,7 @@ from rankwise.protocol.roster import Roster, Vacancy
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.pod import DEFAULT_GRACE_SECONDS, trainer
-from rankwise_operator.plan import checkpoints, gangs, names
+from rankwise_operator.plan import checkpoints, gangs, names, outputs
 from rankwise_operator.plan.affinity import Avoidance, avoid
 from rankwise_operator.plan.bundle import worker_zip
 from rankwise_operator.plan.cluster_config import ClusterConfig
@@ -94,6 +94,9 @@ def job_config(job: TrainingJob, template: Manifest) -> JobConfig:
         files=job.spec.files,
         resume_args=tuple(job.spec.resume_args),
         checkpoint=checkpoints.for_worker(job),
+        name=job.metadata.name,
+        output_folder=outputs.folder(job),
+        takes_over=bool(job.spec.takes_over),
     )
 
 

@@ -12,6 +12,7 @@ from rankwise.agent.coordinator_client import Callbacks, CoordinatorClient, Inst
 from rankwise.agent.events import Effect, Event, LocalStatus, RanksStatus
 from rankwise.agent.hosting import Host, open_port
 from rankwise.agent.monitor.monitor import Monitor
+from rankwise.agent.outputs.service import OutputService
 from rankwise.agent.process.ranks import Launch
 from rankwise.agent.process.reaper import Child, Reaper
 from rankwise.agent.settings import Settings
@@ -56,6 +57,7 @@ class Agent:
         self.client = CoordinatorClient(settings, self._state.election, self.host, callbacks)
         self.reaper = Reaper()
         self._workspace = workspace.unpack(settings.job, settings.home, settings.code)
+        self.outputs = OutputService(settings, lambda: self._workspace, self._on_change)
         self._readiness = Readiness(settings.ready_port)
         self._ports = StorePorts(settings.address) if listener else None
         self._preparation = Preparation(settings, self._workspace, self.reaper, self._on_change)
@@ -80,6 +82,7 @@ class Agent:
             await self._event_handled.wait()
         await self._preparation.close()
         await self.client.flush(seconds=2)
+        await self.outputs.close()
         return self._state.has_succeeded or self._state.is_released
 
     async def check_lease(self) -> None:
@@ -110,6 +113,7 @@ class Agent:
     def _on_change(self) -> None:
         if self._monitor and self._monitor.ranks.gone:
             self.snapshots.send_report()  # before the state, upon which the attempt may end
+            self.outputs.end_attempt()
         self.handle(events.StatusChanged())
 
     def _can_exit(self) -> bool:
@@ -176,6 +180,7 @@ class Agent:
             self.handle(events.LaunchFailed(str(error)))
             return
         self.snapshots.begin_attempt(attempt, settings, host)
+        self.outputs.begin_attempt(attempt, settings.position.node)
         for launch in planned:
             launch.env[SNAPSHOTS] = self.snapshots.rank_server.address
         if self._launched and order.warm_restart:
@@ -214,6 +219,7 @@ class Agent:
             workspace_version=self._workspace.version,
             has_standbys=self.standbys.is_warm,
             has_snapshots=self.snapshots.has_memory,
+            written_files=self.outputs.written_files,
         )
 
     def _join(self) -> Join:

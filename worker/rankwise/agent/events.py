@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from rankwise.protocol.messages import Dismissal, Hardware, Order, Store, TerminationMessage, Triage
+from rankwise.protocol.outputs import WrittenFiles
 from rankwise.protocol.verdict import Verdict
 
 
@@ -35,6 +36,7 @@ class LocalStatus:
     workspace_version: str | None = None
     has_standbys: bool = False  # its next start is as warm as it can be
     has_snapshots: bool = False  # it may hold some
+    written_files: WrittenFiles | None = None
 
 
 @dataclass(frozen=True)

@@ -88,11 +88,9 @@ async def _run_agent(
         loop.add_reader(parent_pipe, launcher_died)
     client = agent.client
     services = client.stay_connected(), client.follow_best_coordinator(), agent.check_lease()
+    others = agent.standbys.run(), agent.snapshots.rank_server.serve(), agent.outputs.run()
     try:
-        work = tasks.run_with_services(
-            agent.run(), *services, agent.standbys.run(), agent.snapshots.rank_server.serve()
-        )
-        return await tasks.supervise(work)
+        return await tasks.supervise(tasks.run_with_services(agent.run(), *services, *others))
     except Exception as error:
         message_file.add_crash(error)
         raise

@@ -170,6 +170,7 @@ class AgentState:
             has_standbys=status.has_standbys,
             has_snapshots=status.has_snapshots,
             voters_version=voters.version if (voters := self.election.voters) else (),
+            written_files=status.written_files,
         )
 
     def join(self, status: LocalStatus, now: float = 0.0) -> Join:

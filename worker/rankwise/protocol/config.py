@@ -75,6 +75,9 @@ class JobConfig:
     files: dict[str, str] = field(default_factory=dict)
     resume_args: tuple[str, ...] = ()
     checkpoint: CheckpointConfig | None = None
+    name: str | None = None  # the job's
+    output_folder: str | None = None  # the job's own, inside `spec.outputPath`; absolute
+    takes_over: bool = False  # from an earlier job, whose steps count as this job's
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,7 @@ class Policy:
     roster: Roster | None = None
     # The counts that lost pods have left with the operator, and others may not have heard.
     history: "History | None" = None
+    hold_seconds: int = 0
 
     @property
     def fence_grace(self) -> int:

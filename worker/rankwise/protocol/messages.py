@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from rankwise.protocol.codec import Word
 from rankwise.protocol.history import History, Policy
 from rankwise.protocol.identity import Assignment
+from rankwise.protocol.outputs import WrittenFiles
 from rankwise.protocol.progress import Progress, ProgressSample
 from rankwise.protocol.queries import EndOfAnswer, NodeView, Query, Stack, Stacks, Trend
 from rankwise.protocol.rank_state import RankState
@@ -33,6 +34,8 @@ class Phase(Word):
 FINAL_PHASES = (Phase.SUCCEEDED, Phase.FAILED)
 # What a node's state and the report say while that node runs the job's `prepare`.
 RUNNING_PREPARE, PREPARING = "running prepare", "Preparing"
+# What the report says while the job's pods stay only so that files can be copied out of them.
+AWAITING_FETCH = "AwaitingFetch"
 
 
 class Action(Word):
@@ -93,6 +96,7 @@ class NodeState:
     has_standbys: bool = False  # its next start is as warm as it can be
     has_snapshots: bool = False  # it may hold some
     voters_version: tuple[int, ...] = ()  # the latest that it has been sent
+    written_files: WrittenFiles | None = None  # None if there is nothing to say of them
 
     JSON_KEYS = {"finished_triage": "settled"}
 

@@ -42,6 +42,8 @@ class Reason(Word):
     CHECKPOINT_SKIPPED = "CheckpointSkipped"
     ROLLED_BACK = "RolledBack"
     STATE_RESIZED = "StateResized"
+    FILES_NOT_KEPT = "FilesNotKept"
+    OUTPUT_FAILED = "OutputFailed"
 
 
 @dataclass(frozen=True)

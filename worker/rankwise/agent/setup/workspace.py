@@ -6,7 +6,7 @@ import io
 import os
 import shutil
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from rankwise.errors import SetupError
@@ -21,6 +21,8 @@ class Workspace:
     files: str | None = None  # where the job's code and files were unpacked, if it has any
     folder: str | None = None  # the ranks' working folder; None to keep the agent's
     version: str | None = None  # a digest of the code and files as they were shipped
+    # The modification time of each of those, by relative path. Any other file is the job's own.
+    shipped: dict[str, int] = field(default_factory=dict)
 
     @property
     def existing_folder(self) -> str | None:
@@ -42,7 +44,14 @@ def unpack(job: JobConfig, home: Path, code: Sequence[Path] = ()) -> Workspace:
             path.write_bytes(text.encode())
             path.chmod(0o755 if text.startswith("#!") else 0o644)
     version = hashlib.sha256(archive + repr(job.files).encode()).hexdigest()[:12]
-    return Workspace(home, str(folder), str(folder / (job.working_dir or "")), version)
+    working_folder = str(folder / (job.working_dir or ""))
+    return Workspace(home, str(folder), working_folder, version, modification_times(folder))
+
+
+def modification_times(folder: Path) -> dict[str, int]:
+    """For each file and link below the folder, by relative path, in nanoseconds."""
+    paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return {str(path.relative_to(folder)): path.lstat().st_mtime_ns for path in paths}
 
 
 def _unpack_code(packed: bytes, folder: Path) -> None:
