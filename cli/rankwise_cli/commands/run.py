@@ -22,6 +22,10 @@ def run(
     name: Annotated[
         str | None, text_option("NAME", "The job's name. Default: the script's, with a suffix.")
     ] = None,
+    label: Annotated[
+        list[str] | None,
+        text_option("KEY=VALUE", "Label the job, for the -l of list, wait and delete."),
+    ] = None,
     image: Annotated[
         str | None, text_option("IMAGE", "Any image that has python3 and your libraries.")
     ] = None,
@@ -48,6 +52,14 @@ def run(
     max_restarts: Annotated[
         int | None, number_option(0, "How often to restart after a failure. Default: 3.")
     ] = None,
+    hold: Annotated[
+        int | None,
+        typer.Option(
+            min=0,
+            metavar="SECONDS",
+            help="After the last failure, keep the pods this long for shell and sync.",
+        ),
+    ] = None,
     lease_seconds: Annotated[
         int | None, number_option(5, "Seconds out of touch until a pod is lost. Default: 15.")
     ] = None,
@@ -61,6 +73,10 @@ def run(
     resume_arg: Annotated[
         list[str] | None,
         text_option("ARG", "Add this to the command once there is something to resume from."),
+    ] = None,
+    output_path: Annotated[
+        str | None,
+        text_option("PATH", "Keep the job's logs and files in this shared folder."),
     ] = None,
     code: Annotated[
         bool | None,
@@ -94,6 +110,7 @@ def run(
     Exits 0 if it succeeds, 1 if it fails, and 2 for bad input or trouble with the cluster.
     """
     from rankwise_cli.manifests.flags import Flags
+    from rankwise_cli.manifests.overrides import Overrides
     from rankwise_cli.run import results
 
     flags = Flags(
@@ -119,6 +136,7 @@ def run(
         resume_arg=resume_arg or [],
         checkpoint=checkpoint,
         checkpoint_from=checkpoint_from,
+        overrides=Overrides(label=label or (), hold=hold, output_path=output_path),
     )
     job = flags.job(file, name)
     if detach and (local or result):

@@ -15,6 +15,7 @@ _FLAGS = {
     "spec.resumeArgs": "--resume-arg",
     "spec.checkpoint.path": "--checkpoint",
     "spec.checkpoint.from": "--checkpoint-from",
+    "spec.outputPath": "--output-path",
     "spec.nodes": "--nodes",
     "spec.minNodes": "--min-nodes",
     "spec.spareNodes": "--spare-nodes",
@@ -28,6 +29,7 @@ _FLAGS = {
     "spec.resources.limits.cpu": "--cpu",
     "spec.resources.limits.memory": "--memory",
     "spec.failurePolicy.maxRestarts": "--max-restarts",
+    "spec.failurePolicy.holdSeconds": "--hold",
     "spec.scheduling.gang": "--gang",
     "spec.scheduling": "--queue",
 }

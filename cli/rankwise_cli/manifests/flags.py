@@ -12,6 +12,7 @@ from rankwise.launchers import torchrun
 from rankwise_cli.errors import InputError
 from rankwise_cli.manifests import flag_names
 from rankwise_cli.manifests.files import read_job
+from rankwise_cli.manifests.overrides import Overrides, given
 from rankwise_cli.manifests.validation import as_written, validate
 from rankwise_cli.output import say
 from rankwise_operator.api.base import API_VERSION, DNS_NAME, KIND, Manifest
@@ -47,27 +48,26 @@ class Flags:
     resume_arg: list[str] = field(default_factory=list)
     checkpoint: str | None = None
     checkpoint_from: str | None = None
+    overrides: Overrides = Overrides()
 
     def job(self, file: str | None, name: str | None) -> TrainingJob:
-        """The job from these flags, or else from the manifest `file`. The two cannot be mixed."""
+        """The job from these flags, or else from the manifest `file` and only `overrides`."""
         if file is None:
             with flag_names.in_errors():
-                job = validate(self._manifest(name), flag_names.SOURCE)
+                job = validate(self.overrides.apply(self._manifest(name)), flag_names.SOURCE)
             for warning in overruled(job):
                 say(warning)
             return job
         for flag in fields(self):
-            if (value := getattr(self, flag.name)) not in (None, []) and value is not False:
+            value = getattr(self, flag.name)
+            if flag.name != "overrides" and value not in (None, []) and value is not False:
                 what = "a command" if flag.name == "command" else f"--{flag.name}"
                 raise InputError(
                     f"{what.replace('_', '-')} does not go with a manifest; put it in {file}"
                 )
-        job = read_job(file)
-        if name is None:
-            return job
-        renamed = merge(as_written(job), {"metadata": {"name": name}})
+        renamed = merge(as_written(read_job(file)), {"metadata": given(name=name)})
         with flag_names.in_errors():
-            return validate(renamed, flag_names.SOURCE)
+            return validate(self.overrides.apply(renamed), flag_names.SOURCE)
 
     def _manifest(self, name: str | None) -> Manifest:
         if not self.command:
@@ -80,18 +80,18 @@ class Flags:
         mounts = [mount for mount, _ in claims]
         if len({mount["mountPath"] for mount in mounts}) < len(mounts):
             raise InputError("--volume: two have the same path; give each its own")
-        trainer = _given(
+        trainer = given(
             envFrom=[
                 {"secretRef": {"name": _secret(flag)}} for flag in self.secret if "=" not in flag
             ],
             volumeMounts=mounts,
         )
-        pod = _given(
+        pod = given(
             containers=trainer and [{"name": TRAINER, **trainer}],
             volumes=list({volume["name"]: volume for _, volume in claims}.values()),
         )
         gang = self.gang.capitalize() if self.gang else self.queue and "Kueue"
-        spec = _given(
+        spec = given(
             nodes=self.nodes or _torchrun_nodes(self.command, is_elastic=bool(self.min_nodes)),
             minNodes=self.min_nodes,
             spareNodes=self.spare_nodes,
@@ -101,23 +101,18 @@ class Flags:
             image=self.image,
             command=self.command,
             resumeArgs=self.resume_arg,
-            checkpoint=_given(path=self.checkpoint, **{"from": self.checkpoint_from}),
+            checkpoint=given(path=self.checkpoint, **{"from": self.checkpoint_from}),
             launch="PerNode" if self.per_node else None,
             prepare=self.prepare,
             env=[*map(_variable, self.env), *(_key(flag) for flag in self.secret if "=" in flag)],
-            resources=_given(limits=_given(cpu=self.cpu, memory=self.memory)),
+            resources=given(limits=given(cpu=self.cpu, memory=self.memory)),
             profile=self.profile,
-            template=_given(spec=pod),
-            failurePolicy=_given(maxRestarts=self.max_restarts),
-            scheduling=_given(gang=gang, queue=self.queue),
+            template=given(spec=pod),
+            failurePolicy=given(maxRestarts=self.max_restarts),
+            scheduling=given(gang=gang, queue=self.queue),
         )
         metadata = {"name": _new_name(self.command) if name is None else name}
         return {"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "spec": spec}
-
-
-def _given(**values: object) -> Manifest:
-    """The arguments that are set and not empty, as a mapping."""
-    return {name: value for name, value in values.items() if value not in (None, [], {})}
 
 
 def _torchrun_nodes(command: list[str], is_elastic: bool) -> int | None:
@@ -173,5 +168,5 @@ def _volume(flag: str) -> tuple[Manifest, Manifest]:
             f"or data:/data:ro, but got {flag}"
         )
     name = f"claim-{match['claim'].replace('.', '-')}"[:63].rstrip("-")
-    mount = _given(name=name, mountPath=match["path"], readOnly=match["ro"] and True)
+    mount = given(name=name, mountPath=match["path"], readOnly=match["ro"] and True)
     return mount, {"name": name, "persistentVolumeClaim": {"claimName": match["claim"]}}
