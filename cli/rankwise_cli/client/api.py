@@ -4,14 +4,14 @@ import contextlib
 import json
 import os
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
 import urllib3
 import websocket
 from kubernetes.client import ApiClient, ApiException
-from kubernetes.stream.ws_client import PortForward
+from kubernetes.stream.ws_client import V4_CHANNEL_PROTOCOL, V5_CHANNEL_PROTOCOL, PortForward
 
 from rankwise.text import one_line
 from rankwise_cli.client.kubeconfig import Login
@@ -63,22 +63,45 @@ class Api:
 
     def forward(self, pod: str, port: int) -> socket.socket:
         """Connects to a port of the pod with this API path, as `kubectl port-forward` does."""
-        _, url, headers, *_ = self._serialise("GET", f"{pod}/portforward", None, {"ports": port})
-        token = [
-            (name, value) for name, value in headers.items() if name.lower() == "authorization"
-        ]
         try:
-            connection = open_websocket(
-                self._client.configuration, url, [*token, *self._impersonation], CONNECT_SECONDS
+            connection = self._upgrade(
+                f"{pod}/portforward", {"ports": port}, CONNECT_SECONDS, [V4_CHANNEL_PROTOCOL]
             )
             # A busy API server can put the pod's first words in one TLS record with its answer.
             # `PortForward` sees those only once more data arrives, so ask for some.
             connection.ping()
         except (OSError, ValueError, websocket.WebSocketException) as error:
-            reason = one_line(str(error).partition("-+-+-")[0], 100)
-            raise ClusterError(f"cannot forward a port: {reason}") from None
+            raise self._failed_upgrade("forward a port", pod, error) from None
         with contextlib.closing(PortForward(connection, [port])) as tunnel:
             return socket.socket(fileno=os.dup(tunnel.socket(port).fileno()))
+
+    def execute(
+        self, pod: str, container: str, command: Sequence[str], tty: bool
+    ) -> websocket.WebSocket:
+        """Starts a command in the pod with this API path, as `kubectl exec -i` does."""
+        streams = {"stdin": True, "stdout": True, "stderr": not tty, "tty": tty}
+        query = {"container": container, "command": list(command), **streams}
+        protocols = V5_CHANNEL_PROTOCOL, V4_CHANNEL_PROTOCOL  # only version 5 can end the input
+        try:
+            return self._upgrade(f"{pod}/exec", query, READ_SECONDS, protocols)
+        except (OSError, ValueError, websocket.WebSocketException) as error:
+            raise self._failed_upgrade("run a command in a pod", pod, error) from None
+
+    def _upgrade(
+        self, where: str, query: Query, timeout: float, protocols: Sequence[str]
+    ) -> websocket.WebSocket:
+        _, url, headers, *_ = self._serialise("GET", where, None, query)
+        token = [
+            (name, value) for name, value in headers.items() if name.lower() == "authorization"
+        ]
+        login = [*token, *self._impersonation]
+        return open_websocket(self._client.configuration, url, login, timeout, protocols)
+
+    def _failed_upgrade(self, action: str, where: str, error: Exception) -> ClusterError:
+        if isinstance(error, websocket.WebSocketBadStatusException) and error.resp_body:
+            refusal = self._refusal(where, error.status_code, error.resp_body)
+            return ClusterError(f"cannot {action}: {refusal}", refusal.status)
+        return ClusterError(f"cannot {action}: {one_line(str(error).partition('-+-+-')[0], 100)}")
 
     def _serialise(self, method: str, where: str, body: Manifest | None, query: Query) -> Any:
         content = "application/merge-patch+json" if method == "PATCH" else "application/json"
@@ -89,6 +112,7 @@ class Api:
             header_params={"Accept": "application/json, */*", "Content-Type": content},
             body=body,
             auth_settings=["BearerToken"],
+            collection_formats={"command": "multi"},
         )
 
     @contextlib.contextmanager

@@ -5,20 +5,23 @@ The Kubernetes client's own drops every header but the token, and knows only HTT
 
 import socket
 import ssl
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
 import websocket
 from kubernetes.client import Configuration
-from kubernetes.stream.ws_client import get_websocket_url
+from kubernetes.stream.ws_client import V4_CHANNEL_PROTOCOL, get_websocket_url
 
-_PROTOCOL = "v4.channel.k8s.io"
 _NO_HOST = "none.invalid"
 
 
 def open_websocket(
-    configuration: Configuration, url: str, headers: Iterable[tuple[str, str]], timeout: float
+    configuration: Configuration,
+    url: str,
+    headers: Iterable[tuple[str, str]],
+    timeout: float,
+    protocols: Sequence[str] = (V4_CHANNEL_PROTOCOL,),
 ) -> websocket.WebSocket:
     """Connects to an `http` or `https` URL. Raises OSError, ValueError or WebSocketException."""
     server, proxy = urlsplit(url), urlsplit(configuration.proxy or "")
@@ -39,7 +42,7 @@ def open_websocket(
         get_websocket_url(url),
         timeout,
         header=[f"{header}: {value}" for header, value in headers],
-        subprotocols=[_PROTOCOL],
+        subprotocols=list(protocols),
         sslopt={"context": tls, "server_hostname": name},
         **route,
     )

@@ -1,6 +1,7 @@
 """Follows a job on a cluster: prints its logs, and says what it is waiting for."""
 
 import time
+from collections.abc import Sequence
 from http import HTTPStatus
 from pathlib import Path
 
@@ -17,7 +18,9 @@ from rankwise_operator.api.job import TrainingJob
 OPERATOR_SECONDS = 15
 
 
-def follow_to_end(client: Client, job: TrainingJob, result: Path | None) -> int:
+def follow_to_end(
+    client: Client, job: TrainingJob, result: Path | None, fetch: Sequence[str] = ()
+) -> int:
     """Follows a job that was just submitted, and returns the exit code of `rankwise run`.
 
     Ctrl-C, a closed pipe and a lost connection all leave the job running.
