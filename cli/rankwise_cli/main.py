@@ -14,6 +14,7 @@ from rankwise_cli.commands import (
     scale,
     stacks,
     status,
+    sync,
     why,
 )
 
@@ -32,6 +33,8 @@ app.command()(status.status)
 app.command()(logs.logs)
 app.command()(why.why)
 app.command()(stacks.stacks)
+app.command()(sync.sync)
+app.command()(sync.restart)
 app.command()(scale.scale)
 app.command()(lifecycle.suspend)
 app.command()(lifecycle.resume)

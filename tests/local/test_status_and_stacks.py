@@ -11,7 +11,7 @@ from rankwise.protocol import channel
 from rankwise.protocol.messages import Observe
 from rankwise.protocol.progress import MAX_METRICS, Progress
 from rankwise.protocol.queries import NodeView, Query
-from rankwise_cli.client.coordinator import send_query
+from rankwise_cli.client.coordinator import collect_answers, converse
 from tests.support import jobs
 from tests.support.waiting import until
 
@@ -27,7 +27,8 @@ def coordinator_of(local, run):
 def ask(local, run, query):
     """Sends a query to the coordinator of a local run, and returns the answer's messages."""
     port, token = coordinator_of(local, run)
-    return asyncio.run(send_query(socket.create_connection(("127.0.0.1", port)), token, query))
+    connection = socket.create_connection(("127.0.0.1", port))
+    return asyncio.run(converse(connection, token, lambda channel: collect_answers(channel, query)))
 
 
 def test_the_message_names_what_a_command_runs_instead_of_starting_its_ranks(local):

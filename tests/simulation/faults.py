@@ -2,6 +2,7 @@
 
 import math
 
+from rankwise.protocol.revisions import Revision
 from rankwise.protocol.verdict import Cause, Verdict
 
 # Faults that must restart nothing
@@ -177,8 +178,19 @@ LOSSES = [
 
 
 def request_restart(world, kubelet):
+    """As `rankwise restart` does, which may or may not get to tell the coordinator itself."""
+    world.edit(revision=(number := world.job["spec"].get("revision", 0) + 1))
     for server in (worker.server for worker in world.workers if worker.server):
-        server.coordinator.request_restart(server.now)
+        if world.random.random() < 0.5:
+            server.coordinator.revisions.note(Revision(number))
+
+
+def hold_after_the_last_restart(world, kubelet):
+    world.edit(failurePolicy={"holdSeconds": world.random.choice([20, 200])})
+
+
+def wait_for_a_fetch(world, kubelet):
+    world.edit(fetchSeconds=world.random.choice([20, 200]))
 
 
 def requeue_soon(world, kubelet):

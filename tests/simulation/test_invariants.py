@@ -112,3 +112,10 @@ def test_a_moving_coordinator_leaves_one_live_attempt_and_an_end(world):
 @resizable
 def test_resizes_and_a_moving_coordinator_mix_with_every_fault(world):
     play(world, HARMLESS + CRASHES + LOSSES + ON_PURPOSE + 2 * (MOVES + RESIZES))
+
+
+@resizable
+def test_holds_and_revisions_mix_with_every_fault(world):
+    faults.hold_after_the_last_restart(world, None)
+    waits = [faults.hold_after_the_last_restart, faults.wait_for_a_fetch]
+    play(world, HARMLESS + LOSSES + MOVES + RESIZES + waits + 6 * (CRASHES + ON_PURPOSE))

@@ -12,12 +12,14 @@ from rankwise.agent.lease import RECONNECT_AFTER_SECONDS, Lease
 from rankwise.agent.settings import Settings
 from rankwise.agent.state import AgentState
 from rankwise.protocol import codec
-from rankwise.protocol.config import JobConfig
+from rankwise.protocol.config import JobConfig, Variable
 from rankwise.protocol.history import Policy
 from rankwise.protocol.identity import NodePosition
 from rankwise.protocol.messages import Dismissal, Heartbeat, Join, Order, Store, Succession
+from rankwise.protocol.revisions import Revision
 from rankwise.protocol.timing import LEASE_SECONDS
 from rankwise.protocol.voters import Contact
+from rankwise_operator.api.pod import trainer
 from rankwise_operator.plan.template import node_count
 
 
@@ -82,7 +84,7 @@ class Server:
 
     def __init__(self, worker):
         self.world, self.worker, self.epoch = worker.world, worker, worker.world.now
-        self.coordinator = new_coordinator(worker.settings, worker.agent, epoch=0)
+        self.coordinator = new_coordinator(worker.settings, worker.agent, self.epoch)
         self.agents = {}  # the connections, by pod
         self.failures_before_suspension = None
         self.is_running = True
@@ -198,6 +200,9 @@ class Worker:
         self._server = Server(self) if self.election.is_hosting else None
         self._rechecked_at, self._better = now, None
         self._warm_at = now + self.world.random.uniform(0, 10)
+        env = {entry["name"]: entry.get("value") for entry in trainer(pod.manifest)["env"]}
+        self.revision = Revision(int(env[Variable.REVISION]))
+        self.revisions = {self.revision.number}  # all that it has had ready
         self._last_status = self.status
 
     @property
@@ -214,7 +219,9 @@ class Worker:
     def status(self):
         is_warm = self.world.now >= self._warm_at
         ranks = self.ranks and self.ranks.status
-        return events.LocalStatus(ranks, store=Store(1), has_standbys=is_warm)
+        return events.LocalStatus(
+            ranks, store=Store(1), has_standbys=is_warm, revision=self.revision
+        )
 
     @property
     def has_live_ranks(self):
@@ -251,6 +258,7 @@ class Worker:
                     self.ranks = None
                 case events.StartRanks(order):
                     assert self.message.ran
+                    assert order.history.revision in self.revisions, self.world.thrown
                     attempt, server = order.history.attempt, self.connection.server
                     self.ranks = Ranks(self.world, self.agent.position, attempt, server)
                     self.world.note_start(self)
@@ -261,6 +269,10 @@ class Worker:
         self.handle(events.LeaseChecked(self.lease.is_held(self.world.now)))
         if self.election.contact and self.election.note_own_policy(self.kubelet.read_policy()):
             self._send(self.election.news())
+        wanted = self.agent.order.revision or self.revision
+        if wanted.number > self.revision.number and self.world.random.random() < 0.3:
+            self.revision = wanted
+            self.revisions.add(wanted.number)
         if self.ranks:
             self.ranks.run()
             if self.ranks.is_done:

@@ -23,7 +23,7 @@ TICK = 0.5
 SILENCE_SECONDS, OBSTACLE_SECONDS = 70, 10
 NAMES_A_WAIT = re.compile(
     "waiting (for|until)|stopping attempt|backing off|trying again at|set suspend to false"
-    "|cannot (be scheduled|start|reach the coordinator)|refused|FailedMount"
+    "|cannot (be scheduled|start|reach the coordinator)|refused|FailedMount|held until"
 )
 
 

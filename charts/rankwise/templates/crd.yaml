@@ -1066,8 +1066,9 @@ spec:
           message: files cannot be changed until the job is Suspended; first set suspend to true
         - rule: '(has(self.spec.code) ? has(oldSelf.spec.code) && self.spec.code == oldSelf.spec.code
             : !has(oldSelf.spec.code)) || oldSelf.spec.suspend && oldSelf.?status.?phase.orValue('''')
-            == ''Suspended'''
-          message: code cannot be changed until the job is Suspended; first set suspend to true
+            == ''Suspended'' || self.spec.?revision.orValue(0) > oldSelf.spec.?revision.orValue(0) &&
+            self.spec.?code.?digest.hasValue()'
+          message: code cannot be changed until the job is Suspended, except by `rankwise sync`
         - rule: '(has(self.spec.env) ? has(oldSelf.spec.env) && self.spec.env == oldSelf.spec.env : !has(oldSelf.spec.env))
             || oldSelf.spec.suspend && oldSelf.?status.?phase.orValue('''') == ''Suspended'''
           message: env cannot be changed until the job is Suspended; first set suspend to true
@@ -1091,3 +1092,5 @@ spec:
             oldSelf.spec.scheduling : !has(oldSelf.spec.scheduling)) || oldSelf.spec.suspend && oldSelf.?status.?phase.orValue('''')
             == ''Suspended'''
           message: scheduling cannot be changed until the job is Suspended; first set suspend to true
+        - rule: self.spec.?revision.orValue(0) >= oldSelf.spec.?revision.orValue(0)
+          message: revision cannot be lowered or removed; copy its present value into your manifest

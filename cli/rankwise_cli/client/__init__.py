@@ -3,7 +3,17 @@
 from rankwise_cli.client.code import Archive, pack
 from rankwise_cli.client.jobs import Client
 from rankwise_cli.client.log_lines import Line
+from rankwise_cli.client.revisions import Revised
 from rankwise_cli.errors import ClusterError, InputError
 from rankwise_operator.api.job import TrainingJob
 
-__all__ = ["Archive", "Client", "ClusterError", "InputError", "Line", "TrainingJob", "pack"]
+__all__ = [
+    "Archive",
+    "Client",
+    "ClusterError",
+    "InputError",
+    "Line",
+    "Revised",
+    "TrainingJob",
+    "pack",
+]

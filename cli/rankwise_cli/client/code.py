@@ -1,14 +1,17 @@
 """Packs a folder of code for `spec.code`."""
 
+import contextlib
+import gzip
 import io
 import os
 import re
 import tarfile
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rankwise.protocol.config import MAX_UNPACKED_BYTES
+from rankwise.protocol.revisions import digest
 from rankwise_cli.client.gitignore import GitRules
 from rankwise_cli.client.ignore_patterns import Patterns, is_malformed
 from rankwise_cli.errors import InputError
@@ -43,6 +46,13 @@ class Archive:
     files: tuple[str, ...]
     withheld: tuple[str, ...]  # files left out because they seem to hold credentials
     ignored: tuple[str, ...] = ()  # the other files left out, and the folders, which end in a slash
+    include: tuple[str, ...] = ()  # the arguments that it was packed with
+    exclude: tuple[str, ...] = ()
+
+    @property
+    def digest(self) -> str:
+        """The same whenever the same files are packed."""
+        return digest(self.data)
 
     def parts(self) -> list[bytes]:
         """The data in pieces that each fit into one Secret."""
@@ -57,8 +67,16 @@ def pack(
 
     `include` has paths or globs to ship anyway. `exclude` has more lines in .gitignore's syntax.
     """
-    root = Path(folder).resolve()
-    try:
+    root, listed = Path(folder).resolve(), list_files(folder, include, exclude)
+    with _reading():
+        sizes = {name: (root / name).lstat().st_size for name in listed.files}
+        return replace(listed, data=_compress(root, sizes))
+
+
+def list_files(folder: str | Path, include: Iterable[str], exclude: Iterable[str]) -> Archive:
+    """What `pack` would return, but without the data."""
+    root, include, exclude = Path(folder).resolve(), tuple(include), tuple(exclude)
+    with _reading():
         walk = _Walk(root, _excluded(exclude))
         files = _at_most(walk.files(root, GitRules.at(root)), root)
         asked = {path for pattern in include for path in _matches(root, pattern)}
@@ -67,22 +85,28 @@ def pack(
             files |= _at_most(_Walk(root, Patterns([])).files(path, None), root)
         asked -= folders
         withheld = {path for path in files - asked if _is_private(path, root)}
-        sizes = {
-            str(path.relative_to(root)): path.lstat().st_size for path in (files | asked) - withheld
-        }
+        shipped = {str(path.relative_to(root)) for path in (files | asked) - withheld}
         names = (str(path.relative_to(root)) for path in withheld)
         included = {f"{path.relative_to(root)}/" for path in folders}
         ignored = (
             name
             for name in walk.ignored
-            if name not in sizes and not name.startswith(tuple(included))
+            if name not in shipped and not name.startswith(tuple(included))
         )
         return Archive(
-            _compress(root, sizes),
-            tuple(sorted(sizes)),
+            b"",
+            tuple(sorted(shipped)),
             tuple(sorted(names)),
             tuple(sorted(ignored)),
+            include,
+            exclude,
         )
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise InputError(
             f"cannot read {error.filename} ({error.strerror}); leave it out with --exclude"
@@ -191,7 +215,10 @@ def _compress(root: Path, sizes: dict[str, int]) -> bytes:
         raise _too_large(sizes, f"{MAX_UNPACKED_BYTES >> 20} MiB unpacked")
     packed = _Bounded()
     try:
-        with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=6) as archive:
+        with (
+            gzip.GzipFile(fileobj=packed, mode="wb", compresslevel=6, mtime=0) as compressed,
+            tarfile.open(fileobj=compressed, mode="w") as archive,
+        ):
             for name in sorted(sizes):
                 member, path = tarfile.TarInfo(name), root / name
                 if path.is_symlink():

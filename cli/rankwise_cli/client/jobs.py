@@ -1,35 +1,36 @@
 """Submits, reads, follows, scales, suspends and deletes jobs on a cluster."""
 
-import base64
 import contextlib
 import json
 import math
 import re
-import secrets
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from rankwise_cli.client import left_out, scaling, size
+from rankwise_cli.client import code_secrets, revisions, scaling, shipment, size, watching
 from rankwise_cli.client.api import READ_SECONDS, Api, NotInstalled
 from rankwise_cli.client.code import Archive
 from rankwise_cli.client.kubeconfig import log_in
 from rankwise_cli.client.log_lines import Filter, Line
 from rankwise_cli.client.logs import Logs
+from rankwise_cli.client.revisions import Revised
 from rankwise_cli.errors import ClusterError, InputError
 from rankwise_cli.manifests.validation import as_written, validate
 from rankwise_operator.api import problems
 from rankwise_operator.api.base import DNS_NAME, KIND, Manifest
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.paths import path
-from rankwise_operator.api.spec import CODE_KEY
 from rankwise_operator.decide.pods import Pod, owned
 from rankwise_operator.plan import names
 
 # How long waiting and following keep trying while the API server does not answer.
 OUTAGE_SECONDS = 120
+# How long `sync` and `restart` wait for the ranks to start.
+START_SECONDS = 120
 
 
 class Client:
@@ -60,15 +61,12 @@ class Client:
                 f"{name} is for the namespace {namespace}, not {self.namespace}; "
                 "change or remove its metadata.namespace"
             )
-        manifest, stem = as_written(job), f"{name}-code-{secrets.token_hex(3)}"
-        parts = {
-            f"{stem}-{number}": part for number, part in enumerate(code.parts() if code else [])
-        }
+        manifest, parts = as_written(job), code_secrets.named_parts(name, code) if code else {}
         if code:
             manifest["spec"]["code"] = {"secrets": list(parts)}
-            record = {left_out.ANNOTATION: left_out.annotation([*code.ignored, *code.withheld])}
+            record = shipment.annotations(job, code)
             manifest["metadata"]["annotations"] = (job.metadata.annotations or {}) | record
-        elif any(re.search(r"-code-[0-9a-f]{6}-\d+$", secret) for secret in job.spec.code.secrets):
+        elif any(map(code_secrets.is_ours, job.spec.code.secrets)):
             raise InputError("spec.code is another job's, and goes with that; ship it with --code")
         # The job comes first, so that no Secret is ever without its owner.
         try:
@@ -80,8 +78,7 @@ class Client:
             raise ClusterError(f"there is a job {name} already; {remedy}", 409) from None
         job = _read(created)
         try:
-            for secret, part in parts.items():
-                self.api.call("POST", path("Secret", namespace), _secret(job, secret, part))
+            code_secrets.upload(self.api, job, parts, job.spec.revision or 0)
         except BaseException:
             with contextlib.suppress(ClusterError):
                 self.delete(name)
@@ -180,6 +177,40 @@ class Client:
             self._call("PATCH", name, {"spec": patch}, fieldValidation="Strict")
         return bool(patch)
 
+    def sync(
+        self,
+        name: str,
+        code: Archive,
+        timeout: float = START_SECONDS,
+        on_wait: Callable[[str], None] = lambda _: None,
+    ) -> Revised:
+        """Gives the job this code, and restarts its ranks in their pods. That spends no restart.
+
+        It returns once they have started, or after `timeout` seconds; the job then goes on trying.
+        Meanwhile it tells `on_wait` what the job is waiting for.
+        """
+        return revisions.revise(self, self.status(name), code, timeout, on_wait)
+
+    def restart(
+        self,
+        name: str,
+        timeout: float = START_SECONDS,
+        on_wait: Callable[[str], None] = lambda _: None,
+    ) -> Revised:
+        """Like `sync`, but with the code that the job has."""
+        return revisions.revise(self, self.status(name), None, timeout, on_wait)
+
+    def sync_on_save(
+        self,
+        name: str,
+        folder: str | Path = ".",
+        include: Sequence[str] = (),
+        exclude: Sequence[str] = (),
+        on_problem: Callable[[str], None] = lambda _: None,
+    ) -> Iterator[Revised]:
+        """Syncs whenever the folder differs from the job's code, until the job has ended."""
+        return watching.sync_on_save(self, name, folder, include, exclude, on_problem)
+
     def suspend(self, name: str) -> bool:
         """Returns whether that changed anything."""
         return self._set_suspend(name, True)
@@ -255,15 +286,3 @@ def _read(stored: Manifest) -> TrainingJob:
     except ValidationError as error:
         name, problem = stored["metadata"]["name"], problems.describe(error)[0]
         raise InputError(f"cannot read the job {name} ({problem}); see it with kubectl") from None
-
-
-def _secret(job: TrainingJob, name: str, part: bytes) -> Manifest:
-    metadata = names.metadata(job, name)
-    del metadata["ownerReferences"][0]["blockOwnerDeletion"]  # may need more than the edit role
-    return {
-        "apiVersion": "v1",
-        "kind": "Secret",
-        "metadata": metadata,
-        "immutable": True,
-        "data": {CODE_KEY: base64.b64encode(part).decode()},
-    }

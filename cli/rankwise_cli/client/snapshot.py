@@ -15,7 +15,7 @@ from rankwise_cli.client.logs import latest_pods
 from rankwise_cli.errors import ClusterError
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
-from rankwise_operator.api.status import SUSPENDED
+from rankwise_operator.api.status import HELD, SUSPENDED
 from rankwise_operator.decide.pods import Pod
 
 POLL_SECONDS = 2.0
@@ -111,9 +111,8 @@ class Snapshot:
         ranks = [self._state(pod, view)] * procs
         if view and view.is_connected and len(view.activities) == procs:
             ranks = [_BY_ACTIVITY.get(activity, STILL) for activity in view.activities]
-        for failure in (
-            self.job.status.failures[-1:] if self.job.status.phase == Phase.FAILED else ()
-        ):
+        status = self.job.status
+        for failure in status.failures[-1:] if status.phase in (Phase.FAILED, HELD) else ():
             if failure.rank is not None and failure.rank // procs == index:
                 ranks[failure.rank % procs] = FAILED
             elif failure.rank is None and failure.node_index == index:
@@ -139,7 +138,7 @@ class Snapshot:
     def _state(self, pod: Pod | None, view: NodeView | None) -> str:
         """The state to show for a node's ranks when the coordinator gives none for each."""
         phase = self.job.status.phase
-        if phase in (Phase.SUCCEEDED, Phase.FAILED, SUSPENDED):
+        if phase in (Phase.SUCCEEDED, Phase.FAILED, SUSPENDED, HELD):
             return DONE if phase == Phase.SUCCEEDED else STOPPED
         if pod and (pod.has_ended or pod.given_up or pod.deletion_deadline):
             return LOST

@@ -40,6 +40,7 @@ def view(snapshot: Snapshot, now: float) -> RenderableType:
         _size(job, len(current)),
         f"{status.restarts} of {count(job.spec.failure_policy.max_restarts, 'restart')}",
         f"{age(job, now)} old",
+        *([f"revision {status.revision}"] if status.revision else []),
     ]
     title = [words(job.metadata.name, "bold"), terminal.phase(phase_of(status))]
     parts: list[RenderableType] = [
@@ -127,10 +128,10 @@ def _attempts(status: Status, now: float) -> Iterator[RenderableType]:
 def _gap(first: int, following: int) -> list[list[Text]]:
     """A row for the attempts from `first` up to `following`, of which status has no record.
 
-    Status keeps only ten failures, and nothing of an attempt that was suspended or resized.
+    Status keeps only ten failures, and nothing of an attempt that was stopped on purpose.
     """
     label = str(first) if following == first + 1 else f"{first}-{following - 1}"
-    what = Text("suspended, resized, or no longer on record", "dim")
+    what = Text("synced, suspended, resized, or no longer on record", "dim")
     return [[Text(label), Text(), what]] if first < following else []
 
 

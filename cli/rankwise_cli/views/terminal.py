@@ -22,6 +22,7 @@ PHASES = {
     "Succeeded": "green",
     "Failed": "red",
     "Stalled": "red",
+    "Held": "red",
     "Suspended": "blue",
 }
 _UNWRAPPED = 100_000

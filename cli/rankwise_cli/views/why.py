@@ -18,7 +18,7 @@ from rankwise_cli.views.status import phase_of
 from rankwise_cli.views.terminal import indented, rows, words
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
-from rankwise_operator.api.status import SUSPENDED, Failure, Status, WaitingReason
+from rankwise_operator.api.status import HELD, SUSPENDED, Failure, Status, WaitingReason
 from rankwise_operator.decide import pending_reasons
 from rankwise_operator.decide.status import STALLED
 from rankwise_operator.decide.work import resumption
@@ -98,6 +98,12 @@ def explain(job: TrainingJob, found: Sequence[Stack], invoke: Callable[..., str]
         failure, advice = None, f"`{invoke('stacks', name)}` shows every rank"
         if not job.spec.failure_policy.hang_timeout_seconds:
             advice += "; nothing ends a stall unless failurePolicy.hangTimeoutSeconds is set"
+    elif phase == HELD and status.hold:
+        message = f"{status.hold.reason}; it keeps its pods until {status.hold.until}"
+        advice = (
+            f"`{invoke('shell', name)}` opens a shell in its folder, `{invoke('sync', name)}` "
+            f"runs your fix, and `{invoke('restart', name)}` tries again as it is"
+        )
     elif phase != Phase.RUNNING:
         advice = advice_for(status)
     elif size.is_short(job):

@@ -37,6 +37,13 @@ _SCALE = {
 _IS_SUSPENDED = f"oldSelf.spec.suspend && oldSelf.?status.?phase.orValue('') == '{SUSPENDED}'"
 # Without `resizable`, the job either has no pods yet, or has them from an older operator.
 _IS_RESIZABLE = "oldSelf.?status.?resizable.orValue(!oldSelf.?status.?incarnations.hasValue())"
+_NEW_REVISION, _OLD_REVISION = (f"{one}.spec.?revision.orValue(0)" for one in ("self", "oldSelf"))
+_IS_SYNCED = f"{_NEW_REVISION} > {_OLD_REVISION} && self.spec.?code.?digest.hasValue()"
+_NOT_SYNCED = "code cannot be changed until the job is Suspended, except by `rankwise sync`"
+_REVISION_RULE = (
+    f"{_NEW_REVISION} >= {_OLD_REVISION}",
+    "revision cannot be lowered or removed; copy its present value into your manifest",
+)
 
 
 def crd() -> Manifest:
@@ -93,7 +100,7 @@ def job_schema() -> Manifest:
     spec = properties["spec"]
     fixed = [_edit_rule(name) for name in spec["properties"] if name not in MUTABLE]
     spec |= SPEC_RULES
-    schema[_RULES] = schema[_RULES] + rules(*fixed)[_RULES]
+    schema[_RULES] = schema[_RULES] + rules(*fixed, _REVISION_RULE)[_RULES]
     # The server fills in the defaults inside an object only if the object exists.
     for name in ("failurePolicy", "scheduling"):
         spec["properties"][name]["default"] = {}
@@ -106,6 +113,8 @@ def _edit_rule(name: str) -> tuple[str, str]:
     rule = f"(has({new}) ? has({old}) && {new} == {old} : !has({old})) || {_IS_SUSPENDED}"
     if name in SIZE_FIELDS:
         return f"{rule} || {_IS_RESIZABLE}", f"{name} {NOT_RESIZABLE}"
+    if name == "code":
+        return f"{rule} || {_IS_SYNCED}", _NOT_SYNCED
     return rule, f"{name} cannot be changed until the job is Suspended; first set suspend to true"
 
 

@@ -91,7 +91,7 @@ class Jobs(Collector):
     def count(self, key: Key, old: Status, new: Status) -> None:
         """Counts the restarts, the lost steps and the stall that one write of status has added."""
         for failure in statuses.new_failures(old, new):
-            if not new.is_final or failure.attempt < (new.attempt or 0):
+            if not (new.is_final or new.hold) or failure.attempt < (new.attempt or 0):
                 cause = failure.cause if failure.cause in _CAUSES else _OTHER
                 _RESTARTS.labels(key.namespace, cause).inc()
         for failure in work.new_resumptions(old, new):

@@ -20,7 +20,15 @@ from rankwise.text import count
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.pod import DEFAULT_GRACE_SECONDS
 from rankwise_operator.api.status import SUSPENDED, Status
-from rankwise_operator.decide import avoidance, incarnations, outcome, planned_pods, times, work
+from rankwise_operator.decide import (
+    avoidance,
+    holds,
+    incarnations,
+    outcome,
+    planned_pods,
+    times,
+    work,
+)
 from rankwise_operator.decide import status as statuses
 from rankwise_operator.decide.pods import Pod, current, termination_messages
 from rankwise_operator.plan import names
@@ -121,7 +129,9 @@ def releasing(
     if job.spec.suspend or job.status.phase == SUSPENDED:
         status = suspend(job, history, now, report.progress if report else None)
     else:
-        status = _waiting(job, job.status.message, history, now, job.status.waiting_reason)
+        status = _waiting(
+            job, holds.without_remedy(job.status), history, now, job.status.waiting_reason
+        )
         # An attempt began after the release was decided. The next coordinator must not count it as
         # lost.
         if history.is_open:
@@ -177,7 +187,7 @@ def released(job: TrainingJob, now: float) -> Status:
     else:
         share = random.Random(f"{names.uid(job)}{number}").uniform(*RETRY_SHARES)
         retry = times.show(now + 1 + share * job.spec.scheduling.timeout_seconds)
-        message = f"trying again at {retry}; {status.message.removeprefix(_STOPPING)}"
+        message = f"trying again at {retry}; {holds.without_remedy(status).removeprefix(_STOPPING)}"
         history = statuses.gather_history(status, [], None)
         status = _waiting(job, message, history, now, status.waiting_reason)
         status = status.with_placement(retry_time=retry)

@@ -21,6 +21,7 @@ from rankwise.text import abridge, clip, count, one_line, plain
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.spec import MAX_NODES
 from rankwise_operator.api.status import (
+    HELD,
     SUSPENDED,
     Condition,
     Failure,
@@ -28,7 +29,7 @@ from rankwise_operator.api.status import (
     Status,
     WaitingReason,
 )
-from rankwise_operator.decide import times, warnings, work
+from rankwise_operator.decide import holds, times, warnings, work
 from rankwise_operator.decide.actions import Action
 from rankwise_operator.decide.outcome import Outcome
 from rankwise_operator.decide.pods import Pod
@@ -75,6 +76,8 @@ def gather_history(
         has_stepped=status.placed.has_stepped
         or bool(status.progress and status.progress.goodput is not None),
         suspended=status.placed.suspended_attempt,
+        revision=status.revision or 0,
+        hold=holds.remembered(status),
     )
     copies = [message.history for message in termination_messages]
     copies += [report.history] if report else []
@@ -109,8 +112,13 @@ def infer_report(job: TrainingJob, pods: dict[int, Pod], history: History, now: 
     return Report(Phase.PENDING, message, history, waiting_reason=WaitingReason.PODS_STARTING)
 
 
+def shown_phase(job: TrainingJob, report: Report) -> str:
+    """The phase in the status of a job that is neither finished nor suspended."""
+    return HELD if report.history.current_hold else str(phase_of(job, report))
+
+
 def phase_of(job: TrainingJob, report: Report) -> Phase:
-    """The phase to show. A job that waits is Pending until it first starts, and then Restarting.
+    """A job that waits is Pending until it first starts, and then Restarting.
 
     It does not matter which of those two the report has, since that may not know of the start.
     """
@@ -133,13 +141,19 @@ def unchanged(job: TrainingJob) -> Status:
 def ongoing(
     job: TrainingJob, report: Report, now: float, waiting_reason: str | None = None
 ) -> Status:
-    """The status of a job that is pending, running or restarting."""
+    """The status of a job that is pending, running, restarting or held."""
     report = replace(report, phase=phase_of(job, report))
-    status = _status(job, report, str(report.phase), now)
+    phase, hold = shown_phase(job, report), holds.shown(job, report.history)
+    if hold and report.waiting_reason != WaitingReason.AWAITING_FETCH:
+        report = replace(report, message=holds.with_remedy(hold, report.message))
+    status = _status(job, report, phase, now)
     waiting_reason = waiting_reason or (
         report.waiting_reason and one_line(report.waiting_reason, 63)
     )
-    return status.model_copy(update={"waiting_reason": waiting_reason and str(waiting_reason)})
+    waiting_reason = waiting_reason and str(waiting_reason)
+    return status.model_copy(
+        update={"phase": phase, "hold": hold, "waiting_reason": waiting_reason}
+    )
 
 
 def suspended(job: TrainingJob, report: Report, is_done: bool, now: float) -> Status:
@@ -185,9 +199,9 @@ def events(old: Status, new: Status) -> Iterator[Event]:
     elif new.placed.releasing and not old.placed.releasing and new.phase != SUSPENDED:
         yield Event("Requeued", new.message, warning=True)
     yield from _size_events(old, new)
-    for kind in (STALLED, SUSPENDED):
+    for kind in (STALLED, SUSPENDED, HELD):
         if is_true(new, kind) and not is_true(old, kind):
-            yield Event(kind, new.message, warning=kind == STALLED)
+            yield Event(kind, new.message, warning=kind != SUSPENDED)
 
 
 def _size_events(old: Status, new: Status) -> Iterator[Event]:
@@ -222,8 +236,9 @@ def _status(
     old, history, stamp = job.status, report.history, times.show(now)
     message, started = one_line(report.message, STATUS_MESSAGE_BYTES), has_started(job, report)
     facts = {str(Phase.RUNNING): report.phase == Phase.RUNNING, STALLED: report.is_stalled}
-    if is_suspended or any(condition.type == SUSPENDED for condition in old.conditions):
-        facts[SUSPENDED] = is_suspended
+    for kind, is_so in (SUSPENDED, is_suspended), (HELD, reason == HELD):
+        if is_so or any(condition.type == kind for condition in old.conditions):
+            facts[kind] = is_so
     if report.phase in (Phase.SUCCEEDED, Phase.FAILED):
         facts[str(report.phase)] = True
     since = {
@@ -233,12 +248,12 @@ def _status(
     conditions = [
         Condition(
             type=kind,
-            status=str(holds),
-            reason=one_line("NoProgress" if kind == STALLED and holds else reason, 63),
-            message=message if holds or kind not in (STALLED, SUSPENDED) else "",
-            last_transition_time=since.get((kind, str(holds)), stamp),
+            status=str(is_so),
+            reason=one_line("NoProgress" if kind == STALLED and is_so else reason, 63),
+            message=message if is_so or kind not in (STALLED, SUSPENDED, HELD) else "",
+            last_transition_time=since.get((kind, str(is_so)), stamp),
         )
-        for kind, holds in facts.items()
+        for kind, is_so in facts.items()
     ]
     status = Status(
         phase=report.phase.value,
@@ -248,6 +263,7 @@ def _status(
         selector=names.selector(job),
         output_path=outputs.folder(job),
         attempt=history.attempt if history.attempt >= 0 else None,
+        revision=max(history.revision, 0) or None,
         restarts=history.restarts,
         disruptions=history.disruptions,
         progress=_progress(report.progress) if report.progress else old.progress,

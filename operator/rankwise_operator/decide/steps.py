@@ -9,6 +9,7 @@ from rankwise.protocol.messages import Phase, Report
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.status import SUSPENDED
 from rankwise_operator.decide import (
+    holds,
     outcome,
     pending_reasons,
     placements,
@@ -110,7 +111,11 @@ def _advance(
         return Step(statuses.ended(job, result, history, now))
 
     report = _report(job, wanted(job, pods), coordinator, history, now)
-    deadline = outcome.deadline(job, statuses.has_started(job, report))
+    deadlines = (
+        outcome.deadline(job, statuses.has_started(job, report)),
+        holds.deadline(job, history),
+    )
+    deadline = min(filter(None, deadlines), key=lambda pair: pair[0], default=None)
     if deadline and now >= deadline[0]:
         return Step(statuses.ended(job, deadline[1], history, now))
     deadline_at = deadline[0] if deadline else math.inf
@@ -144,9 +149,11 @@ def _report(
         replace(live, history=history) if live else statuses.infer_report(job, pods, history, now)
     )
     is_same_attempt = (status.attempt or 0) == max(history.attempt, 0)
-    is_as_before = is_same_attempt and status.phase == statuses.phase_of(job, report)
+    is_as_before = is_same_attempt and status.phase == statuses.shown_phase(job, report)
     if coordinator.is_first_dial_pending and is_as_before:
-        return replace(report, message=status.message, waiting_reason=status.waiting_reason)
+        return replace(
+            report, message=holds.without_remedy(status), waiting_reason=status.waiting_reason
+        )
     if report.phase == Phase.RUNNING:
         return report
     awaited = pending_reasons.of_startup(job, pods, has_coordinator=live is not None)

@@ -9,11 +9,12 @@ from rankwise.protocol import codec, config
 from rankwise.protocol.config import AutoInit, Handover, JobConfig, LaunchMode, Variable
 from rankwise.protocol.history import History, Policy
 from rankwise.protocol.identity import NodePosition, node_identity
+from rankwise.protocol.revisions import Revision
 from rankwise.protocol.roster import Roster, Vacancy
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.pod import DEFAULT_GRACE_SECONDS, trainer
-from rankwise_operator.plan import checkpoints, gangs, names, outputs
+from rankwise_operator.plan import checkpoints, code, gangs, names, outputs
 from rankwise_operator.plan.affinity import Avoidance, avoid
 from rankwise_operator.plan.bundle import worker_zip
 from rankwise_operator.plan.cluster_config import ClusterConfig
@@ -133,9 +134,14 @@ def roster(
 
 
 def worker_policy(job: TrainingJob, roster: Roster | None = None) -> Policy:
-    """The failure policy, with the longest stop grace that any of the job's pods may go by."""
-    longest = job.status.longest_stop_grace_seconds or 0
-    policy = replace(job.spec.failure_policy.for_worker(), roster=roster)
+    """What can be edited, with the longest stop grace that any of the job's pods may go by."""
+    spec, longest = job.spec, job.status.longest_stop_grace_seconds or 0
+    policy = replace(
+        spec.failure_policy.for_worker(),
+        roster=roster,
+        fetch_seconds=spec.fetch_seconds or 0,
+        revision=Revision(spec.revision, spec.code.digest) if spec.revision else None,
+    )
     if longest <= policy.stop_grace_seconds:
         return policy
     return replace(policy, longest_stop_grace_seconds=longest)
@@ -168,6 +174,7 @@ def pod(job: TrainingJob, template: Manifest, new: NewPod, coordinator: int | No
     if new.avoidance.avoided:
         metadata["annotations"][names.AVOIDANCE_ANNOTATION] = codec.dumps(new.avoidance)
     result = merge(copy.deepcopy(template), {"metadata": metadata})
+    code.bring_up_to_date(result, job)
     avoid(result["spec"], new.avoidance)
     port = ready_port(template, new.node)
     values = node_identity(NodePosition(new.node, job.spec.nodes, job.spec.procs)) | {

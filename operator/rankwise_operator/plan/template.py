@@ -13,8 +13,7 @@ from rankwise.protocol.identity import IDENTITY
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.pod import TRAINER, PodTemplate, trainer
-from rankwise_operator.api.spec import CODE_KEY
-from rankwise_operator.plan import command, gangs, names
+from rankwise_operator.plan import code, command, gangs, names
 from rankwise_operator.plan.gpus import hide_ungranted_gpus
 from rankwise_operator.plan.merge import merge
 
@@ -187,6 +186,7 @@ def _defaults(job: TrainingJob, coordinator: str, requested: Manifest) -> Manife
         Variable.COORDINATOR: coordinator,
         Variable.PORT: str(_port(job, wanted)),
         Variable.LISTEN_PORT: str(_port(job, wanted)),  # each pod gets its own value
+        Variable.REVISION: "0",  # likewise
         Variable.CONFIG: CONFIG_FOLDER,
         Variable.HOME: HOME_FOLDER,
         Variable.TERMINATION_MESSAGE: TERMINATION_MESSAGE_PATH,
@@ -198,7 +198,7 @@ def _defaults(job: TrainingJob, coordinator: str, requested: Manifest) -> Manife
         "env": [{"name": name.value, "value": value} for name, value in values.items()]
         + [{"name": name.value, "valueFrom": _field(path)} for name, path in fields.items()],
         "volumeMounts": [
-            {"name": "rankwise-config", "mountPath": CONFIG_FOLDER, "readOnly": True},
+            {"name": code.CONFIG_VOLUME, "mountPath": CONFIG_FOLDER, "readOnly": True},
             {"name": "rankwise-home", "mountPath": HOME_FOLDER},
             {"name": _SHM_VOLUME, "mountPath": "/dev/shm"},
         ],
@@ -206,7 +206,7 @@ def _defaults(job: TrainingJob, coordinator: str, requested: Manifest) -> Manife
     if spec.gpus_per_node and spec.gpu_resource:
         container["resources"] = {"limits": {spec.gpu_resource: str(spec.gpus_per_node)}}
     volumes = [
-        {"name": "rankwise-config", "projected": {"sources": _config_sources(job)}},
+        {"name": code.CONFIG_VOLUME, "projected": {"sources": _config_sources(job)}},
         {"name": "rankwise-home", "emptyDir": {}},
         # NCCL and DataLoader workers need far more than a container's 64 MB.
         {"name": _SHM_VOLUME, "emptyDir": {"medium": "Memory"}},
@@ -235,15 +235,11 @@ def _config_sources(job: TrainingJob) -> list[Manifest]:
         {"path": file, **_field(f"metadata.annotations['{key}']")}
         for file, key in annotations.items()
     ]
-    code = [
-        {"name": name, "items": [{"key": CODE_KEY, "path": f"{config.CODE_PREFIX}{number:02}"}]}
-        for number, name in enumerate(job.spec.code.secrets)
-    ]
     return [
         {"configMap": {"name": names.base_name(job)}},
         {"secret": {"name": names.lasting_name(job)}},
         {"downwardAPI": {"items": items}},
-        *({"secret": part} for part in code),
+        *code.sources(job),
     ]
 
 

@@ -24,10 +24,7 @@ def fill(folder, files):
 
 def unpacked(home, parts, **files):
     home.mkdir()
-    paths = [home / f"code-{number}" for number in range(len(parts))]
-    for path, part in zip(paths, parts, strict=True):
-        path.write_bytes(part)
-    unpack(JobConfig(("a",), files=files), home, paths)
+    unpack(JobConfig(("a",), files=files), home, b"".join(parts))
     return home / "work"
 
 

@@ -204,13 +204,13 @@ def test_a_coordinator_that_has_moved_is_found_on_its_pods_own_port(rankwise, se
     serve(job)
     ports = [variables(running(job, index))["RANKWISE_LISTEN_PORT"] for index in range(3)]
 
-    async def send_query(port, *_):
+    async def converse(port, *_):
         if str(port) != ports[2]:
             raise coordinator.Redirected(2)
         return [Stack((0, 1, 2), RankActivity.BUSY, "a.py:1", "")]
 
     monkeypatch.setattr("rankwise_cli.client.api.Api.forward", lambda _, pod, port: port)
-    monkeypatch.setattr(coordinator, "send_query", send_query)
+    monkeypatch.setattr(coordinator, "converse", converse)
     assert len(set(ports)) == 3
     assert "at a.py:1" in rankwise("stacks", "job").stdout
 

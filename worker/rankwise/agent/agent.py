@@ -7,7 +7,8 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from rankwise.agent import events
+from rankwise.agent import events, tasks
+from rankwise.agent.code import CodeService
 from rankwise.agent.coordinator_client import Callbacks, CoordinatorClient, Instruction
 from rankwise.agent.events import Effect, Event, LocalStatus, RanksStatus
 from rankwise.agent.hosting import Host, open_port
@@ -16,7 +17,6 @@ from rankwise.agent.outputs.service import OutputService
 from rankwise.agent.process.ranks import Launch
 from rankwise.agent.process.reaper import Child, Reaper
 from rankwise.agent.settings import Settings
-from rankwise.agent.setup import workspace
 from rankwise.agent.setup.launches import launches, next_launches
 from rankwise.agent.setup.ports import Readiness, StorePorts
 from rankwise.agent.setup.preparation import Preparation
@@ -31,6 +31,7 @@ from rankwise.errors import SetupError
 from rankwise.protocol.config import LaunchMode
 from rankwise.protocol.messages import Hardware, Join, Order
 from rankwise.protocol.queries import Stacks
+from rankwise.protocol.revisions import CodeRequest
 from rankwise.protocol.snapshots import SnapshotOrder
 from rankwise.protocol.standby import SharedImports
 from rankwise.startup import PROXY, SNAPSHOTS
@@ -56,11 +57,11 @@ class Agent:
         callbacks = Callbacks(self._join, self._follow, self._stacks, self._can_exit)
         self.client = CoordinatorClient(settings, self._state.election, self.host, callbacks)
         self.reaper = Reaper()
-        self._workspace = workspace.unpack(settings.job, settings.home, settings.code)
-        self.outputs = OutputService(settings, lambda: self._workspace, self._on_change)
+        self.code = CodeService(settings, self.client.dial_again, self._on_change)
+        self.outputs = OutputService(settings, lambda: self.code.workspace, self._on_change)
         self._readiness = Readiness(settings.ready_port)
         self._ports = StorePorts(settings.address) if listener else None
-        self._preparation = Preparation(settings, self._workspace, self.reaper, self._on_change)
+        self._preparation = Preparation(settings, self.code.workspace, self.reaper, self._on_change)
         self._monitor: Monitor | None = None  # of the latest attempt, also after it has ended
         self.standbys = StandbyPool(
             self._state.name, self.reaper, self._next_attempt, self._on_change
@@ -77,9 +78,7 @@ class Agent:
 
     async def run(self) -> bool:
         """Returns, once this pod has nothing left to do, whether it is to exit with 0."""
-        while not self._can_exit():
-            self._event_handled.clear()
-            await self._event_handled.wait()
+        await tasks.run_with_services(self._until_it_can_exit(), self.code.run())
         await self._preparation.close()
         await self.client.flush(seconds=2)
         await self.outputs.close()
@@ -110,9 +109,15 @@ class Agent:
         if self._monitor:
             self._monitor.ranks.forward(number)
 
+    async def _until_it_can_exit(self) -> None:
+        while not self._can_exit():
+            self._event_handled.clear()
+            await self._event_handled.wait()
+
     def _on_change(self) -> None:
         if self._monitor and self._monitor.ranks.gone:
             self.snapshots.send_report()  # before the state, upon which the attempt may end
+        if self._monitor and (self._monitor.ranks.gone or self._monitor.is_done):
             self.outputs.end_attempt()
         self.handle(events.StatusChanged())
 
@@ -125,6 +130,11 @@ class Agent:
                 self.snapshots.follow(instruction)
             case SharedImports():
                 self.standbys.adopt(instruction)
+            case CodeRequest():
+                self.code.upload(instruction)
+            case Order():
+                self.code.follow(instruction.revision)
+                self.handle(instruction)
             case _:
                 self.handle(instruction)
 
@@ -153,6 +163,8 @@ class Agent:
                 self._start_ranks(order)
             case events.SitOut(order):
                 self.standbys.name, attempt = self._state.name, order.history.attempt
+                with contextlib.suppress(OSError):  # it is tried again once this pod has a node
+                    self.code.install(order.history.revision)
                 self.snapshots.sit_out(attempt, self._settings, self._store_host(order))
             case events.SetTriage(triage, is_urgent) if self._monitor:
                 self._monitor.set_triage(triage, is_urgent)
@@ -175,7 +187,8 @@ class Agent:
         assert inspection, "only a node that is ready is told to run"
         host = self._store_host(order)
         try:
-            planned = launches(settings, self._workspace, inspection, order, host)
+            self.code.install(order.history.revision)
+            planned = launches(settings, self.code.workspace, inspection, order, host)
         except (SetupError, OSError) as error:
             self.handle(events.LaunchFailed(str(error)))
             return
@@ -216,10 +229,12 @@ class Agent:
             hardware=preparation.inspection.hardware() if preparation.inspection else Hardware(),
             store=self._ports.offer if self._ports else None,
             is_warm=self.standbys.started_warm,
-            workspace_version=self._workspace.version,
+            workspace_version=self.code.workspace.version,
             has_standbys=self.standbys.is_warm,
             has_snapshots=self.snapshots.has_memory,
             written_files=self.outputs.written_files,
+            revision=self.code.revision,
+            code_problem=self.code.problem,
         )
 
     def _join(self) -> Join:
@@ -255,13 +270,13 @@ class Agent:
             return NextAttempt(
                 launched.next_launches(procs), launched.cold_reason, monitor, undecided
             )
-        key = state.attempt, state.position, order.history.has_stepped, self._workspace.version
+        key = state.attempt, state.position, order.history.has_stepped, self.code.workspace.version
         if key != self._next_launches_key:
             self._next_launches_key, self._next_launches = key, []
             settings = replace(self._settings, position=state.position)
             with contextlib.suppress(SetupError, OSError):  # the attempt itself will report it
                 self._next_launches = next_launches(
-                    settings, self._workspace, inspection, order, self.client.host
+                    settings, self.code.workspace, inspection, order, self.client.host
                 )
         return NextAttempt(self._next_launches, monitor=monitor, undecided=undecided)
 

@@ -24,6 +24,7 @@ from rankwise.protocol.messages import (
     Welcome,
 )
 from rankwise.protocol.queries import Query, Stacks
+from rankwise.protocol.revisions import CodeRequest
 from rankwise.protocol.snapshots import SnapshotOrder
 from rankwise.protocol.standby import SharedImports
 from rankwise.protocol.timing import HEARTBEAT_SECONDS
@@ -36,7 +37,7 @@ RECHECKS_PER_SECOND = 50
 # The limit for a large job's dials of one pod that answers, but has no coordinator to offer.
 REDIALS_PER_SECOND = 500
 
-Instruction = Order | Dismissal | SnapshotOrder | SharedImports
+Instruction = Order | Dismissal | SnapshotOrder | SharedImports | CodeRequest
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class CoordinatorClient:
         self._callbacks = callbacks
         self._answering: asyncio.Task[None] | None = None
         self._channel: Channel | None = None
+        self._address: tuple[str, int] | None = None  # of the latest connection
         self._better: Found | None = None  # a coordinator to go to from the present one
         self._stamp: float | None = None  # of the latest echo on this connection
         self._lease = Lease()
@@ -76,6 +78,12 @@ class CoordinatorClient:
         """Drops the message if there is no connection. The next one starts with the whole state."""
         if self._channel:
             self._channel.send(message)
+
+    async def dial_again(self) -> Channel:
+        """Opens another connection to the same coordinator, or raises one of `channel.BROKEN`."""
+        if not self._address:
+            raise ConnectionError("there is no coordinator")
+        return (await wire.dial(*self._address, self._settings.token))[0]
 
     async def flush(self, seconds: float) -> None:
         """Waits up to `seconds` for the coordinator to have read all that was sent."""
@@ -173,6 +181,7 @@ class CoordinatorClient:
         """Joins the job on this connection, and reads from it until it breaks or falls silent."""
         sent_at, election = time.monotonic(), self._election  # any first answer acknowledges this
         self._channel, self.host, self._stamp = channel, channel.peer_host, None
+        self._address = channel.peer_address
         join = self._callbacks.make_join()
         election.note_welcome(welcome, sent_at)
         channel.send(join)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from rankwise.protocol.messages import Dismissal, Hardware, Order, Store, TerminationMessage, Triage
 from rankwise.protocol.outputs import WrittenFiles
+from rankwise.protocol.revisions import Revision
 from rankwise.protocol.verdict import Verdict
 
 
@@ -37,6 +38,8 @@ class LocalStatus:
     has_standbys: bool = False  # its next start is as warm as it can be
     has_snapshots: bool = False  # it may hold some
     written_files: WrittenFiles | None = None
+    revision: Revision | None = None  # the newest that it has ready
+    code_problem: str | None = None  # why it cannot unpack a newer one's code
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ class Settings:
     policy_file: Path | None = None
     handover: Handover = Handover()
     code: tuple[Path, ...] = ()  # the parts of the archive with the user's code
+    revision: int = 0  # of that code
     incarnation: int = 0
     address: str | None = None  # this node's IP
     machine: str | None = None
@@ -70,6 +71,7 @@ def from_config(env: Mapping[str, str]) -> Settings:
         policy_file=folder / config.POLICY_FILE,
         handover=codec.loads(Handover, (folder / config.HANDOVER_FILE).read_bytes()),
         code=tuple(sorted(folder.glob(f"{config.CODE_PREFIX}*"))),
+        revision=whole_number(env, Variable.REVISION) or 0,
         incarnation=int(env[Variable.INCARNATION]),
         address=env[Variable.ADDRESS],
         machine=env.get(Variable.MACHINE),

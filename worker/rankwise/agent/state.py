@@ -171,6 +171,8 @@ class AgentState:
             has_snapshots=status.has_snapshots,
             voters_version=voters.version if (voters := self.election.voters) else (),
             written_files=status.written_files,
+            revision=status.revision,
+            code_problem=status.code_problem,
         )
 
     def join(self, status: LocalStatus, now: float = 0.0) -> Join:

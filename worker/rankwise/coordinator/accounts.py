@@ -7,7 +7,7 @@ from rankwise.coordinator.attempt import Attempt
 from rankwise.coordinator.progress import ProgressTracker
 from rankwise.coordinator.recovery import Recovery
 from rankwise.coordinator.work import WorkLedger
-from rankwise.protocol.history import PROGRESS_SECONDS, STEADY_SECONDS, History, Policy
+from rankwise.protocol.history import PROGRESS_SECONDS, STEADY_SECONDS, History, Hold, Policy
 from rankwise.protocol.progress import ProgressSample
 from rankwise.protocol.verdict import Verdict
 
@@ -18,9 +18,13 @@ class Accounts:
     def __init__(self, history: History, ledger: WorkLedger, epoch: float) -> None:
         self.history, self.ledger = history, ledger
         self.tracker, self.recovery = ProgressTracker(), Recovery(epoch)
+        self._epoch = epoch
 
-    def begin_attempt(self, number: int, now: float) -> None:
-        self.history = replace(self.history, attempt=number)
+    def begin_attempt(self, number: int, revision: int, now: float) -> None:
+        streak = self.history.streak if revision == self.history.revision else 0
+        self.history = replace(
+            self.history, attempt=number, revision=revision, streak=streak, hold=None
+        )
         self.tracker.begin_attempt(now)
         self.ledger.begin_attempt(self.history)
 
@@ -57,9 +61,13 @@ class Accounts:
     def count_failure(
         self, verdict: Verdict, policy: Policy, exit_codes: Iterable[int] = ()
     ) -> str | None:
-        """Spends a restart or a disruption on the verdict, or returns why the job has failed."""
+        """Spends a restart or a disruption on the verdict, or returns why it may not."""
         self.history = self.history.record(verdict)
         if reason := self.history.reason_not_to_retry(verdict, policy, exit_codes):
-            return f"{reason}: {verdict.with_hint}"
+            return reason
         self.history = self.history.spend(verdict)
         return None
+
+    def hold(self, reason: str, now: float) -> None:
+        hold = Hold(self.history.attempt, round(self._epoch + now), reason)
+        self.history = replace(self.history, hold=hold)

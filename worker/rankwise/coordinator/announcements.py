@@ -5,7 +5,15 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from rankwise.coordinator.attempt import Attempt
-from rankwise.protocol.messages import PREPARING, Action, Order, Phase, Report, Silence
+from rankwise.protocol.messages import (
+    AWAITING_FETCH,
+    PREPARING,
+    Action,
+    Order,
+    Phase,
+    Report,
+    Silence,
+)
 from rankwise.protocol.progress import Progress
 from rankwise.protocol.queries import NodeView
 from rankwise.text import count, enumerate_as, name_nodes
@@ -80,6 +88,7 @@ def order(coordinator: "Coordinator") -> Order:
         policy=policy if pods.contact else None,
         voters=pods.quorum.voters if pods.quorum.has_term else None,
         successor=coordinator.successor,
+        revision=coordinator.revisions.wanted if coordinator.revisions.wanted.number else None,
     )
     if outcome := coordinator.outcome:
         action = Action.SUCCEED if outcome.phase == Phase.SUCCEEDED else Action.FAIL
@@ -119,6 +128,7 @@ def report(coordinator: "Coordinator") -> Report:
         has_quorum=seen.has_quorum or not pods.contact,
         may_be_outvoted=seen.may_be_outvoted,
         voters=pods.quorum.voters.everyone if pods.quorum.voters else (),
+        waiting_reason=AWAITING_FETCH if coordinator.ending.awaits_fetch else None,
     )
     if coordinator.running_attempt and attempt:
         # The silence of a node ends the attempt, so only a spare's is news while that runs.
@@ -127,10 +137,11 @@ def report(coordinator: "Coordinator") -> Report:
             for one in seen.silences
         )
         silences = tuple(one for one in idle if one.nodes)
-        return make(Phase.RUNNING, is_stalled=bool(attempt.stall), silences=silences)
+        return make(Phase.RUNNING, is_stalled=bool(coordinator.stall), silences=silences)
     phase = Phase.PENDING if coordinator.history.attempt < 0 else Phase.RESTARTING
     is_preparing = not attempt and pods.members.is_running_prepare
-    return make(phase, waiting_reason=PREPARING if is_preparing else None)
+    is_preparing &= not coordinator.ending.awaits_fetch
+    return make(phase, waiting_reason=PREPARING) if is_preparing else make(phase)
 
 
 def view(coordinator: "Coordinator", pod: int) -> NodeView:
@@ -160,17 +171,35 @@ def _describe(coordinator: "Coordinator") -> str:
     if not coordinator.running_attempt:
         return _describe_stop(coordinator, attempt)
     number, size, wanted = attempt.plan.number, len(attempt.pods), coordinator.pods.roster.nodes
+    if attempt.participants.are_all_done:
+        return f"every rank has exited with code 0; {_describe_ending(coordinator)}"
     if attempt.stall:
         return f"attempt {number} has stalled: {attempt.stall.with_hint}"
     nodes = f"{size} of {wanted} nodes" if size < wanted else count(size, "node")
     running = f"attempt {number} is running on {nodes}"
-    return f"{running}; {attempt.wait.text}" if attempt.wait.text else running
+    return "; ".join(filter(None, [running, _awaited_revision(coordinator), attempt.wait.text]))
+
+
+def _describe_ending(coordinator: "Coordinator") -> str:
+    if coordinator.ending.awaits_fetch:
+        return "waiting for its files to be fetched"
+    return "copying its files" if coordinator.ending.is_copying else "finishing"
+
+
+def _awaited_revision(coordinator: "Coordinator") -> str | None:
+    revisions = coordinator.revisions
+    is_awaited = revisions.is_new(coordinator.history) or not coordinator.attempt
+    return revisions.reason_to_wait() if is_awaited else None
 
 
 def _describe_wait(coordinator: "Coordinator") -> str:
     pods, roster, history = coordinator.pods, coordinator.pods.roster, coordinator.history
     if coordinator.successor:
         return f"waiting for pod {coordinator.successor.pod} to take over as the coordinator"
+    if (hold := history.current_hold) and not coordinator.revisions.is_new(history):
+        failure = f"{hold.reason}: {history.failures[-1].with_hint}"
+        is_ending = coordinator.ending.awaits_fetch
+        return f"{_describe_ending(coordinator)}; {failure}" if is_ending else failure
     if len(pods.members.ready) < roster.min_nodes:
         return pods.members.reason_to_wait(roster)
     if not pods.quorum.has_term or (pods.contact and not coordinator.overview.has_quorum):
@@ -179,6 +208,8 @@ def _describe_wait(coordinator: "Coordinator") -> str:
         return f"waiting for word from {who}, or from the operator, that no other attempt runs"
     if (awaited := pods.takeover.awaited) is not None:
         return f"waiting until node {awaited}'s former pod can have no ranks left"
+    if awaited_revision := _awaited_revision(coordinator):
+        return awaited_revision
     if history.backoff:
         return coordinator.accounts.recovery.reason_to_wait(history)
     return "waiting for the other pods to answer"
@@ -186,9 +217,13 @@ def _describe_wait(coordinator: "Coordinator") -> str:
 
 def _describe_stop(coordinator: "Coordinator", attempt: Attempt) -> str:
     fence = attempt.fence
+    if not fence.live:
+        return f"attempt {attempt.plan.number} has failed; {_describe_ending(coordinator)}"
     message = f"stopping attempt {attempt.plan.number} on {name_nodes(fence.live)}"
     if attempt.next_size:
         message += f" to go on with {count(attempt.next_size, 'node')}"
+    elif coordinator.revisions.is_new(coordinator.history):
+        message += f" to go on with revision {coordinator.revisions.wanted.number}"
     if coordinator.accounts.tracker.is_saving:
         message += ", once the script has finished saving"
     elif coordinator.snapshots.is_finishing:

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from rankwise.console import log
+from rankwise.coordinator.code_store import CodeStore
 from rankwise.coordinator.queries import QueryHandler
 from rankwise.coordinator.rank_log import RankLog
 from rankwise.coordinator.state import Coordinator
@@ -31,6 +32,7 @@ from rankwise.protocol.messages import (
 from rankwise.protocol.progress import ProgressSample
 from rankwise.protocol.queries import Query, Stacks
 from rankwise.protocol.rank_state import RankState
+from rankwise.protocol.revisions import CodeArchive, CodeRequest, RevisionRequest
 from rankwise.protocol.roster import by_pod
 from rankwise.protocol.snapshots import SnapshotOrder, SnapshotReport
 from rankwise.protocol.standby import SharedImports
@@ -76,6 +78,7 @@ class Server:
         self._agents: dict[int, Channel] = {}
         self._last_contact: dict[Channel, float] = {}
         self._queries = QueryHandler(coordinator, self._agents)
+        self._code = CodeStore(coordinator, self._agents)
         self._observers: set[Channel] = set()
         self._unauthenticated: dict[Channel, None] = {}  # the oldest first
         self._outcome_observed = not is_observed
@@ -183,6 +186,14 @@ class Server:
                     await self._serve_observer(channel)
                 case Query() as query:
                     await self._queries.answer(channel, query)
+                case CodeArchive() as announced:
+                    await self._code.receive(channel, announced)
+                case CodeRequest() as request:
+                    await self._code.send(channel, request)
+                case RevisionRequest() as request:
+                    self._coordinator.revisions.note(request.revision)
+                    self._publish_order()
+                    await self._code.answer(channel, request)
 
     async def _challenge(self, channel: Channel) -> None:
         """Raises unless the caller proves that it holds the job's token."""
@@ -358,7 +369,9 @@ def _log_change(old: Order, new: Order, history: History) -> None:
         summary = f"attempt {verdict.attempt} failed ({verdict.cause}): {verdict.with_hint}"
         traceback = None if verdict.is_traceback_logged else verdict.traceback
         log("\n".join(filter(None, [summary, traceback])))
-        if new.action == Action.STOP and history.backoff:
+        if history.current_hold:
+            log(f"{history.current_hold.reason}; keeping the job's pods for now")
+        elif new.action == Action.STOP and history.backoff:
             log(f"failures are coming quickly, so backing off for {history.backoff} s")
     if new.successor and not old.successor:
         log(f"handing the coordinator over to pod {new.successor.pod}")
@@ -367,6 +380,8 @@ def _log_change(old: Order, new: Order, history: History) -> None:
     if _starts_attempt(old, new):
         sizes = [order.assignment.nodes for order in (old, new) if order.assignment]
         change = f" on {count(sizes[1], 'node')}, after {sizes[0]}" if len(set(sizes)) > 1 else ""
+        if new.history.revision != old.history.revision:
+            change += f" with revision {new.history.revision}"
         log(f"starting attempt {new.history.attempt}{change}")
     elif new.action in (Action.SUCCEED, Action.FAIL) and new.action != old.action:
         log(f"the job {'succeeded' if new.action == Action.SUCCEED else 'failed'}: {new.message}")

@@ -6,9 +6,11 @@ from dataclasses import replace
 from rankwise.coordinator import announcements
 from rankwise.coordinator.accounts import Accounts
 from rankwise.coordinator.attempt import Attempt, AttemptPlan
+from rankwise.coordinator.ending import Ending
 from rankwise.coordinator.membership import Membership
 from rankwise.coordinator.phases import TRANSITIONS, CoordinatorPhase
 from rankwise.coordinator.pods import Pods
+from rankwise.coordinator.revisions import Revisions
 from rankwise.coordinator.snapshots.planner import SnapshotPlanner
 from rankwise.coordinator.work import Warnings, WorkLedger
 from rankwise.diagnosis.blame import blame, finalize
@@ -27,6 +29,7 @@ from rankwise.protocol.messages import (
 )
 from rankwise.protocol.progress import Progress, ProgressSample
 from rankwise.protocol.rank_state import RankState
+from rankwise.protocol.revisions import Revision
 from rankwise.protocol.snapshots import SnapshotOrder, SnapshotReport
 from rankwise.protocol.verdict import Cause, Verdict
 from rankwise.protocol.voters import Contact
@@ -79,7 +82,10 @@ class Coordinator:
         self.warnings = Warnings()
         self.pods = Pods(nodes, procs, contact, succession)
         ledger = WorkLedger(self.warnings, bool(job.resume_args), bool(job.checkpoint))
+        history = replace(history, has_stepped=True) if job.takes_over else history
         self.accounts = Accounts(history, ledger, epoch)
+        self.revisions = Revisions(self.members)
+        self.ending = Ending(self.members, self.warnings, epoch)
         self.snapshots = SnapshotPlanner(job.checkpoint, self.warnings)
         self._job, self._replaces_pods, self._node_timeout = job, replaces_pods, node_timeout
         self._running_at = 0.0  # when an attempt was last seen running
@@ -106,7 +112,8 @@ class Coordinator:
 
     @property
     def stall(self) -> Verdict | None:
-        return attempt.stall if (attempt := self.running_attempt) else None
+        attempt = self.running_attempt
+        return attempt.stall if attempt and not attempt.participants.are_all_done else None
 
     @property
     def has_stepped_down(self) -> bool:
@@ -119,6 +126,7 @@ class Coordinator:
         """Takes a copy of the policy, from this pod's file or any agent's. The newest counts."""
         self.policy = self.policy.merge(policy)
         self._fence_grace = max(self._fence_grace, self.policy.fence_grace)
+        self.revisions.note(policy.revision)
         if self.pods.contact and policy.roster and self.policy.roster:
             self.pods.roster = self.policy.roster
             self.pods.add_vacancies(policy.roster.vacancies, self.attempt)
@@ -139,7 +147,11 @@ class Coordinator:
         return None
 
     def update(self, pod: int, state: NodeState, now: float) -> None:
+        if state.revision != self.members[pod].state.revision:
+            self._waiting_in = None
         self.members.set_state(pod, state, now)
+        self.revisions.note(state.revision)
+        self.ending.note(pod, state.written_files)
         attempt, node = self.attempt, self.node_of(pod)
         if attempt and node is not None and state.attempt == attempt.plan.number:
             attempt.update(node, state, now)
@@ -191,18 +203,6 @@ class Coordinator:
         if self.phase == CoordinatorPhase.STOPPING and self.node_of(pod) is not None:
             self.snapshots.stop(None)  # a last snapshot needs every node
 
-    def request_restart(self, now: float) -> bool:
-        """Stops a healthy attempt and starts the next, with no verdict and no restart spent.
-
-        Returns False, and does nothing, if there is no such attempt or it has begun to finish.
-        """
-        attempt = self.attempt
-        if not attempt or self.phase != CoordinatorPhase.RUNNING or attempt.participants.done:
-            return False
-        self._begin_stopping(attempt)
-        self._advance(now)
-        return True
-
     def step_down(self) -> None:
         """Gives way to a coordinator with a better claim."""
         self.pods.quorum.is_deposed = True
@@ -217,7 +217,7 @@ class Coordinator:
             if self.phase != CoordinatorPhase.STOPPING:
                 self.accounts.credit_progress(attempt, sample, now)
             self.accounts.history = self.accounts.ledger.update(self.history, sample, now)
-            if self.phase == CoordinatorPhase.RUNNING:
+            if self.phase == CoordinatorPhase.RUNNING and not attempt.participants.are_all_done:
                 known_until = self.pods.last_heard_all(attempt, now)
                 attempt.look_for_hang(sample, known_until, self.policy.hang_timeout_seconds, now)
                 self._resize_if_due(attempt, now)
@@ -281,10 +281,11 @@ class Coordinator:
             self._check_running(attempt, now)
         if self.attempt and self.phase == CoordinatorPhase.STOPPING:
             self.attempt.fence.extend_grace(self.policy.stop_grace_seconds)  # it may be edited
-            if not self.attempt.fence.live:
+            if not self.attempt.fence.live and not self._must_copy_before_failing(self.attempt):
                 self._end_attempt(self.attempt, now)
         if self.phase == CoordinatorPhase.WAITING and not self.history.is_open:
             self._revise_last_verdict(now)
+            self._fail_if_hold_is_over(now)
         if self.pods.has_left and not self.outcome:
             self._resign_once_idle(now)
         elif self.phase == CoordinatorPhase.WAITING and not self.history.is_open:
@@ -308,6 +309,8 @@ class Coordinator:
             self.accounts.history = self.history.record(failure)
             self._finish(Phase.FAILED, f"the job cannot start: {failure.with_hint}", now)
             return
+        if self.history.current_hold and not self.revisions.is_new(self.history):
+            return
         former = pods.takeover.former.pod if pods.takeover.former else None
         assignment = pods.sizing.next_assignment(roster, self.history, former, now)
         if not (
@@ -315,22 +318,30 @@ class Coordinator:
             and not self.is_suspending
             and pods.holds_quorum(now)
             and pods.takeover.is_finished(roster.all_indices, self._fence_grace, now)
-            and self.accounts.recovery.may_restart(self.history, now)
+            and (revision := self.revisions.for_attempt(assignment.pods, self.history))
+            and (revision.number > self.history.revision or self._may_restart(now))
         ):
             return
         if assignment.node_of(pods.own) is not None:
-            self._start_attempt(assignment, now)
+            self._start_attempt(assignment, revision, now)
         elif not self.members.is_leaving(self.members[pods.own]):
             self._resign(assignment.pods, now)  # or the loss of a spare would stop the attempt
 
-    def _start_attempt(self, assignment: Assignment, now: float) -> None:
+    def _may_restart(self, now: float) -> bool:
+        return not self.history.current_hold and self.accounts.recovery.may_restart(
+            self.history, now
+        )
+
+    def _start_attempt(self, assignment: Assignment, revision: Revision, now: float) -> None:
         # A pod that was cut off with an earlier coordinator may have used a number already.
         used = max(self.members[pod].state.attempt for pod in assignment.pods)
-        self.accounts.begin_attempt(max(self.history.attempt, used) + 1, now)
+        self.accounts.begin_attempt(max(self.history.attempt, used) + 1, revision.number, now)
+        self.ending.begin_attempt()
         attempt = self.attempt = self._new_attempt(assignment, now)
         self.snapshots.begin_attempt(
             self.history.attempt, attempt.plan.machines, self.history.work.checkpoint
         )
+        self.snapshots.note_code(revision.code)
         self._enter(CoordinatorPhase.RUNNING)
 
     def _inherit_attempt(self, now: float) -> None:
@@ -343,22 +354,38 @@ class Coordinator:
 
     def _check_running(self, attempt: Attempt, now: float) -> None:
         if attempt.participants.are_all_done:
-            self._succeed(attempt, now)
+            if self._must_end_now or self.ending.may_finish(self.policy, now):
+                self._succeed(attempt, now)
         elif attempt.triage.has_failures:
             if self.phase == CoordinatorPhase.RUNNING:
                 self._enter(CoordinatorPhase.TRIAGE)
             if attempt.triage.advance(now, attempt.fence.live, self.accounts.tracker.has_stepped):
                 self._begin_stopping(attempt)
+        elif self.revisions.is_new(self.history) and self.revisions.have_wanted(attempt.pods):
+            self._stop_on_purpose(attempt, now)
+
+    @property
+    def _must_end_now(self) -> bool:
+        """Whether this coordinator is about to be stopped, and an outcome could be lost with it."""
+        return self.is_suspending or self.pods.has_left
 
     def _resize_if_due(self, attempt: Attempt, now: float) -> None:
-        if attempt.triage.has_failures or attempt.participants.done or self.is_suspending:
-            return
         roster = self.pods.roster
         size = self.pods.sizing.new_size(roster, attempt, self.history, self.policy, now)
-        if size and self.pods.holds_quorum(now):
+        if size and self._stop_on_purpose(attempt, now):
             attempt.next_size = size
+
+    def _stop_on_purpose(self, attempt: Attempt, now: float) -> bool:
+        """Stops a healthy attempt for the next to start, with no verdict and no restart spent.
+
+        Returns False, and does nothing, if it has begun to fail or to finish.
+        """
+        if attempt.triage.has_failures or attempt.participants.done or self.is_suspending:
+            return False
+        if has_quorum := self.pods.holds_quorum(now):
             attempt.fence.extend_grace(self._job.pod_grace_seconds)  # as for any planned stop
-            self.request_restart(now)
+            self._begin_stopping(attempt)
+        return has_quorum
 
     def _begin_stopping(self, attempt: Attempt) -> None:
         attempt.fence.extend_grace(self.policy.stop_grace_seconds)
@@ -392,7 +419,7 @@ class Coordinator:
         if self.phase == CoordinatorPhase.STOPPING:
             self.attempt = None
             self._enter(CoordinatorPhase.WAITING)
-            if verdict and self._replaces_pods:
+            if verdict and self._replaces_pods and not self.history.current_hold:
                 self.pods.move_if_suspect(verdict, attempt, self.history, self.policy, now)
 
     def _excuse(self, verdict: Verdict) -> Verdict | None:
@@ -403,8 +430,33 @@ class Coordinator:
         return self.accounts.ledger.excuse(self.history, verdict, self.accounts.tracker.combined)
 
     def _count_failure(self, verdict: Verdict, exit_codes: Iterable[int], now: float) -> None:
-        if reason := self.accounts.count_failure(verdict, self.policy, exit_codes):
-            self._finish(Phase.FAILED, reason, now)
+        policy = self.policy
+        if not (reason := self.accounts.count_failure(verdict, policy, exit_codes)):
+            return
+        if (
+            policy.hold_after(verdict)
+            or policy.fetch_seconds
+            or self.revisions.is_new(self.history)
+        ):
+            self.accounts.hold(reason, now)
+        else:
+            self._finish(Phase.FAILED, f"{reason}: {verdict.with_hint}", now)
+
+    def _must_copy_before_failing(self, attempt: Attempt) -> bool:
+        """A restart never waits for files to be copied, but the end of the job does."""
+        if not self.ending.is_copying or self._must_end_now:
+            return False
+        verdict, codes = attempt.triage.verdict(attempt.hangs), attempt.participants.exit_codes
+        if not verdict or self.policy.hold_after(verdict):
+            return False
+        return bool(self.history.reason_not_to_retry(verdict, self.policy, codes))
+
+    def _fail_if_hold_is_over(self, now: float) -> None:
+        history = self.history
+        if not (hold := history.current_hold) or self.outcome or not self.pods.holds_quorum(now):
+            return
+        if self.ending.is_hold_over(history, self.policy, self.revisions.is_new(history), now):
+            self._finish(Phase.FAILED, f"{hold.reason}: {history.failures[-1].with_hint}", now)
 
     def _revise_last_verdict(self, now: float) -> None:
         """Counts an eviction as the job's own failure, if the job turns out to have caused it.
@@ -415,7 +467,8 @@ class Coordinator:
         if not last or last.cause != Cause.DISRUPTED or not self.pods.quorum.has_term:
             return
         known = self.members.predecessor(last.pod or 0)
-        if known and not known.verdict.is_disruption and last.attempt == known.attempt:
+        is_own = known and not known.verdict.is_disruption and last.attempt == known.attempt
+        if known and is_own and not self.history.current_hold:
             self.accounts.history = self.history.retract()
             verdict = replace(
                 known.verdict, time=last.time, node_index=last.node_index, pod_index=last.pod_index
@@ -481,6 +534,7 @@ class Coordinator:
 
     def _finish(self, phase: Phase, message: str, now: float) -> None:
         self.attempt = None
+        self.ending.warn_of_unkept_files()
         self.outcome = Report(
             phase,
             message,

@@ -70,7 +70,12 @@ class Channel:
 
     @property
     def peer_host(self) -> str:
-        return str(self._writer.get_extra_info("peername")[0])
+        return self.peer_address[0]
+
+    @property
+    def peer_address(self) -> tuple[str, int]:
+        host, port, *_ = self._writer.get_extra_info("peername")
+        return host, port
 
     def send(self, message: Message) -> None:
         self.send_encoded(encode(message))
@@ -85,6 +90,16 @@ class Channel:
             if message := self._decode(await self._read_line()):
                 return message
         raise ValueError("not a Rankwise message")
+
+    async def send_bytes(self, data: bytes) -> None:
+        """For bytes that a message has announced. Unlike `send`, it waits for a slow reader."""
+        self._writer.write(data)
+        await self._writer.drain()
+
+    async def receive_bytes(self, most: int) -> bytes:
+        if not (data := await self._reader.read(most)):
+            raise ConnectionResetError("the peer closed the connection")
+        return data
 
     def close(self) -> None:
         self._writer.close()

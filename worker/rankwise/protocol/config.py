@@ -34,6 +34,7 @@ class Variable(Word):
     ADDRESS = "RANKWISE_ADDRESS"  # this node's IP
     MACHINE = "RANKWISE_MACHINE"
     INCARNATION = "RANKWISE_INCARNATION"
+    REVISION = "RANKWISE_REVISION"  # that the pod was made with
     TOKEN = "RANKWISE_TOKEN"  # in place of the token file
     LISTENER = "RANKWISE_LISTENER"  # local mode: in place of LISTEN_PORT, a listening socket
     PARENT_PIPE = "RANKWISE_LIFELINE"  # local mode: a pipe that closes when the CLI dies

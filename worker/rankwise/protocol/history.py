@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from rankwise.protocol.revisions import Revision
 from rankwise.protocol.roster import Roster
 from rankwise.protocol.timing import BACKOFF_SECONDS
 from rankwise.protocol.verdict import TOLD_TO_STOP, Cause, Verdict
@@ -22,7 +23,7 @@ _MAY_BE_HARDWARE = (Cause.EXCEPTION, Cause.EXIT_CODE, Cause.SIGNAL, Cause.HANG, 
 
 @dataclass(frozen=True)
 class Policy:
-    """What can be edited while the job runs: its `failurePolicy` and its size."""
+    """What can be edited while the job runs: its `failurePolicy`, size and revision."""
 
     max_restarts: int = 3
     max_disruptions: int = 10
@@ -38,11 +39,17 @@ class Policy:
     # The counts that lost pods have left with the operator, and others may not have heard.
     history: "History | None" = None
     hold_seconds: int = 0
+    fetch_seconds: int = 0
+    revision: Revision | None = None
 
     @property
     def fence_grace(self) -> int:
         """The stop grace to allow for in a node that is cut off, and so has heard of no edit."""
         return max(self.stop_grace_seconds, self.longest_stop_grace_seconds)
+
+    def hold_after(self, verdict: Verdict) -> int:
+        """How long to wait for the user's fix. A fault of the cluster needs none."""
+        return 0 if verdict.is_disruption else self.hold_seconds
 
     def merge(self, other: "Policy") -> "Policy":
         """The newer of two copies, or `other` if they are as new. It has no news of lost pods."""
@@ -57,6 +64,15 @@ class Policy:
             longest_stop_grace_seconds=max(self.fence_grace, other.fence_grace),
             roster=replace(roster, indices=indices, coordinator=0, vacancies=()),
         )
+
+
+@dataclass(frozen=True)
+class Hold:
+    """Records that a job would have failed after this attempt, but has kept its pods."""
+
+    attempt: int
+    since: float  # in Unix time
+    reason: str  # why it may not restart by itself
 
 
 @dataclass(frozen=True)
@@ -77,6 +93,8 @@ class History:
     has_stepped: bool = False  # so there may be a checkpoint
     suspended: int = -1  # the latest attempt to have been stopped on purpose, as by a suspension
     work: Work = Work()
+    revision: int = 0  # the number of the latest attempt's
+    hold: Hold | None = None  # the latest, which may be over
 
     @property
     def last_failure(self) -> Verdict | None:
@@ -87,6 +105,21 @@ class History:
         """Whether the latest attempt has not ended yet, so that its ranks may be alive."""
         failed = self.last_failure.attempt if self.last_failure else -1
         return self.attempt > max(failed, self.suspended)
+
+    @property
+    def current_hold(self) -> Hold | None:
+        """A hold ends with the next attempt, or with a suspension."""
+        hold = self.hold
+        return (
+            hold
+            if hold and self.failures and hold.attempt >= self.attempt > self.suspended
+            else None
+        )
+
+    def held_until(self, policy: Policy) -> float:
+        """When the current hold runs out, in Unix time."""
+        assert self.hold
+        return self.hold.since + policy.hold_after(self.failures[-1])
 
     @property
     def failure_to_recover_from(self) -> Verdict | None:
@@ -138,12 +171,15 @@ class History:
         by_attempt = itertools.groupby(copies, key=lambda failure: failure.attempt)
         failures = [_fullest(list(same)) for _, same in by_attempt]
         del failures[1 : 1 - KEPT_FAILURES]  # keeps the first and the latest ones
+        holds = filter(None, [self.hold, other.hold])
         return replace(
             max(self, other, key=_advancement),
             failures=(*_without_tracebacks(failures[:-1]), *failures[-1:]),
             has_stepped=self.has_stepped or other.has_stepped,
             suspended=max(self.suspended, other.suspended),
             work=self.work.merge(other.work),
+            revision=max(self.revision, other.revision),
+            hold=max(holds, key=lambda hold: (hold.attempt, hold.since), default=None),
         )
 
     def record(self, verdict: Verdict) -> "History":

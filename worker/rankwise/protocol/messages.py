@@ -13,6 +13,13 @@ from rankwise.protocol.outputs import WrittenFiles
 from rankwise.protocol.progress import Progress, ProgressSample
 from rankwise.protocol.queries import EndOfAnswer, NodeView, Query, Stack, Stacks, Trend
 from rankwise.protocol.rank_state import RankState
+from rankwise.protocol.revisions import (
+    CodeArchive,
+    CodeRequest,
+    Revision,
+    RevisionRequest,
+    RevisionState,
+)
 from rankwise.protocol.roster import Predecessor, Vacancy
 from rankwise.protocol.snapshots import Fetch, Parts, SnapshotOrder, SnapshotReport
 from rankwise.protocol.standby import SharedImports
@@ -97,6 +104,8 @@ class NodeState:
     has_snapshots: bool = False  # it may hold some
     voters_version: tuple[int, ...] = ()  # the latest that it has been sent
     written_files: WrittenFiles | None = None  # None if there is nothing to say of them
+    revision: Revision | None = None  # the newest with which it could start an attempt
+    code_problem: str | None = None  # why it cannot unpack a newer one's code
 
     JSON_KEYS = {"finished_triage": "settled"}
 
@@ -206,6 +215,7 @@ class Order:
     policy: Policy | None = None  # for whichever pod runs the coordinator next
     voters: Voters | None = None
     successor: Contact | None = None  # this coordinator has resigned in favour of that pod
+    revision: Revision | None = None  # to get ready for; the attempt's own is in `history`
 
     JSON_KEYS = {"triage": "inquest", "p2p_limitation": "flaw", "asked_to_leave": "ousted"}
 
@@ -301,6 +311,10 @@ Message = (
     | Policy
     | Succession
     | SharedImports
+    | CodeRequest
+    | CodeArchive
+    | RevisionRequest
+    | RevisionState
 )
 
 # Each message's kind on the wire. Running jobs rely on these, so they never change.
@@ -329,4 +343,8 @@ KINDS: dict[str, type[Message]] = {
     "Policy": Policy,
     "Succession": Succession,
     "SharedImports": SharedImports,
+    "CodeRequest": CodeRequest,
+    "CodeArchive": CodeArchive,
+    "RevisionRequest": RevisionRequest,
+    "RevisionState": RevisionState,
 }

@@ -5,7 +5,7 @@ import hashlib
 import io
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,6 +23,7 @@ class Workspace:
     version: str | None = None  # a digest of the code and files as they were shipped
     # The modification time of each of those, by relative path. Any other file is the job's own.
     shipped: dict[str, int] = field(default_factory=dict)
+    contents: dict[str, str] = field(default_factory=dict)  # a digest of each, as it was shipped
 
     @property
     def existing_folder(self) -> str | None:
@@ -30,14 +31,13 @@ class Workspace:
         return self.folder if self.folder and os.path.isdir(self.folder) else self.files
 
 
-def unpack(job: JobConfig, home: Path, code: Sequence[Path] = ()) -> Workspace:
-    """Writes the job's code and files under `home`. `code` lists the parts of one .tar.gz."""
-    if not job.files and not code:
+def unpack(job: JobConfig, home: Path, archive: bytes = b"") -> Workspace:
+    """Writes the job's files under `home`, over its code, if it has that `.tar.gz`."""
+    if not job.files and not archive:
         return Workspace(home, folder=job.working_dir)
     folder = (home / WORK_FOLDER).resolve()
     folder.mkdir(exist_ok=True)
-    archive = b"".join(part.read_bytes() for part in code)
-    if code:
+    if archive:
         _unpack_code(archive, folder)
     for name, text in job.files.items():
         with _creating(folder, name) as path:
@@ -45,13 +45,21 @@ def unpack(job: JobConfig, home: Path, code: Sequence[Path] = ()) -> Workspace:
             path.chmod(0o755 if text.startswith("#!") else 0o644)
     version = hashlib.sha256(archive + repr(job.files).encode()).hexdigest()[:12]
     working_folder = str(folder / (job.working_dir or ""))
-    return Workspace(home, str(folder), working_folder, version, modification_times(folder))
+    shipped = modification_times(folder)
+    contents = {name: _describe_content(folder / name) for name in shipped}
+    return Workspace(home, str(folder), working_folder, version, shipped, contents)
 
 
 def modification_times(folder: Path) -> dict[str, int]:
     """For each file and link below the folder, by relative path, in nanoseconds."""
     paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
     return {str(path.relative_to(folder)): path.lstat().st_mtime_ns for path in paths}
+
+
+def _describe_content(path: Path) -> str:
+    if path.is_symlink():
+        return f"-> {os.readlink(path)}"
+    return f"{path.stat().st_mode:o} {hashlib.sha256(path.read_bytes()).hexdigest()[:16]}"
 
 
 def _unpack_code(packed: bytes, folder: Path) -> None:
