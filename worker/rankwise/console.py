@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from rankwise.text import plain
@@ -15,6 +16,13 @@ _headings: dict[int, str] = {}
 _lock = threading.RLock()  # one for both streams, since they are often the same pipe
 # A stalled log reader must not stop the event loop, and with it the heartbeats.
 _logger = ThreadPoolExecutor(max_workers=1)
+_copy: Callable[[str], None] | None = None
+
+
+def copy_to(copy: Callable[[str], None] | None) -> None:
+    """From now on `copy`, which must not block, gets each text just before it is written."""
+    global _copy
+    _copy = copy
 
 
 def write(stream: int, text: str) -> None:
@@ -24,6 +32,8 @@ def write(stream: int, text: str) -> None:
     """
     data = memoryview(text.encode(errors="backslashreplace"))
     with _lock, contextlib.suppress(OSError):
+        if copy := _copy:
+            copy(text)
         while data:
             data = data[os.write(stream, data) :]
 
@@ -53,3 +63,8 @@ def log(message: str) -> None:
     """Writes a message of Rankwise's own to stderr, without blocking."""
     lines = "".join(f"[rankwise] {line}\n" for line in plain(message).split("\n"))
     _logger.submit(write, STDERR, lines)
+
+
+def flush() -> None:
+    """Waits until all that `log` has been given is written."""
+    _logger.submit(lambda: None).result()

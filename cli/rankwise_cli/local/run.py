@@ -17,6 +17,7 @@ from rankwise_cli.output import say
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.spec import Scheduling
 from rankwise_operator.decide import times
+from rankwise_operator.plan import outputs
 
 
 def run_locally(job: TrainingJob, file: str, hooks: Hooks) -> Supervisor:
@@ -27,7 +28,7 @@ def run_locally(job: TrainingJob, file: str, hooks: Hooks) -> Supervisor:
     os.close(spare)
     identity = {"uid": str(uuid.uuid4()), "creation_timestamp": times.show(time.time())}
     job = job.model_copy(update={"metadata": job.metadata.model_copy(update=identity)})
-    job = _with_absolute_checkpoint_paths(job)
+    job = _with_absolute_paths(job)
     token = secrets.token_hex()
     with writing_temporary_files():
         folder = RunFolder(job.metadata.name)
@@ -40,6 +41,8 @@ def run_locally(job: TrainingJob, file: str, hooks: Hooks) -> Supervisor:
             raise InputError(f"{file}: {error}") from None
         spec = job.spec
         say(f"running {job.metadata.name}: {size.describe(spec)}")
+        if kept := outputs.folder(job):
+            say(f"its output folder is {kept}")
         if spec.template.model_fields_set or spec.resources.model_fields_set or spec.profile:
             say("resources, profile and template are not used here, except the trainer's env")
         if spec.code.secrets:
@@ -53,13 +56,16 @@ def run_locally(job: TrainingJob, file: str, hooks: Hooks) -> Supervisor:
     return supervisor
 
 
-def _with_absolute_checkpoint_paths(job: TrainingJob) -> TrainingJob:
+def _with_absolute_paths(job: TrainingJob) -> TrainingJob:
     """A relative one starts from the caller's folder, since the ranks' may be a temporary one."""
-    if (wanted := job.spec.checkpoint) is None:
-        return job
-    paths = {"path": wanted.path, "start_from": wanted.start_from}
-    absolute = {
+    spec = job.spec.model_copy(update=_absolute(output_path=job.spec.output_path))
+    if (wanted := spec.checkpoint) is not None:
+        paths = _absolute(path=wanted.path, start_from=wanted.start_from)
+        spec = spec.model_copy(update={"checkpoint": wanted.model_copy(update=paths)})
+    return job.model_copy(update={"spec": spec})
+
+
+def _absolute(**paths: str | None) -> dict[str, str]:
+    return {
         name: str(Path(os.path.expanduser(path)).absolute()) for name, path in paths.items() if path
     }
-    spec = job.spec.model_copy(update={"checkpoint": wanted.model_copy(update=absolute)})
-    return job.model_copy(update={"spec": spec})

@@ -9,7 +9,7 @@ from rankwise_cli.output import say
 from rankwise_operator.api import problems
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
-from rankwise_operator.plan import checkpoints, command, gangs
+from rankwise_operator.plan import checkpoints, command, gangs, outputs
 from rankwise_operator.plan.template import pod_template
 
 MAX_PROBLEMS = 20  # how many of a manifest's mistakes are reported at once
@@ -31,13 +31,15 @@ def validate(document: dict[str, Any], source: str) -> TrainingJob:
 def check_checkpoint_paths(job: TrainingJob, source: str, pod: Manifest | None = None) -> None:
     """For a job that is to run on a cluster: refuses a relative path, and warns of a bad volume.
 
-    `pod` is one of the job's pods with its profile, if the caller knows that.
+    That goes for `outputPath` too. `pod` is one of the job's pods with its profile, if the caller
+    knows that.
     """
-    if mistake := checkpoints.mistake(job.spec):
+    if mistake := checkpoints.mistake(job.spec) or outputs.mistake(job.spec):
         raise InputError(f"{source}: {mistake}")
     may_gain_mounts = pod is None and job.spec.profile != ""
-    if warning := checkpoints.volume_warning(job, pod or pod_template(job, ""), may_gain_mounts):
-        say(warning)
+    for volume_warning in checkpoints.volume_warning, outputs.volume_warning:
+        if warning := volume_warning(job, pod or pod_template(job, ""), may_gain_mounts):
+            say(warning)
 
 
 def as_written(job: TrainingJob) -> Manifest:

@@ -1,6 +1,7 @@
 """`rankwise-worker`: one pod's process, with the agent and, in one pod, the coordinator."""
 
 import asyncio
+import contextlib
 import os
 import sys
 import tempfile
@@ -10,8 +11,10 @@ import rankwise
 from rankwise.agent import tasks
 from rankwise.agent.agent import Agent
 from rankwise.agent.events import TerminationRequested
+from rankwise.agent.outputs.pod_log import PodLog, keeping_log
 from rankwise.agent.process import output, signals
 from rankwise.agent.settings import Settings, from_config
+from rankwise.agent.setup.environment import job_variables
 from rankwise.agent.standalone import USAGE, standalone
 from rankwise.agent.termination_message import TerminationMessageFile
 from rankwise.console import log
@@ -24,15 +27,22 @@ from rankwise.text import one_line
 
 
 def main() -> None:
+    with contextlib.ExitStack() as at_exit:
+        _run(at_exit)
+
+
+def _run(at_exit: contextlib.ExitStack) -> None:
     message_file = TerminationMessageFile(os.environ.get(Variable.TERMINATION_MESSAGE))
     has_started = os.environ.get(Variable.INCARNATION, "0") != "0"
     try:
         if Variable.CONFIG in os.environ:
             settings = from_config(os.environ)
+            os.environ.update(job_variables(settings.job))
+            pod_log = at_exit.enter_context(keeping_log(settings))
             roster = settings.read_policy().roster
             has_started |= settings.handover.history.attempt >= 0
             has_started |= bool(roster and roster.is_elastic)  # it may be running without this pod
-            succeeded = asyncio.run(run_node(settings, message_file))
+            succeeded = asyncio.run(run_node(settings, message_file, pod_log))
         elif sys.argv[1:2] in ([], ["-h"], ["--help"], ["--version"]):
             print(rankwise.__version__ if "--version" in sys.argv else USAGE)
             sys.exit(0 if sys.argv[1:] else 2)
@@ -60,12 +70,14 @@ def _failed_to_start(problem: str, has_started: bool) -> TerminationMessage:
     )
 
 
-async def run_node(settings: Settings, message_file: TerminationMessageFile) -> bool:
+async def run_node(
+    settings: Settings, message_file: TerminationMessageFile, pod_log: PodLog | None = None
+) -> bool:
     """Runs the agent, and the coordinator whenever it is here. Returns whether all went well."""
     agent = Agent(settings, message_file)
 
     async def run_then_wind_down() -> bool:
-        succeeded = await _run_agent(agent, settings, message_file)
+        succeeded = await _run_agent(agent, settings, message_file, pod_log)
         await agent.host.wind_down()
         return succeeded
 
@@ -73,22 +85,25 @@ async def run_node(settings: Settings, message_file: TerminationMessageFile) -> 
 
 
 async def _run_agent(
-    agent: Agent, settings: Settings, message_file: TerminationMessageFile
+    agent: Agent, settings: Settings, message_file: TerminationMessageFile, pod_log: PodLog | None
 ) -> bool:
     loop = asyncio.get_running_loop()
-    signals.handle(
-        stop=lambda _: agent.handle(TerminationRequested()), forward=agent.forward_signal
-    )
+
+    def stop() -> None:
+        agent.handle(TerminationRequested())
+        agent.outputs.copy_now()
+
+    signals.handle(stop=lambda _: stop(), forward=agent.forward_signal)
     if (parent_pipe := settings.parent_pipe) is not None:
 
         def launcher_died() -> None:
             loop.remove_reader(parent_pipe)
-            agent.handle(TerminationRequested())
+            stop()
 
         loop.add_reader(parent_pipe, launcher_died)
     client = agent.client
     services = client.stay_connected(), client.follow_best_coordinator(), agent.check_lease()
-    others = agent.standbys.run(), agent.snapshots.rank_server.serve(), agent.outputs.run()
+    others = agent.standbys.run(), agent.snapshots.rank_server.serve(), agent.outputs.run(pod_log)
     try:
         return await tasks.supervise(tasks.run_with_services(agent.run(), *services, *others))
     except Exception as error:

@@ -38,6 +38,11 @@ def dies_with_pod(path: str | os.PathLike[str], root: Path = Path("/")) -> bool:
     return holder.point == "/" or holder.kind in _IN_MEMORY or _EMPTY_DIR in holder.root
 
 
+def mount_points() -> set[str]:
+    """Empty where the system does not say."""
+    return {mount.point for mount in _mounts(read(Path("/proc/self/mountinfo")))}
+
+
 def _mounts(mountinfo: str) -> list[_Mount]:
     found = re.findall(r"^\S+ \S+ \S+ (\S+) (\S+) .*? - (\S+)", mountinfo, re.MULTILINE)
     return [_Mount(_unescape(root), _unescape(point), kind) for root, point, kind in found]

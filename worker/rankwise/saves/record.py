@@ -11,6 +11,7 @@ from dataclasses import replace
 from rankwise.machine.volumes import dies_with_pod
 from rankwise.probe.steps import STEPS
 from rankwise.probe.work import WORK
+from rankwise.protocol.outputs import OUTPUT_DIR
 from rankwise.protocol.work import PATH_BYTES, Reason, ScriptSave, Source
 from rankwise.saves.attempt import ATTEMPT
 from rankwise.text import abridge
@@ -42,11 +43,7 @@ def note_save(path: str, step: int | None, began: float) -> None:
             ATTEMPT.settings.attempt, step, shown, max(times), first, is_ephemeral
         )
         if is_ephemeral:
-            WORK.warn(
-                Reason.EPHEMERAL_SAVE,
-                f"the script saves to {abridge(os.path.dirname(path), PATH_BYTES)}, which dies "
-                "with its pod; unless it copies its checkpoints elsewhere, save them to a volume",
-            )
+            WORK.warn(Reason.EPHEMERAL_SAVE, _ephemeral_warning(os.path.dirname(path)))
 
 
 def note_rename(source: str, target: str) -> None:
@@ -90,6 +87,13 @@ def _modification_times(path: str) -> list[float]:
         return [found.st_mtime] if stat.S_ISREG(found.st_mode) else []
     with os.scandir(path) as entries:
         return [entry.stat().st_mtime for entry in entries if entry.is_file()]
+
+
+def _ephemeral_warning(folder: str) -> str:
+    remedy = "unless it copies its checkpoints elsewhere, save them to a volume"
+    if OUTPUT_DIR in os.environ:
+        remedy = f"a new pod gets no copy back, so to resume from them, save in ${OUTPUT_DIR}"
+    return f"the script saves to {abridge(folder, PATH_BYTES)}, which dies with its pod; {remedy}"
 
 
 @functools.lru_cache(64)

@@ -13,6 +13,7 @@ from rankwise.library.ownership import Ownership
 from rankwise.machine.network import socket_settings
 from rankwise.protocol.config import AutoInit, JobConfig, Variable
 from rankwise.protocol.identity import IDENTITY, NodePosition, node_identity
+from rankwise.protocol.outputs import JOB_NAME, OUTPUT_DIR
 from rankwise.startup import ATTEMPT, AUTO_INIT, FILES, GPUS, PROBE, PROBED, RECORD, REFUSAL_FILE
 
 # Whoever sets one of these wants PyTorch's debug dumps, however long they take.
@@ -30,6 +31,12 @@ class Rendezvous:
     host: str
     port: int
     xla_port: int | None = None
+
+
+def job_variables(job: JobConfig) -> dict[str, str]:
+    """The agent takes these into its own environment, from which `prepare` and ranks get them."""
+    values = {JOB_NAME: job.name, OUTPUT_DIR: job.output_folder}
+    return {name: value for name, value in values.items() if value}
 
 
 def node_environment(
