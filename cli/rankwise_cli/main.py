@@ -15,6 +15,7 @@ from rankwise_cli.commands import (
     stacks,
     status,
     sync,
+    wait,
     why,
 )
 
@@ -35,6 +36,7 @@ app.command()(why.why)
 app.command()(stacks.stacks)
 app.command()(sync.sync)
 app.command()(sync.restart)
+app.command()(wait.wait)
 app.command()(scale.scale)
 app.command()(lifecycle.suspend)
 app.command()(lifecycle.resume)

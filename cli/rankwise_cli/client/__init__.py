@@ -5,6 +5,7 @@ from rankwise_cli.client.jobs import Client
 from rankwise_cli.client.log_lines import Line
 from rankwise_cli.client.revisions import Revised
 from rankwise_cli.errors import ClusterError, InputError
+from rankwise_cli.manifests.overrides import Overrides
 from rankwise_operator.api.job import TrainingJob
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "ClusterError",
     "InputError",
     "Line",
+    "Overrides",
     "Revised",
     "TrainingJob",
     "pack",

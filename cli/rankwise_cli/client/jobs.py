@@ -11,7 +11,16 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from rankwise_cli.client import code_secrets, revisions, scaling, shipment, size, watching
+from rankwise_cli.client import (
+    code_secrets,
+    replacing,
+    revisions,
+    scaling,
+    shipment,
+    size,
+    waiting,
+    watching,
+)
 from rankwise_cli.client.api import READ_SECONDS, Api, NotInstalled
 from rankwise_cli.client.code import Archive
 from rankwise_cli.client.kubeconfig import log_in
@@ -19,6 +28,7 @@ from rankwise_cli.client.log_lines import Filter, Line
 from rankwise_cli.client.logs import Logs
 from rankwise_cli.client.revisions import Revised
 from rankwise_cli.errors import ClusterError, InputError
+from rankwise_cli.manifests import labels
 from rankwise_cli.manifests.validation import as_written, validate
 from rankwise_operator.api import problems
 from rankwise_operator.api.base import DNS_NAME, KIND, Manifest
@@ -51,9 +61,15 @@ class Client:
         self.flags = [word for flag in given.items() if flag[1] for word in map(str, flag)]
 
     def submit(
-        self, job: TrainingJob | Mapping[str, Any], code: Archive | None = None
+        self,
+        job: TrainingJob | Mapping[str, Any],
+        code: Archive | None = None,
+        dry_run: bool = False,
     ) -> TrainingJob:
-        """Creates the job, with `code` in Secrets that are deleted along with it."""
+        """Creates the job, with `code` in Secrets that are deleted along with it.
+
+        With `dry_run`, the API server checks the job, and creates nothing.
+        """
         job = job if isinstance(job, TrainingJob) else validate(dict(job), "the job")
         name, namespace = job.metadata.name, job.metadata.namespace or self.namespace
         if namespace != self.namespace:
@@ -69,14 +85,17 @@ class Client:
         elif any(map(code_secrets.is_ours, job.spec.code.secrets)):
             raise InputError("spec.code is another job's, and goes with that; ship it with --code")
         # The job comes first, so that no Secret is ever without its owner.
+        query = {"fieldValidation": "Strict", "dryRun": "All" if dry_run else None}
         try:
-            created = self.api.call("POST", self._path(), manifest, fieldValidation="Strict")
+            created = self.api.call("POST", self._path(), manifest, **query)
         except ClusterError as error:
             if error.status != 409:
                 raise
-            remedy = f"give another --name, or `rankwise delete {name}` first"
+            remedy = f"give another --name, add --replace, or `rankwise delete {name}` first"
             raise ClusterError(f"there is a job {name} already; {remedy}", 409) from None
         job = _read(created)
+        if dry_run:
+            return job
         try:
             code_secrets.upload(self.api, job, parts, job.spec.revision or 0)
         except BaseException:
@@ -85,19 +104,40 @@ class Client:
             raise
         return job
 
+    def replace(
+        self,
+        job: TrainingJob | Mapping[str, Any],
+        code: Archive | None = None,
+        resume: bool = False,
+        on_progress: Callable[[str], None] = lambda _: None,
+        dry_run: bool = False,
+    ) -> TrainingJob:
+        """Like `submit`, but first stops any job of that name gracefully, and deletes it.
+
+        With `resume`, the new job takes over its checkpoints and outputs. With `dry_run`, this only
+        makes the checks, and returns the job that it would submit.
+        """
+        job = job if isinstance(job, TrainingJob) else validate(dict(job), "the job")
+        return replacing.Replacement(self, job, code, resume, on_progress).run(dry_run)
+
     def status(self, name: str) -> TrainingJob:
         """The job as it is now, with its `status`."""
         return _read(self._call("GET", name))
 
     def jobs(
-        self, everywhere: bool = False, on_unreadable: Callable[[str], None] = lambda _: None
+        self,
+        everywhere: bool = False,
+        on_unreadable: Callable[[str], None] = lambda _: None,
+        selector: str | None = None,
     ) -> list[TrainingJob]:
         """Lists this namespace's jobs, or with `everywhere` those of all namespaces.
 
-        A job that cannot be parsed is left out, and `on_unreadable` is told why.
+        A job that cannot be parsed is left out, and `on_unreadable` is told why. `selector` is a
+        label selector, such as `sweep=lr`.
         """
-        found = []
-        for stored in self.api.items(path(KIND, None if everywhere else self.namespace)):
+        found, where = [], path(KIND, None if everywhere else self.namespace)
+        wanted = None if selector is None else labels.selector(selector)
+        for stored in self.api.items(where, labelSelector=wanted):
             try:
                 found.append(_read(stored))
             except InputError as error:
@@ -107,6 +147,22 @@ class Client:
     def wait(self, job: str | TrainingJob, timeout: float = math.inf) -> TrainingJob:
         """Returns the job once it has finished, or raises TimeoutError after `timeout` seconds."""
         return next(latest for latest in self.changes(job, timeout) if latest.status.is_final)
+
+    def wait_all(
+        self,
+        jobs: Collection[str | TrainingJob],
+        timeout: float = math.inf,
+        until_held: bool = False,
+        on_change: waiting.OnChange = lambda *_: None,
+    ) -> waiting.Latest:
+        """Like `wait`, for several jobs. Returns each by its name, or None if it was deleted.
+
+        With `until_held`, the wait for a job also ends if it is held.
+        """
+        found = [self.status(job) if isinstance(job, str) else job for job in jobs]
+        return waiting.wait_for_all(
+            found, lambda job: self.changes(job, timeout), until_held, on_change
+        )
 
     def changes(self, job: str | TrainingJob, timeout: float = math.inf) -> Iterator[TrainingJob]:
         """Yields the job as it is now, and again after each change, until it has finished."""
@@ -219,9 +275,13 @@ class Client:
         """Returns whether that changed anything."""
         return self._set_suspend(name, False)
 
-    def delete(self, name: str) -> None:
-        """Deletes the job, and with it its pods, their logs and its code."""
-        self._call("DELETE", name, {"propagationPolicy": "Background"})
+    def delete(self, name: str, uid: str | None = None) -> None:
+        """Deletes the job, and with it its pods, their logs and its code.
+
+        With `uid`, it refuses to delete another job that has taken the name since.
+        """
+        conditions = {"preconditions": {"uid": uid}} if uid else {}
+        self._call("DELETE", name, {"propagationPolicy": "Background", **conditions})
 
     def _unfinished(self, name: str) -> TrainingJob:
         if (job := self.status(name)).status.is_final:

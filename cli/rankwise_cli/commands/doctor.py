@@ -43,6 +43,8 @@ def doctor(
     gang: options.Gang = None,
     profile: options.Profile = None,
     prepare: options.Prepare = None,
+    exclude_machine: options.ExcludeMachine = None,
+    restricted: options.Restricted = False,
     buffer_mib: Annotated[
         int | None, number_option(1, "The size of a timed all-reduce. Default: 256, or 8 on CPUs.")
     ] = None,
@@ -66,6 +68,7 @@ def doctor(
     measures the GPUs, the network and a restart, names what is slow, and exits 1 on a fault.
     """
     from rankwise_cli.manifests.flags import Flags
+    from rankwise_cli.manifests.overrides import Overrides
 
     flags = Flags(
         image=image,
@@ -80,10 +83,14 @@ def doctor(
         gang=gang,
         profile=profile,
         prepare=prepare,
+        overrides=Overrides(
+            exclude_machine=exclude_machine or (), restricted=restricted and cluster is not False
+        ),
     )
     if nodes is not None or image is not None:
         from rankwise_cli.doctor import job
         from rankwise_cli.doctor.run import run_test_job
+        from rankwise_cli.manifests.variables import warn_of_secrets
 
         is_local, timeout = cluster is False, timeout or DEFAULT_TIMEOUT_SECONDS
         if ranks:
@@ -93,6 +100,8 @@ def doctor(
         test_job = job.build(
             dataclasses.replace(flags, gpus=gpus), buffer_mib, timeout, restarts=not no_restart
         )
+        if not is_local:
+            warn_of_secrets(flags.env)
         client = None if is_local else connect(namespace, context, kubeconfig)
         raise typer.Exit(run_test_job(test_job, client, timeout, output))
     if flags != Flags() or buffer_mib or no_restart or timeout or output:

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 
+from rankwise_cli.commands import options
 from rankwise_cli.commands.options import Context, Jobs, Kubeconfig, Namespace, connect
 from rankwise_cli.errors import ClusterError, InputError
+from rankwise_cli.output import say
 
 
 def suspend(
@@ -25,16 +27,29 @@ def resume(
 
 
 def delete(
-    jobs: Jobs, namespace: Namespace = None, context: Context = None, kubeconfig: Kubeconfig = None
+    jobs: options.OptionalJobs = None,
+    selector: options.Selector = None,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
 ) -> None:
-    """Delete jobs, with their logs and code."""
+    """Delete jobs, with their pods and code. Their folders on volumes stay."""
+    from rankwise_cli.manifests import labels
+
+    chosen = options.names_or_selector(jobs, selector)
     client = connect(namespace, context, kubeconfig)
+    uids: dict[str, str | None] = {}
+    if isinstance(chosen, str):
+        found = client.jobs(False, say, labels.selector(chosen, must_name_a_label=True))
+        if not found:
+            say(f"no job in the namespace {client.namespace} matches {chosen}")
+        uids = {job.metadata.name: job.metadata.uid for job in found}
 
     def delete_one(job: str) -> str:
-        client.delete(job)
+        client.delete(job, uids.get(job))
         return "is deleted"
 
-    _for_each(jobs, delete_one)
+    _for_each(jobs or list(uids), delete_one)
 
 
 def _for_each(jobs: list[str], action: Callable[[str], str]) -> None:

@@ -21,11 +21,22 @@ def number_option(minimum: int, help: str) -> object:
     return typer.Option(min=minimum, metavar="N", help=help)
 
 
+def seconds_option(minimum: int, help: str) -> object:
+    return typer.Option(min=minimum, metavar="SECONDS", help=help)
+
+
 def connect(namespace: str | None, context: str | None, kubeconfig: str | None) -> "Client":
     """Returns a client for the cluster and namespace that these three options choose."""
     from rankwise_cli.client import Client
 
     return Client(namespace, context, kubeconfig)
+
+
+def names_or_selector(jobs: list[str] | None, selector: list[str] | None) -> list[str] | str:
+    """The names, or else one selector that demands all that each `-l` does."""
+    if bool(jobs) == bool(selector):
+        raise InputError("give either the names of jobs, or -l with a label selector")
+    return jobs or ",".join(selector or [])
 
 
 def _job_name(word: str) -> str:
@@ -60,6 +71,24 @@ Job = Annotated[
 Jobs = Annotated[
     list[str], typer.Argument(metavar="JOB...", parser=_job_name, autocompletion=_complete_job_name)
 ]
+OptionalJobs = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[JOB...]", parser=_job_name, autocompletion=_complete_job_name),
+]
+Selector = Annotated[
+    list[str] | None,
+    text_option("SELECTOR", "Only the jobs with these labels, as in sweep=lr.", "--selector", "-l"),
+]
+# It completes, since --replace takes the name of a job that exists.
+Name = Annotated[
+    str | None,
+    typer.Option(
+        "--name",
+        metavar="NAME",
+        help="The job's name. Default: the script's, with a suffix.",
+        autocompletion=_complete_job_name,
+    ),
+]
 
 # For `run` and `scale`.
 MinNodes = Annotated[
@@ -89,7 +118,20 @@ Secret = Annotated[
     ),
 ]
 Volume = Annotated[
-    list[str] | None, text_option("CLAIM:PATH[:ro]", "Mount a PersistentVolumeClaim.")
+    list[str] | None,
+    text_option(
+        "SOURCE:PATH[:ro]",
+        "Mount a PersistentVolumeClaim, an NFS SERVER:/EXPORT, or each machine's own /FOLDER.",
+    ),
+]
+ExcludeMachine = Annotated[
+    list[str] | None, text_option("NAME", "Keep the pods off this machine (a Kubernetes Node).")
+]
+Restricted = Annotated[
+    bool,
+    typer.Option(
+        "--restricted", help="Run without root, as the `restricted` Pod Security level demands."
+    ),
 ]
 Queue = Annotated[
     str | None, text_option("NAME", "The queue to wait in: Kueue's, unless --gang is given.")

@@ -47,9 +47,9 @@ def _report_errors() -> Iterator[None]:
     try:
         yield
     except (InputError, ClusterError) as error:
-        for problem in error.args:
+        for problem in (*error.args, *getattr(error, "__notes__", ())):
             say(problem)
         raise typer.Exit(2) from None
-    except KeyboardInterrupt:
-        say("interrupted")
+    except KeyboardInterrupt as error:
+        say("; ".join(["interrupted", *getattr(error, "__notes__", ())]))
         raise typer.Exit(130) from None

@@ -1,17 +1,12 @@
-"""`rankwise run`."""
+"""`rankwise run`: its flags."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from rankwise_cli.commands import options
-from rankwise_cli.commands.options import connect, number_option, text_option
-from rankwise_cli.errors import InputError
-from rankwise_cli.output import Format, say
-
-if TYPE_CHECKING:
-    from rankwise_operator.api.job import TrainingJob
+from rankwise_cli.commands.options import connect, number_option, seconds_option, text_option
 
 
 def run(
@@ -19,9 +14,7 @@ def run(
     file: Annotated[
         str | None, text_option("FILE", "A manifest, or - for stdin.", "--filename", "-f")
     ] = None,
-    name: Annotated[
-        str | None, text_option("NAME", "The job's name. Default: the script's, with a suffix.")
-    ] = None,
+    name: options.Name = None,
     label: Annotated[
         list[str] | None,
         text_option("KEY=VALUE", "Label the job, for the -l of list, wait and delete."),
@@ -44,6 +37,8 @@ def run(
     queue: options.Queue = None,
     gang: options.Gang = None,
     profile: options.Profile = None,
+    exclude_machine: options.ExcludeMachine = None,
+    restricted: options.Restricted = False,
     prepare: options.Prepare = None,
     per_node: Annotated[
         bool,
@@ -54,11 +49,10 @@ def run(
     ] = None,
     hold: Annotated[
         int | None,
-        typer.Option(
-            min=0,
-            metavar="SECONDS",
-            help="After the last failure, keep the pods this long for shell and sync.",
-        ),
+        seconds_option(0, "After the last failure, keep the pods this long for shell and sync."),
+    ] = None,
+    hang_timeout: Annotated[
+        int | None, seconds_option(1, "Fail an attempt that has stalled this long. Default: never.")
     ] = None,
     lease_seconds: Annotated[
         int | None, number_option(5, "Seconds out of touch until a pod is lost. Default: 15.")
@@ -78,6 +72,17 @@ def run(
         str | None,
         text_option("PATH", "Keep the job's logs and files in this shared folder."),
     ] = None,
+    fetch: Annotated[
+        list[str] | None,
+        text_option("PATH", "When the job ends, copy this file or folder of it to this machine."),
+    ] = None,
+    set_field: Annotated[
+        list[str] | None,
+        text_option("PATH=VALUE", "Set any field, as in spec.checkpoint.keep=5.", "--set"),
+    ] = None,
+    unset: Annotated[
+        list[str] | None, text_option("PATH", "Remove a field, or an item of a list.")
+    ] = None,
     code: Annotated[
         bool | None,
         typer.Option(help="Ship the current folder. Default: yes, unless -f is given."),
@@ -90,6 +95,16 @@ def run(
         list[str] | None,
         text_option("PATTERN", "Do not ship what matches, as in .gitignore."),
     ] = None,
+    replace: Annotated[
+        bool,
+        typer.Option(
+            "--replace", help="First stop the job of this name gracefully, and delete it."
+        ),
+    ] = False,
+    resume: Annotated[
+        bool,
+        typer.Option("--resume", help="With --replace, take over its checkpoints and outputs."),
+    ] = False,
     local: Annotated[bool, typer.Option("--local", help="Run on this machine.")] = False,
     detach: Annotated[
         bool, typer.Option("--detach", "-d", help="Submit the job and do not follow its logs.")
@@ -111,8 +126,19 @@ def run(
     """
     from rankwise_cli.manifests.flags import Flags
     from rankwise_cli.manifests.overrides import Overrides
-    from rankwise_cli.run import results
+    from rankwise_cli.run.starting import Start, start
 
+    overrides = Overrides(
+        label=label or (),
+        hold=hold,
+        hang_timeout=hang_timeout,
+        output_path=output_path,
+        fetch=fetch or (),
+        exclude_machine=exclude_machine or (),
+        restricted=restricted and not local,  # here, it would only take the user's HOME away
+        unset=unset or (),
+        set=set_field or (),
+    )
     flags = Flags(
         command=command or [],
         image=image,
@@ -136,60 +162,22 @@ def run(
         resume_arg=resume_arg or [],
         checkpoint=checkpoint,
         checkpoint_from=checkpoint_from,
-        overrides=Overrides(label=label or (), hold=hold, output_path=output_path),
+        overrides=overrides,
     )
-    job = flags.job(file, name)
-    if detach and (local or result):
-        raise InputError("--detach goes with neither --local nor --result; remove one")
-    if output and not (dry_run or detach):
-        raise InputError(
-            "--output needs --dry-run or --detach; to save the finished job, use --result FILE"
-        )
-    results.check_result_path(result, file)
-    if local and not dry_run:
-        raise typer.Exit(_run_locally(job, file, result))
-
-    from rankwise_cli.manifests import flag_names
-    from rankwise_cli.manifests.validation import as_written, check_checkpoint_paths
-    from rankwise_cli.run import follow, shipping
-    from rankwise_cli.views.terminal import dump
-
-    archive = None
-    if not local:
-        if not job.spec.has_image:
-            remedy = f"set spec.image in {file} to" if file else "give --image with"
-            raise InputError(
-                f"an image is required on a cluster; {remedy} any image that has python3 and your "
-                "libraries, or add --local"
-            )
-        with flag_names.in_errors():
-            check_checkpoint_paths(job, file or flag_names.SOURCE)
-        archive = shipping.pack_code(job, not file if code is None else code, include, exclude)
-    if dry_run:
-        for shipped in archive.files if archive else ():
-            say(f"would ship {shipped}")
-        dump(as_written(job), output or Format.YAML)
-        return
-    client = connect(namespace or job.metadata.namespace, context, kubeconfig)
-    job = client.submit(job, archive)
-    if not detach:
-        raise typer.Exit(follow.follow_to_end(client, job, result))
-    if output:
-        dump(job.manifest(), output)
-    else:
-        print(job.metadata.name)
-    follow.say_job_continues(client, job)
-
-
-def _run_locally(job: "TrainingJob", file: str | None, result: Path | None) -> int:
-    """Runs the job on this machine and returns the exit code."""
-    from rankwise_cli.local.run import run_locally
-    from rankwise_cli.local.supervisor import Hooks
-    from rankwise_cli.manifests import flag_names
-    from rankwise_cli.run import results
-
-    with flag_names.in_errors():
-        supervisor = run_locally(job, file or flag_names.SOURCE, Hooks())
-    if results.report_outcome(supervisor.job, result):
-        return 0
-    return 128 + supervisor.signals[0] if supervisor.signals else 1
+    how = Start(
+        file=file,
+        code=code,
+        include=include,
+        exclude=exclude,
+        local=local,
+        detach=detach,
+        dry_run=dry_run,
+        replace=replace,
+        resume=resume,
+        fetch=fetch or (),
+        result=result,
+        output=output,
+    )
+    raise typer.Exit(
+        start(flags, name, how, lambda own: connect(namespace or own, context, kubeconfig))
+    )

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from rankwise_cli.errors import InputError
 
@@ -30,6 +30,7 @@ _FLAGS = {
     "spec.resources.limits.memory": "--memory",
     "spec.failurePolicy.maxRestarts": "--max-restarts",
     "spec.failurePolicy.holdSeconds": "--hold",
+    "spec.failurePolicy.hangTimeoutSeconds": "--hang-timeout",
     "spec.scheduling.gang": "--gang",
     "spec.scheduling": "--queue",
 }
@@ -45,19 +46,26 @@ _PHRASES = {
 
 
 @contextlib.contextmanager
-def in_errors() -> Iterator[None]:
-    """Rewords each problem of an InputError that begins with `SOURCE`, and leaves the others."""
+def in_errors(set_fields: Collection[str] = (), has_manifest: bool = False) -> Iterator[None]:
+    """Rewords each problem of an InputError that begins with `SOURCE`, and leaves the others.
+
+    A field that the user has named by its path, in `set_fields`, keeps that name.
+    """
     try:
         yield
     except InputError as error:
-        raise InputError(*map(_reword, error.args)) from None
+        raise InputError(*(_reword(one, set_fields, has_manifest) for one in error.args)) from None
 
 
-def _reword(problem: str) -> str:
+def _reword(problem: str, set_fields: Collection[str], has_manifest: bool) -> str:
     if not (match := re.fullmatch(rf"{SOURCE}: ((?:spec|metadata)\S*): (.*)", problem, re.DOTALL)):
         return problem.removeprefix(f"{SOURCE}: ")
     path, text = match.groups()
-    for phrase, in_flags in _PHRASES.items():
+    if any(path.startswith(field) for field in set_fields):
+        return f"{path}: {text}"
+    for phrase, in_flags in () if has_manifest else _PHRASES.items():
         text = re.sub(phrase, in_flags, text)
     flag = next((flag for field, flag in _FLAGS.items() if path.startswith(field)), None)
-    return f"{flag}: {text}" if flag else text
+    if flag or path == "spec":
+        return f"{flag}: {text}" if flag else text
+    return f"{path}: {text}"

@@ -77,6 +77,11 @@ def _as_key(key: object) -> str:
     return str(key).lower() if isinstance(key, bool) else str(key)
 
 
+def as_boolean(text: str) -> bool | None:
+    """What the text means in a field that takes true or false, if it means either."""
+    return bool(re.fullmatch(_TRUE, text)) if re.fullmatch(_SCALARS["bool"], text) else None
+
+
 def _boolean(_: _Loader, node: yaml.ScalarNode) -> bool:
     return bool(re.fullmatch(_TRUE, node.value))
 

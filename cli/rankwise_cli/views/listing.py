@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from rankwise_cli.client import size
-from rankwise_cli.views import terminal
+from rankwise_cli.views import comparison, terminal
 from rankwise_cli.views.status import age, phase_of
 from rankwise_cli.views.terminal import words
 from rankwise_operator.api.job import TrainingJob
@@ -14,18 +14,27 @@ from rankwise_operator.api.job import TrainingJob
 _HEADINGS = ("NAMESPACE", "NAME", "PHASE", "RANKS", "SPARES", "RESTARTS", "STEP", "AGE", "MESSAGE")
 
 
-def view(jobs: Sequence[TrainingJob], everywhere: bool, now: float, width: int) -> RenderableType:
-    """One line for each job. A long line is cut at its end, so names stay whole."""
+def view(
+    jobs: Sequence[TrainingJob], everywhere: bool, now: float, width: int, is_wide: bool = False
+) -> RenderableType:
+    """One line for each job. A long line is cut at its end, so names stay whole.
+
+    With `is_wide`, metrics and arguments take the place of the message, and nothing is cut.
+    """
     table = [[Text(heading, "bold") for heading in _HEADINGS], *(_row(job, now) for job in jobs)]
     is_shown = {"NAMESPACE": everywhere, "SPARES": any(job.spec.spare_nodes for job in jobs)}
+    is_shown["MESSAGE"] = not is_wide
     columns = [index for index, name in enumerate(_HEADINGS) if is_shown.get(name, True)]
     table = [[row[index] for index in columns] for row in table]
+    for heading, cells in comparison.columns(jobs) if is_wide else ():
+        for row, cell in zip(table, [words(heading, "bold"), *map(words, cells)], strict=True):
+            row.append(cell)
     for column in list(zip(*table, strict=True))[:-1]:
         widest = max(cell.cell_len for cell in column)
         for cell in column:
             cell.align("left", widest)
     lines = [Text("  ").join(row) for row in table]
-    for line in lines:
+    for line in () if is_wide else lines:
         line.truncate(width, overflow="ellipsis")
     return Group(*lines)
 
