@@ -3,6 +3,7 @@
 import typer
 
 from rankwise_cli.commands import (
+    access,
     doctor,
     import_jobs,
     lifecycle,
@@ -37,6 +38,9 @@ app.command()(stacks.stacks)
 app.command()(sync.sync)
 app.command()(sync.restart)
 app.command()(wait.wait)
+app.command()(access.shell)
+app.command()(access.port_forward)
+app.command()(access.cp)
 app.command()(scale.scale)
 app.command()(lifecycle.suspend)
 app.command()(lifecycle.resume)

@@ -4,6 +4,7 @@ from rankwise_cli.client.code import Archive, pack
 from rankwise_cli.client.jobs import Client
 from rankwise_cli.client.log_lines import Line
 from rankwise_cli.client.revisions import Revised
+from rankwise_cli.client.transfer import Copy
 from rankwise_cli.errors import ClusterError, InputError
 from rankwise_cli.manifests.overrides import Overrides
 from rankwise_operator.api.job import TrainingJob
@@ -12,6 +13,7 @@ __all__ = [
     "Archive",
     "Client",
     "ClusterError",
+    "Copy",
     "InputError",
     "Line",
     "Overrides",

@@ -31,6 +31,19 @@ class NotInstalled(ClusterError):
     """The cluster has no TrainingJob CRD."""
 
 
+class _Tunnel(PortForward):
+    """Closes when either side breaks off, where the library's thread prints a traceback."""
+
+    def _proxy(self) -> None:
+        try:
+            super()._proxy()  # type: ignore[no-untyped-call]
+        except (OSError, websocket.WebSocketException):
+            for port in self.local_ports.values():
+                port.python.close()
+        finally:
+            self.websocket.shutdown()
+
+
 class Api:
     """Holds the pool of connections to one API server. Several threads may use it at once.
 
@@ -63,6 +76,11 @@ class Api:
 
     def forward(self, pod: str, port: int) -> socket.socket:
         """Connects to a port of the pod with this API path, as `kubectl port-forward` does."""
+        with contextlib.closing(self.tunnel(pod, port)) as tunnel:
+            return socket.socket(fileno=os.dup(tunnel.socket(port).fileno()))
+
+    def tunnel(self, pod: str, port: int) -> PortForward:
+        """Like `forward`, for a caller that wants to know why the pod ended the connection."""
         try:
             connection = self._upgrade(
                 f"{pod}/portforward", {"ports": port}, CONNECT_SECONDS, [V4_CHANNEL_PROTOCOL]
@@ -72,8 +90,7 @@ class Api:
             connection.ping()
         except (OSError, ValueError, websocket.WebSocketException) as error:
             raise self._failed_upgrade("forward a port", pod, error) from None
-        with contextlib.closing(PortForward(connection, [port])) as tunnel:
-            return socket.socket(fileno=os.dup(tunnel.socket(port).fileno()))
+        return _Tunnel(connection, [port])  # type: ignore[no-untyped-call]
 
     def execute(
         self, pod: str, container: str, command: Sequence[str], tty: bool

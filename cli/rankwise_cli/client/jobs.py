@@ -3,19 +3,24 @@
 import contextlib
 import json
 import math
+import os
 import re
+import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from pydantic import ValidationError
 
 from rankwise_cli.client import (
     code_secrets,
+    copying,
+    fetching,
     replacing,
     revisions,
     scaling,
+    shell,
     shipment,
     size,
     waiting,
@@ -23,10 +28,13 @@ from rankwise_cli.client import (
 )
 from rankwise_cli.client.api import READ_SECONDS, Api, NotInstalled
 from rankwise_cli.client.code import Archive
+from rankwise_cli.client.forwarding import Forwarder
 from rankwise_cli.client.kubeconfig import log_in
 from rankwise_cli.client.log_lines import Filter, Line
 from rankwise_cli.client.logs import Logs
+from rankwise_cli.client.nodes import running_pod
 from rankwise_cli.client.revisions import Revised
+from rankwise_cli.client.transfer import Copy
 from rankwise_cli.errors import ClusterError, InputError
 from rankwise_cli.manifests import labels
 from rankwise_cli.manifests.validation import as_written, validate
@@ -220,6 +228,54 @@ class Client:
         selector = f"{names.UID_LABEL}={names.uid(job)}"
         listed = self.api.items(path("Pod", self.namespace), labelSelector=selector)
         return sorted(owned(listed, names.uid(job)), key=lambda pod: pod.placement)
+
+    def shell(
+        self,
+        name: str,
+        command: Sequence[str] = (),
+        node: int = 0,
+        stdin: BinaryIO | None = None,
+        stdout: BinaryIO | None = None,
+        stderr: BinaryIO | None = None,
+    ) -> int:
+        """Runs a command, or else a shell, in the job's working folder, and returns its exit code.
+
+        By default it has no input, and prints to this program's output. `stdin` needs a descriptor.
+        """
+        job, streams = self.status(name), (stdout or sys.stdout.buffer, stderr or sys.stderr.buffer)
+        pod = running_pod(job, self.pods(job), node)
+        return shell.run(self.api, job, pod, command, stdin, *streams)
+
+    def port_forward(
+        self,
+        name: str,
+        ports: Mapping[int, int],
+        node: int = 0,
+        on_change: Callable[[str], None] = lambda _: None,
+    ) -> Forwarder:
+        """A context manager that forwards each local port to the node's, in whichever pod."""
+        return Forwarder(self, self.status(name), ports, node, on_change)
+
+    def download(
+        self,
+        name: str,
+        source: str,
+        destination: str | Path = ".",
+        node: int = 0,
+        on_wait: Callable[[str], None] = lambda _: None,
+    ) -> Copy:
+        """Copies a file or a folder from the node's pod, or without one from the job's volume."""
+        job, local = self.status(name), os.fspath(destination)
+        return copying.download(self.api, job, self.pods(job), node, source, local, on_wait)
+
+    def upload(self, name: str, source: str | Path, destination: str = ".", node: int = 0) -> Copy:
+        """Copies a file or a folder to the node's pod."""
+        job = self.status(name)
+        return copying.upload(self.api, job, self.pods(job), node, os.fspath(source), destination)
+
+    def fetch(self, name: str, paths: Sequence[str], folder: str | Path = ".") -> list[Copy]:
+        """Waits for the last attempt of a job with `fetchSeconds`, and copies from all nodes."""
+        return fetching.fetch_all(self, self.status(name), paths, Path(folder))
 
     def scale(
         self, name: str, nodes: int, min_nodes: int | None = None, spare_nodes: int | None = None

@@ -43,14 +43,17 @@ def mounted(
     namespace = job.metadata.namespace
     running = [pod for pod in in_placement(job, pods) if pod.is_running and not pod.is_lost]
     if running and not job.status.is_final and not job.status.placed.releasing:
-        yield path("Pod", namespace, min(running, key=lambda pod: not pod.is_ready).name)
+        pod = min(running, key=lambda pod: not pod.is_ready)
+        if folder and not reader_pod.lasting_volume(pod.manifest, folder):
+            raise NoVolume(f"{folder} is on no volume that outlives a pod")
+        yield path("Pod", namespace, pod.name)
         return
     if not (folder := folder or job.status.output_path or outputs.folder(job)):
         raise NoVolume(f"{job.metadata.name} has no outputPath")
     template = _template(api, job, pods)
     if not (found := reader_pod.lasting_volume(template, folder)):
         unless = "" if pods else ", unless a profile mounts one, which only its pods would show"
-        raise NoVolume(f"{folder} is on no volume that outlives {job.metadata.name}'s pods{unless}")
+        raise NoVolume(f"{folder} is on no volume that outlives a pod{unless}")
     machine = next((pod.machine for pod in pods if pod.machine), None)
     _delete_abandoned_readers(api, job)
     manifest = reader_pod.manifest(job, template, *found, machine)

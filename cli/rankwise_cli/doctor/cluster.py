@@ -15,10 +15,11 @@ OK, NOTE, PROBLEM = "ok", "note", "problem"
 OPERATOR_SECONDS = 10
 _RIGHTS = {
     PLURAL: ("create", "get", "list", "watch", "patch", "delete"),
-    "pods": ("list",),
+    "pods": ("list", "get", "create", "delete"),  # all but `list` for a pod that reads a volume
+    "pods/exec": ("get", "create"),
     "pods/log": ("get",),
     "pods/portforward": ("get", "create"),
-    "secrets": ("create", "get"),
+    "secrets": ("create", "get", "list", "delete"),
 }
 Finding = tuple[str, str]
 

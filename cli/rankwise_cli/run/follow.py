@@ -11,6 +11,8 @@ from rankwise_cli.client.logs import MAX_FOLLOWED
 from rankwise_cli.errors import ClusterError
 from rankwise_cli.output import say
 from rankwise_cli.run import results
+from rankwise_cli.run.fetch import Fetch
+from rankwise_cli.signals import exiting_on_signals
 from rankwise_cli.views.terminal import invocation
 from rankwise_operator.api.job import TrainingJob
 
@@ -23,9 +25,11 @@ def follow_to_end(
 ) -> int:
     """Follows a job that was just submitted, and returns the exit code of `rankwise run`.
 
-    Ctrl-C, a closed pipe and a lost connection all leave the job running.
+    Ctrl-C, a closed pipe and a lost connection all leave the job running. A job that succeeds
+    gives 2 if a path in `fetch` could not be copied.
     """
     name, spec, began, last_said = job.metadata.name, job.spec, time.monotonic(), ""
+    fetcher = Fetch(client, fetch)
 
     def on_status(latest: TrainingJob) -> None:
         nonlocal job, last_said
@@ -36,23 +40,29 @@ def follow_to_end(
             message = f"{status.phase}: {status.message}"
         if message != last_said:
             say(last_said := message)
+        fetcher.on_status(latest)
 
     try:
         say(f"submitted {name} in the namespace {client.namespace}: {size.describe(spec)}")
         warn_of_unfollowed_nodes(job)
-        for line in client.logs(job, follow=True, on_status=on_status):
-            print(line.text, flush=True)
+        with exiting_on_signals():
+            for line in client.logs(job, follow=True, on_status=on_status):
+                print(line.text, flush=True)
     except KeyboardInterrupt:
+        fetcher.abandon(job)
         say_job_continues(client, job)
         return 130
-    except (ClusterError, BrokenPipeError) as error:
+    except (ClusterError, BrokenPipeError, SystemExit) as error:
         if isinstance(error, ClusterError) and error.status == HTTPStatus.GONE:  # it was deleted
             say(str(error))
             return 1
+        fetcher.abandon(job)
         say_job_continues(client, job)
         raise
-    if results.report_outcome(job, result):
-        return 0
+    has_succeeded = results.report_outcome(job, result)
+    fetcher.report(job)
+    if has_succeeded:
+        return 2 if fetcher.remaining else 0
     say(f"`{invocation(client, 'why', name)}` has more")
     return 1
 

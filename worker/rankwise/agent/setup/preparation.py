@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 
+from rankwise.access import environment
 from rankwise.agent import tasks
 from rankwise.agent.process.ranks import Launch, Ranks
 from rankwise.agent.process.reaper import Reaper
@@ -69,9 +70,11 @@ class Preparation:
         settings = self._settings
         env = node_environment(settings.position, os.environ, self._workspace)
         if settings.job.prepare:
+            self._offer_to_shells(env, is_prepared=False)
             env = await self._prepare(settings.job.prepare, env)
         if self.unfit:
             return
+        self._offer_to_shells(env, is_prepared=True)
         self._set_status("checking its hardware")
         self.inspection = await asyncio.to_thread(preflight.inspect, env)
         for finding in self.inspection.findings(
@@ -83,6 +86,10 @@ class Preparation:
                 log(f"warning: {self._name}: {finding.message}")
         if not self.unfit:
             self._set_status(None)
+
+    def _offer_to_shells(self, env: dict[str, str], is_prepared: bool) -> None:
+        if self._settings.ready_port is not None:  # `rankwise shell` is only for pods
+            environment.publish(self._settings.home, env, is_prepared)
 
     async def _prepare(self, script: str, env: dict[str, str]) -> dict[str, str]:
         """Runs the script, and returns the environment that it exported.
