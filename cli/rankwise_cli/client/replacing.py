@@ -16,7 +16,6 @@ from rankwise_operator.api.base import KIND
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.paths import path
 from rankwise_operator.api.status import SUSPENDED, WaitingReason
-from rankwise_operator.decide import work
 from rankwise_operator.decide.pods import Pod
 from rankwise_operator.plan import names
 
@@ -71,7 +70,7 @@ class Replacement:
         with _noting(
             f"the old {name} has stopped and may be deleted, but its folders stay; {again}"
         ):
-            self._client.delete(name, uid=old.metadata.uid)
+            self._delete(old)
             return self._submit(new)
 
     def _find_old(self) -> TrainingJob | None:
@@ -160,10 +159,17 @@ class Replacement:
             self._tell(f"the new {name} takes over {' and '.join(found)}")
         elif not (wanted and wanted.start_from):
             self._tell(f"the old {name} has no checkpoint and no outputs to take over")
-        if unsaved := work.unsaved(stopped, work.remembered(stopped.status).work):
+        if unsaved := takeover.unsaved(stopped):
             self._tell(f"the old {name} had {unsaved}")
         if old.spec.checkpoint and old.spec.checkpoint.path and not (wanted and wanted.path):
             self._tell(f"the new {name} has no --checkpoint, and so writes no further checkpoints")
+
+    def _delete(self, old: TrainingJob) -> None:
+        try:
+            self._client.delete(self._name, uid=old.metadata.uid)
+        except ClusterError as error:
+            if error.status != HTTPStatus.NOT_FOUND:  # its TTL may have run out
+                raise
 
     def _submit(self, new: TrainingJob) -> TrainingJob:
         deadline = time.monotonic() + FREEING_SECONDS

@@ -53,6 +53,16 @@ def whereabouts(old: TrainingJob) -> list[str]:
     return found
 
 
+def unsaved(stopped: TrainingJob) -> str | None:
+    """Says which of the job's steps are in no checkpoint, if any."""
+    written = _checkpoint(stopped)
+    if not stopped.status.is_final:
+        return work.unsaved(stopped, work.remembered(stopped.status).work)
+    if (written.snapshot_step or 0) > (written.step or 0):
+        return f"reached step {written.snapshot_step}, which no checkpoint of Rankwise's holds"
+    return None
+
+
 def check_state(old: TrainingJob) -> None:
     """Refuses a job whose training state would not outlast its pods, or has not."""
     name, written = old.metadata.name, _checkpoint(old)

@@ -108,8 +108,6 @@ def _prepare_for_cluster(job: TrainingJob, flags: Flags, how: Start) -> "Archive
     with flag_names.in_errors(flags.overrides.set_fields):
         check_checkpoint_paths(job, file or flag_names.SOURCE)
     warn_of_secrets(flags.env)
-    if flags.overrides.exclude_machine and job.spec.profile:
-        say("--exclude-machine replaces any required node affinity that the profile has")
     ships_code = not file if how.code is None else how.code
     return shipping.pack_code(job, ships_code, how.include, how.exclude)
 

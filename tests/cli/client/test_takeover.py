@@ -140,3 +140,8 @@ def test_a_real_pod_shows_whether_a_profile_has_the_volume():
         takeover.check_folders(old, job(), pod_template(old, ""))
     with pytest.raises(InputError, match="mount that"):
         takeover.check_folders(old, job(mounts=[], profile=""), pod_template(job(), ""))
+
+
+def test_steps_that_a_failed_job_took_after_its_checkpoint_are_named():
+    assert "step 9" in takeover.unsaved(job("Failed", WRITTEN | IN_MEMORY))
+    assert not takeover.unsaved(job("Failed", WRITTEN | {"snapshotStep": 5}))

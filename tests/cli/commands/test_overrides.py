@@ -215,3 +215,23 @@ def test_a_variable_that_looks_like_a_secret_is_named_without_its_value(rankwise
 
 def test_replace_needs_a_name(rankwise):
     assert "needs the --name" in rankwise("run", "--replace", "--image=i", "a", code=2).stderr
+
+
+@pytest.mark.parametrize("has_own_term", [False, True])
+def test_excluding_a_machine_keeps_the_machines_that_a_profile_demands(
+    rankwise, run, tmp_path, has_own_term
+):
+    required = "requiredDuringSchedulingIgnoredDuringExecution"
+    pools = [{"matchExpressions": [{"key": pool, "operator": "Exists"}]} for pool in "ab"]
+    profile = {"spec": {"affinity": {"nodeAffinity": {required: {"nodeSelectorTerms": pools}}}}}
+    values = {"profiles": {"pools": profile}, "defaultProfile": "pools"}
+    (tmp_path / "values.yaml").write_text(json.dumps(values))
+    terms = f"spec.template.spec.affinity.nodeAffinity.{required}.nodeSelectorTerms"
+    own = shlex.quote(f"--set={terms}={json.dumps(pools[:1])}") if has_own_term else ""
+    (tmp_path / "job.yaml").write_text(run(f"--exclude-machine gpu-1 {own}").stdout)
+    *_, pod = yaml.safe_load_all(
+        rankwise("render", "-f", "job.yaml", "--values=values.yaml").stdout
+    )
+    rule = {"matchFields": [{"key": "metadata.name", "operator": "NotIn", "values": ["gpu-1"]}]}
+    expected = [pool | rule for pool in (pools[:1] if has_own_term else pools)]
+    assert pod["spec"]["affinity"]["nodeAffinity"][required]["nodeSelectorTerms"] == expected
