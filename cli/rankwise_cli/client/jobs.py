@@ -202,11 +202,12 @@ class Client:
         tail: int | None = None,
         on_status: Callable[[TrainingJob], None] = lambda _: None,
         nodes: Collection[int] = (),
+        on_wait: Callable[[str], None] = lambda _: None,
     ) -> Iterator[Line]:
         """Yields the log lines of all pods, or of these ranks and nodes and this attempt.
 
         With `follow`, it goes on until the job has finished, and calls `on_status` with the job
-        about once a second or more.
+        about once a second or more. It tells `on_wait` if the job's `outputPath` is slow to reach.
         """
         changes = self.changes(job)
         found = next(changes)
@@ -219,7 +220,7 @@ class Client:
             raise InputError(f"the latest attempt of {name} is {latest}, not {attempt}")
         wanted = Filter(tuple(ranks), attempt, tuple(nodes))
         logs = Logs(self.api, found, wanted, lambda: self.pods(found))
-        yield from logs.so_far(tail)
+        yield from logs.so_far(tail, on_wait)
         if follow:
             yield from logs.follow(changes, on_status)
 

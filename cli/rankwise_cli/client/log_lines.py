@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from rankwise.console import HEADING
+from rankwise.protocol.outputs import LOG_START
 from rankwise.protocol.verdict import seconds_since_epoch
 from rankwise.text import plain
 from rankwise_operator.api.status import Failure
@@ -23,6 +24,7 @@ _ROLE_ANNOUNCEMENT = re.compile(
     r"in attempt (?P<attempt>\d{1,10})\b"
 )
 _ATTEMPT_ANNOUNCEMENT = re.compile(r"\[rankwise\] (?:starting |output of )?attempt (\d{1,10})\b")
+_LOG_START = re.compile(rf"{re.escape(LOG_START)}(\d{{1,10}})\b")
 # Ranks go on writing for a while after a failure, but not for this long.
 _LATE_OUTPUT_SECONDS = 60
 
@@ -61,13 +63,17 @@ class Reader:
     the log from then on, and `read` skips the lines that it has seen already.
     """
 
-    def __init__(self, pod: Pod, failures: Iterable[Failure], wanted: Filter, procs: int) -> None:
+    def __init__(
+        self, pod: Pod | int, failures: Iterable[Failure], wanted: Filter, procs: int
+    ) -> None:
+        """For a pod that is gone, `pod` is its index."""
         self.latest: datetime | None = None
-        self._pod, self._wanted, self._procs = pod.node, wanted, procs
+        self._pod = pod.node if isinstance(pod, Pod) else pod
+        self._wanted, self._procs = wanted, procs
         # A pod is the node of its own index until it announces another role.
-        self._node: int | None = pod.node
+        self._node: int | None = self._pod
         self._has_announced_role = False
-        self._first_attempt = pod.handover.history.attempt + 1
+        self._first_attempt = pod.handover.history.attempt + 1 if isinstance(pod, Pod) else 0
         self._failure_times = {
             failure.attempt: seconds_since_epoch(failure.time) for failure in failures
         }
@@ -107,6 +113,9 @@ class Reader:
 
     def _take(self, time: datetime, text: str) -> Line | None:
         """Notes any attempt or role that the line announces, and returns it if it is wanted."""
+        if start := _LOG_START.match(text):
+            self._output_attempt = self._agent_attempt = int(start[1])
+            return None
         if role := _ROLE_ANNOUNCEMENT.match(text):
             self._node = int(role["node"]) if role["node"] else None
             self._agent_attempt, self._has_announced_role = int(role["attempt"]), True

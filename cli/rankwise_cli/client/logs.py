@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import itertools
 import queue
 import threading
@@ -12,6 +13,7 @@ from datetime import UTC, datetime
 
 from rankwise_cli.client.api import Api
 from rankwise_cli.client.log_lines import Filter, Line, Reader
+from rankwise_cli.client.whole_logs import Source, WholeLogs, has_log
 from rankwise_cli.errors import ClusterError
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.paths import path
@@ -38,15 +40,19 @@ class _PodLog:
         self.is_complete = False
         self.thread = threading.Thread()
         self._api, self._pod = api, pod
-        self._reader = Reader(pod, job.status.failures, wanted, job.spec.procs)
+        self.reader = Reader(pod, job.status.failures, wanted, job.spec.procs)
         self._where = f"{path('Pod', job.metadata.namespace, pod.name)}/log"
+
+    def fetch(self, **query: object) -> Iterator[bytes]:
+        """Streams the kubelet's log, from about where `reader` has got to."""
+        since = self.reader.latest and times.show(self.reader.latest.timestamp())
+        query |= {"container": TRAINER, "timestamps": True, "sinceTime": since}
+        return self._api.lines(self._where, **query)
 
     def read(self, has_ended: bool, **query: object) -> Iterator[Line]:
         """Yields the lines that are new since the last call."""
-        since = self._reader.latest and times.show(self._reader.latest.timestamp())
-        query |= {"container": TRAINER, "timestamps": True, "sinceTime": since}
         try:
-            yield from self._reader.read(self._api.lines(self._where, **query))
+            yield from self.reader.read(self.fetch(**query))
         except ClusterError as error:
             if error.status in (401, 403) and "follow" not in query:
                 raise
@@ -71,16 +77,23 @@ class Logs:
         self._arrivals: queue.Queue[Line | TrainingJob | Exception] = queue.Queue(1000)
         self._is_closed = False
 
-    def so_far(self, tail: int | None) -> Iterable[Line]:
-        """The lines that exist now, or the last `tail` of them, sorted by time."""
+    def so_far(
+        self, tail: int | None, on_wait: Callable[[str], None] = lambda _: None
+    ) -> Iterable[Line]:
+        """The lines that exist now, or the last `tail` of them, sorted by time.
+
+        `on_wait` is told what a pod that is needed to read the job's output folder is waiting for.
+        """
         last, is_whole = None if tail is None else tail + _SPARE_LINES, self._wanted == Filter()
+        if self._job.spec.output_path:
+            return self._with_volume(tail, last if is_whole else None, on_wait)
 
         def read(pod: Pod) -> Iterable[Line]:
             lines = self._log_of(pod).read(pod.has_ended, tailLines=last if is_whole else None)
             return collections.deque(lines, last)
 
         with ThreadPoolExecutor(16) as pool:
-            lines = itertools.chain(*pool.map(read, filter(_has_log, self._pods())))
+            lines = itertools.chain(*pool.map(read, filter(has_log, self._pods())))
         return collections.deque(sorted(lines, key=lambda line: line.time), tail)
 
     def follow(
@@ -115,13 +128,28 @@ class Logs:
         finally:
             self._is_closed = True
 
-    def _pods(self) -> list[Pod]:
-        """The pods whose logs may have wanted lines."""
-        pods, nodes = self._list_pods(), self._wanted.all_nodes(self._job.spec.procs)
+    def _with_volume(
+        self, tail: int | None, last: int | None, on_wait: Callable[[str], None]
+    ) -> Iterator[Line]:
+        def source_of(pod: Pod) -> Source:
+            log = self._log_of(pod)
+            log.is_complete = pod.has_ended
+            return Source(pod, log.reader, functools.partial(log.fetch, tailLines=last))
+
+        wants = self._wanted_indices()
+        whole = WholeLogs(self._api, self._job, self._list_pods, source_of, self._wanted, wants)
+        return whole.read(tail, last, on_wait)
+
+    def _wanted_indices(self) -> Callable[[int], bool]:
+        """Tells whether the log of a pod with some index may have wanted lines."""
+        nodes = self._wanted.all_nodes(self._job.spec.procs)
         if not nodes or (_can_move_nodes(self._job) and self._job.spec.pods <= MAX_FOLLOWED):
-            return pods
-        indices = _known_pods_of(self._job, nodes)
-        return [pod for pod in pods if pod.node in indices]
+            return lambda _: True
+        return _known_pods_of(self._job, nodes).__contains__
+
+    def _pods(self) -> list[Pod]:
+        wants = self._wanted_indices()
+        return [pod for pod in self._list_pods() if wants(pod.node)]
 
     def _log_of(self, pod: Pod) -> _PodLog:
         if pod.name not in self._logs:
@@ -151,13 +179,13 @@ class Logs:
         self._logs = {
             name: log for name, log in self._logs.items() if name in names or log.thread.is_alive()
         }
-        for pod in filter(_has_log, pods):
+        for pod in filter(has_log, pods):
             if not (log := self._log_of(pod)).is_complete and not log.thread.is_alive():
                 log.thread = self._relay(log.read(pod.has_ended, follow=True))
         waiting = [
             pod
             for pod in latest_pods(self._job, pods).values()
-            if pod.holds_resources and not _has_log(pod)
+            if pod.holds_resources and not has_log(pod)
         ]
         return self._job.status.is_final or not waiting
 
@@ -202,10 +230,6 @@ def _known_pods_of(job: TrainingJob, nodes: set[int]) -> set[int | None]:
         *(int(pod) for pod, node in moved.items() if node in nodes),
         *(failure.pod_index for failure in job.status.failures if failure.node_index in nodes),
     }
-
-
-def _has_log(pod: Pod) -> bool:
-    return "containerID" in pod.trainer
 
 
 def _pods_version(job: TrainingJob) -> object:

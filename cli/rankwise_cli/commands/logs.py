@@ -50,8 +50,11 @@ def logs(
     if status.attempt is None and not status.is_final:
         say(f"{job} has not started: {status.message or 'no operator has seen it yet'}")
     line, last = None, None if tail == -1 else tail
-    for line in client.logs(found, follow, rank or [], attempt, last, nodes=node or []):
+    for line in client.logs(
+        found, follow, rank or [], attempt, last, nodes=node or [], on_wait=say
+    ):
         stamp = f"{line.time:%Y-%m-%dT%H:%M:%S.%fZ} " if timestamps else ""
         print(stamp + line.text, flush=follow)
     if not line and tail != 0 and status.attempt is not None:
-        say("no such output; a pod's log is deleted with the pod, as when the job is suspended")
+        lost = "; without outputPath, a pod's log is deleted with the pod, as at a suspension"
+        say(f"no such output{'' if found.spec.output_path else lost}")
