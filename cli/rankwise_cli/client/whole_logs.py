@@ -8,6 +8,7 @@ import heapq
 import itertools
 import math
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -26,6 +27,8 @@ from rankwise_operator.plan import names, outputs
 
 # The kubelet may note a container's start a little after the agent in it has noted its own.
 _START_SLACK_SECONDS = 2
+# How far a running pod's copy on the volume can be behind its log.
+LAG_SECONDS = 2.0
 
 
 @dataclass
@@ -37,8 +40,16 @@ class Source:
     fetch: Callable[[], Iterator[bytes]]
     has_start: bool = False
     first_time: datetime | None = None  # of what the kubelet has
+    last_time: datetime | None = None
     error: ClusterError | None = None
     copy: LogFile | None = None  # on the volume, if that has more
+
+    @property
+    def may_be_just_cut(self) -> bool:
+        """Whether the kubelet may have dropped lines that are not on the volume yet."""
+        first, last = self.first_time, self.last_time
+        is_short = not (first and last) or (last - first).total_seconds() < LAG_SECONDS
+        return is_short and not (self.has_start or self.error or self.pod.has_ended)
 
 
 class WholeLogs:
@@ -86,7 +97,7 @@ class WholeLogs:
 
     def _fetch(self, sources: Iterable[Source]) -> None:
         def fetch(source: Source) -> None:
-            source.error = None
+            source.error, line = None, b""
             with (self._spool / source.pod.name).open("wb") as file:
                 try:
                     for line in source.fetch():
@@ -97,6 +108,7 @@ class WholeLogs:
                     if error.status in (401, 403):
                         raise
                     source.error = error
+            source.last_time = log_join.time_of(line)
 
         with ThreadPoolExecutor(16) as pool:
             list(pool.map(fetch, sources))
@@ -147,6 +159,8 @@ class WholeLogs:
         """Returns why it has failed, if it has."""
         try:
             with volume.mounted(self._api, self._job, self._pods, on_wait=on_wait) as pod:
+                if any(source.may_be_just_cut for source in self._sources):
+                    time.sleep(LAG_SECONDS)
                 # Twice as many, since the kubelet may have half of them.
                 most = None if last is None else 2 * last
                 kept_logs.download(self._api, pod, self._folder, self._choose, most, self._spool)

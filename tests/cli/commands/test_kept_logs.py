@@ -5,11 +5,12 @@ import io
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from rankwise.protocol.outputs import LOG_START, LOGS_FOLDER, LogFile
-from rankwise_cli.client import kept_logs, remote, volume
+from rankwise_cli.client import kept_logs, remote, volume, whole_logs
 from rankwise_cli.errors import ClusterError
 from rankwise_operator.decide import times
 from rankwise_operator.plan.objects import NewPod
@@ -62,6 +63,7 @@ class Job:
             log=self._log,
         )
         monkeypatch.setattr(remote, "python", LocalProcess)
+        monkeypatch.setattr(whole_logs, "LAG_SECONDS", 0.01)
         monkeypatch.setattr(volume, "mounted", self._mounted)
 
     def set(self, nodes=1, **status):
@@ -139,6 +141,13 @@ def test_what_the_kubelet_has_dropped_comes_from_the_volume(job, logs, dropped):
     job.keep(FIRST)
     job.add_pod(100, FIRST[dropped:])
     assert (logs(), logs("--attempt=1"), logs("--tail=2")) == (list("abc"), list("bc"), list("bc"))
+
+
+def test_a_log_that_was_cut_just_now_waits_for_its_copy(job, logs, monkeypatch):
+    job.keep(FIRST[:2])
+    job.add_pod(100, FIRST[-1:])
+    monkeypatch.setattr(whole_logs, "time", SimpleNamespace(sleep=lambda _: job.keep(FIRST)))
+    assert logs() == list("abc")
 
 
 @pytest.mark.parametrize(
