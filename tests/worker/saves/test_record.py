@@ -112,3 +112,8 @@ def test_a_save_that_dies_with_its_pod_is_warned_of(rank, monkeypatch, is_in_pod
     rank.step(1)
     rank.save("ckpt.pt", "")
     assert WORK.saved.is_ephemeral == ("EphemeralSave" in rank.warnings()) == (is_in_pod and dies)
+
+
+def test_a_job_with_an_output_folder_is_told_to_save_there(monkeypatch):
+    monkeypatch.setenv("RANKWISE_OUTPUT_DIR", "/results/job")
+    assert record._ephemeral_warning("/work").endswith("save in $RANKWISE_OUTPUT_DIR")
