@@ -57,12 +57,12 @@ class Pod:
         position = {"RANK": "0", "WORLD_SIZE": "2"}
         return sharing.pack([ImportRecord(tuple(imports), 1, position=position)], None)
 
-    def run(self, script, shared, rank, size=2, undecided=frozenset()):
+    def run(self, script, shared, rank, size=2, undecided=frozenset(), meanwhile=lambda: None):
         """Loads a standby and makes it `rank`. Returns `seen`, and whether the start was warm."""
         self._project.write("train.py", script + ENDING)
-        return asyncio.run(self._run(shared, self.launch(rank, size), undecided))
+        return asyncio.run(self._run(shared, self.launch(rank, size), undecided, meanwhile))
 
-    async def _run(self, shared, launch, undecided):
+    async def _run(self, shared, launch, undecided, meanwhile):
         reaper, expected = Reaper(), NextAttempt([self.launch(1)], undecided=undecided)
         is_warm = asyncio.Event()
         pool = StandbyPool(
@@ -73,6 +73,7 @@ class Pod:
         try:
             await asyncio.wait_for(is_warm.wait(), 60)
             running.cancel()
+            meanwhile()
             self._project.write("released", "")
             child = pool.release([launch], is_restart=True).get(0) or reaper.spawn(
                 launch.command, launch.env, launch.folder, Output(launch.label)

@@ -9,6 +9,14 @@ from rankwise.protocol import codec
 
 # Stands for the script's arguments, among the position variables below.
 ARGUMENTS = "sys.argv"
+# Carries a source file's bytes through JSON as they are, whatever the file's own encoding.
+SOURCE_ENCODING = "latin-1"
+
+
+@dataclass(frozen=True)
+class SourceLine:
+    file: str
+    line: int
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,9 @@ class RecordedImport:
     had_gpu_context: bool = False
     # The shared libraries that it loaded. Known only if a GPU context existed before it began.
     shared_libraries: tuple[str, ...] | None = None
+    # The user's frames that made it, innermost first. Empty if a library made it lazily.
+    callers: tuple[SourceLine, ...] = ()
+    latest_source: str | None = None  # the last of the user's files to be imported before it
 
 
 @dataclass(frozen=True)
@@ -43,7 +54,7 @@ class ImportRecord:
     memory_bytes: int = 0  # the private memory of an interpreter that has made these imports
     program: str = ""  # sys.argv[0]
     stop_reason: str | None = None  # why later imports were left out
-    # The modification time of each of the user's own modules, in nanoseconds.
+    # The modification time of each of the user's own modules, in the order of their imports.
     source_mtimes: dict[str, int] = field(default_factory=dict)
     position: dict[str, str] = field(default_factory=dict)  # the rank's RANK, WORLD_SIZE and so on
 
@@ -67,6 +78,8 @@ class StandbyOrder:
     is_throttled: bool = False  # ranks are running, so it must leave them the CPU
     undecided: tuple[str, ...] = ()  # the position variables that no import may rely on
     watches_arguments: bool = False  # the command has a position variable in it
+    # The user's files as they were when the record was made, in `SOURCE_ENCODING`.
+    sources: dict[str, str] = field(default_factory=dict)
     env: dict[str, str] | None = None  # releases it, to run as the rank with these variables
     # With `env`: the words of the command that have changed, by their index from its end.
     changed_words: dict[int, str] = field(default_factory=dict)
@@ -83,6 +96,7 @@ class StandbyReport:
     skipped: str | None = None  # the first library that it left out, since it may start CUDA
     position_reads: tuple[str, ...] = ()  # the position variables that its imports have relied on
     pause_reason: str | None = None  # why it waits for its release in the middle of an import
+    is_record_outdated: bool = False  # an edit has changed the script's imports
 
 
 def encode(message: StandbyOrder | StandbyReport) -> bytes:

@@ -50,6 +50,7 @@ class ImportGuards:
         before_read: Callable[[str], None],
     ) -> None:
         self.reads: set[str] = set()  # the variables that the latest import has read
+        self.looked_up: set[str] = set()  # the top-level modules that it has looked for
         self._abort, self._throttle, self._before_read = abort, throttle, before_read
         self.watches_arguments = False  # if so, `reads` has ARGUMENTS once an import uses them
         self._indirect: IndirectReads | None = None
@@ -68,7 +69,7 @@ class ImportGuards:
         The flags say whether a cold rank might have joined its peers, or started CUDA, by then.
         Native code is watched for the position variables, and for those in `set_by_script`.
         """
-        self.reads, self._path = set(), sys.path[:]
+        self.reads, self.looked_up, self._path = set(), set(), sys.path[:]
         self._unguarded, self._needs_group_guard = dict(_GPU_INITIALIZERS), is_after_join
         sys.meta_path.insert(0, self)
         with self._until_release, self._until_the_end:
@@ -99,6 +100,8 @@ class ImportGuards:
         if self._indirect:
             self._indirect.before_module(name)
         self._guard_frameworks()
+        if path is None:
+            self.looked_up.add(name)
         if path is None and self._path and (spec := origins.find(name)):
             file = origins.file_of(spec)
             # A library may put generated code on the path.

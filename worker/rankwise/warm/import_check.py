@@ -53,9 +53,10 @@ class ImportCheck:
         connection: AgentConnection,
         env: dict[str, str],
         has_moved: bool,
+        is_edited: bool,
     ) -> None:
-        """`has_moved` says that the imports were recorded at another rank or size."""
-        self._has_moved = has_moved
+        """The flags say that the imports were recorded at another position, or with other code."""
+        self._has_moved, self._is_edited = has_moved, is_edited
         self.imports = [preloaded.entry for preloaded in loaded]
         self._unchecked = {preloaded.entry.name: preloaded for preloaded in loaded}
         self._connection, self._env, self._pid = connection, env, os.getpid()
@@ -81,7 +82,8 @@ class ImportCheck:
         for loaded in list(self._unchecked.values()):
             if loaded.entry.is_after_join and self._can_start_over():
                 self._compare(loaded, {name: self._original_env.get(name) for name in loaded.reads})
-                if self._has_moved:  # the script may derive a variable from its position
+                # The script may derive a variable from its position, or from an edited constant.
+                if self._has_moved or self._is_edited:
                     recorded = loaded.entry.env_changes
                     self._compare(loaded, {name: recorded[name] for name in loaded.assumed})
         self._uninstall()
@@ -143,7 +145,10 @@ class ImportCheck:
         return os.getpid() == self._pid and not process_state.has_joined_or_stepped()
 
     def _start_over(self, entry: RecordedImport, reason: str) -> None:
-        self._connection.send(StandbyReport(reason, entry.name))
+        # If an edit explains the difference, the import may well be safe from now on.
+        unsafe_module = None if self._is_edited else entry.name
+        report = StandbyReport(reason, unsafe_module, is_record_outdated=self._is_edited)
+        self._connection.send(report)
         self._connection.start_cold(self._env)
 
     def _uninstall(self) -> None:

@@ -7,11 +7,13 @@ import ast
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from rankwise.launchers.torchrun import python_target
 from rankwise.library import origins
-from rankwise.protocol.standby import RecordedImport
+from rankwise.protocol.standby import RecordedImport, SourceLine
+from rankwise.warm.edits import ImportsChanged, is_standard
 
 
 def script() -> tuple[str, str] | None:
@@ -28,25 +30,37 @@ def first_imports(file: str, folder: str) -> list[RecordedImport]:
     original = sys.path[:]
     sys.path[:0] = [] if getattr(sys.flags, "safe_path", False) else [folder]
     with contextlib.suppress(OSError, SyntaxError, ValueError), open(file, "rb") as source:
-        for name, fromlist in _leading(ast.parse(source.read())):
+        for name, fromlist, line in _leading(ast.parse(source.read())):
             spec = origins.find(name.partition(".")[0])
             if not spec or not origins.is_library(origin := origins.file_of(spec)):
                 break
-            found.append(
-                RecordedImport(name, origin, tuple(sys.path), os.getcwd(), fromlist=fromlist)
-            )
+            entry = RecordedImport(name, origin, tuple(sys.path), os.getcwd(), fromlist=fromlist)
+            callers = (SourceLine(os.path.abspath(file), line),)
+            found.append(replace(entry, callers=callers, latest_source=callers[0].file))
     sys.path[:] = original
     return found
 
 
-def _leading(module: ast.Module) -> Iterator[tuple[str, tuple[str, ...]]]:
-    """Yields each leading import's module, and the names that it takes from that module."""
+def carry_over(imports: Sequence[RecordedImport], file: str, folder: str) -> list[RecordedImport]:
+    """The imports on the lines where the script has them now. Raises `ImportsChanged`."""
+    current = (entry for entry in first_imports(file, folder) if not is_standard(entry.name))
+    carried = []
+    for entry in imports:
+        now = entry if is_standard(entry.name) else next(current, None)
+        if not now or (now.name, now.fromlist) != (entry.name, entry.fromlist):
+            raise ImportsChanged(f"{file} has changed at or before its import of {entry.name}")
+        carried.append(replace(entry, callers=now.callers))
+    return carried
+
+
+def _leading(module: ast.Module) -> Iterator[tuple[str, tuple[str, ...], int]]:
+    """Yields each leading import's module, the names that it takes from that, and its line."""
     for statement in module.body:
         match statement:
             case ast.Import(names):
-                yield from ((alias.name, ()) for alias in names)
+                yield from ((alias.name, (), statement.lineno) for alias in names)
             case ast.ImportFrom(str(name), names, 0):
-                yield name, tuple(alias.name for alias in names)
+                yield name, tuple(alias.name for alias in names), statement.lineno
             case ast.Expr(ast.Constant()):
                 pass
             case _:

@@ -14,7 +14,7 @@ from rankwise.machine.memory import private_memory
 from rankwise.protocol import codec
 from rankwise.protocol.standby import ImportRecord, RecordedImport
 from rankwise.startup import position_in
-from rankwise.warm import native, process_state
+from rankwise.warm import callers, native, process_state
 
 _RECORD_BYTES = 450 * 1024  # so that the record fits in a probe's sample
 _TIME_BYTES = 24
@@ -41,6 +41,8 @@ class ImportRecorder:
         self._mapped: set[str] | None = None
         self._is_in_import = self._is_after_join = self._is_over = False
         self._stop_reason: str | None = None
+        if os.path.isfile(script := "".join(sys.argv[:1])):
+            self._note_source(script)
         sys.meta_path.insert(0, self)
         self._save_state()
 
@@ -88,6 +90,10 @@ class ImportRecorder:
         self._env_changes |= process_state.differences(self._env, os.environ)
         generators = process_state.generators(by_seed=True)
         self._used_generators.update(process_state.changed(self._generators, generators))
+        is_standard = name.partition(".")[0] in sys.stdlib_module_names
+        lines = () if is_standard else callers.of_current_import()
+        for line in lines:  # a file may be run without being imported, as by `runpy`
+            self._note_source(line.file)
         entry = RecordedImport(
             name,
             file,
@@ -96,6 +102,8 @@ class ImportRecorder:
             dict(self._env_changes),
             tuple(sorted(self._used_generators)),
             is_after_join=is_after_join,
+            callers=lines,
+            latest_source=next(reversed(self._source_mtimes), None) if lines else None,
         )
         self._open_files = process_state.files_being_written()
         self._mapped = native.mapped_libraries() if process_state.has_gpu_context() else None
@@ -134,7 +142,8 @@ class ImportRecorder:
 
     def _note_source(self, file: str | None) -> None:
         """Notes when one of the user's files was last edited, so that a standby notices an edit."""
-        if file and self._bytes_left > 0:
+        file = file and os.path.abspath(file)
+        if file and file not in self._source_mtimes and self._bytes_left > 0:
             self._bytes_left -= len(codec.dumps(file)) + _TIME_BYTES
             with contextlib.suppress(OSError):
                 self._source_mtimes[file] = os.stat(file).st_mtime_ns

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from rankwise.protocol.standby import ARGUMENTS, RecordedImport, StandbyOrder, StandbyReport
 from rankwise.startup import AUTO_INIT, POSITION, position_in
-from rankwise.warm import leading_imports, native, process_state
+from rankwise.warm import edits, leading_imports, native, process_state
 from rankwise.warm.connection import AgentConnection
 from rankwise.warm.guards import EVERY_NAME, ImportGuards
 from rankwise.warm.import_check import ImportCheck, PreloadedImport
@@ -40,7 +40,10 @@ class Standby:
         self._guards = ImportGuards(self._give_up, self._throttle, self._pause_if_undecided)
         self._loaded: list[PreloadedImport] = []
         self._file_versions: dict[str, object] = {}  # the version of each file that it has loaded
-        self._source_mtimes: dict[str, int] = {}
+        self._order = StandbyOrder()  # the first, which says what to load
+        # The top-level modules that the imports have looked for, by `sys.path` and working folder.
+        self._looked_up: dict[tuple[tuple[str, ...], str], set[str]] = {}
+        self._has_used_generators = False
         self._recorded_position: dict[str, str] = {}
         self._undecided: frozenset[str] = frozenset()
         self._known_modules: set[str] = set()  # before the current import
@@ -66,18 +69,35 @@ class Standby:
         stale = [
             file for file, version in self._file_versions.items() if _file_version(file) != version
         ]
-        # An edited script may no longer import what is loaded. Generated files may simply be gone.
-        stale += [
-            file
-            for file, mtime in self._source_mtimes.items()
-            if (_file_version(file) or [mtime])[0] != mtime
-        ]
         if stale:
             self._give_up(f"{stale[0]} has changed")
         # Set them again, since undoing an import's recorded changes may have overwritten them.
         process_state.set_variables(self._env_updates)
         importlib.invalidate_caches()
-        return ImportCheck(self._loaded, self._connection, env, self._has_moved)
+        try:
+            is_edited = self._follow_edits()
+        except edits.ImportsChanged as change:
+            self._give_up(str(change), is_record_outdated=change.is_lasting)
+        except Exception as error:
+            self._give_up(f"comparing the user's files fails with {error!r}")
+        return ImportCheck(self._loaded, self._connection, env, self._has_moved, is_edited)
+
+    def _follow_edits(self) -> bool:
+        """Checks the imports against the user's files as they are now. Returns if those differ."""
+        for (path, folder), names in self._looked_up.items():
+            edits.check_shadows(names, path, folder)
+        imports, is_edited = [preloaded.entry for preloaded in self._loaded], False
+        if record := self._order.import_record:
+            changes = edits.Edits(record, self._order.sources)
+            imports = changes.carry_over(imports, self._has_used_generators)
+            is_edited = bool(changes)
+        elif script := leading_imports.script():
+            imports = leading_imports.carry_over(imports, *script)
+        self._loaded = [
+            replace(preloaded, entry=entry)
+            for preloaded, entry in zip(self._loaded, imports, strict=True)
+        ]
+        return is_edited
 
     @property
     def _has_moved(self) -> bool:
@@ -100,14 +120,14 @@ class Standby:
 
     def _load_all(self, order: StandbyOrder) -> None:
         """Makes the recorded imports in order, until one is unsafe or the standby is released."""
+        self._order = order
         self._is_throttled, record = order.is_throttled, order.import_record
         imports = list(record.imports if record else ())
         self._undecided = frozenset(order.undecided)
         self._guards.watches_arguments = order.watches_arguments
         if record:
-            self._source_mtimes, self._recorded_position = record.source_mtimes, record.position
+            self._recorded_position = record.position
         elif script := leading_imports.script():
-            self._file_versions[script[0]] = _file_version(script[0])
             imports = leading_imports.first_imports(*script)
         for entry in imports:
             self._receive_orders(0)
@@ -155,6 +175,8 @@ class Standby:
         reads, has_gpu = frozenset(self._guards.reads), process_state.has_gpu_context()
         altered = process_state.changed(self._settings, process_state.settings())
         advanced = process_state.changed(generators, process_state.generators())
+        self._has_used_generators |= bool(advanced)
+        self._looked_up.setdefault((entry.path, entry.folder), set()).update(self._guards.looked_up)
         drawn = set(advanced) & set(entry.used_generators)
         altered += [f"the state of {name}'s generator" for name in drawn]
         altered += [
@@ -253,14 +275,15 @@ class Standby:
             self._receive_orders(None)
         return self._env
 
-    def _give_up(self, reason: str) -> NoReturn:
+    def _give_up(self, reason: str, is_record_outdated: bool = False) -> NoReturn:
         """Tells the agent why this standby cannot start warm, and never returns.
 
         The agent then kills it and starts another. If the release was already on its way, this
         process executes its command again and runs as a cold rank.
         """
         name = self._current
-        self._connection.send(StandbyReport(f"importing {name} {reason}" if name else reason, name))
+        reason = f"importing {name} {reason}" if name else reason
+        self._connection.send(StandbyReport(reason, name, is_record_outdated=is_record_outdated))
         env = self._env
         while env is None:
             env = (self._connection.receive(None) or StandbyOrder()).env

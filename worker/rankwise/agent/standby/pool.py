@@ -107,8 +107,8 @@ class StandbyPool:
                     launches[0], self._reaper
                 )
             else:
-                self._records.update(launches)
                 self._reconcile(next_attempt := self._next_attempt())
+                self._records.update(launches)
                 if self._is_warm != self._has_all_it_will_get(next_attempt):
                     self._is_warm = not self._is_warm
                     self._on_change()
@@ -236,12 +236,16 @@ class StandbyPool:
     def _start(self, launch: Launch, undecided: frozenset[str], is_throttled: bool) -> None:
         if launch.local_rank in self._waiting or self._standby_has_died:
             return
+        if is_throttled and not self._records.have_sources:
+            self._cold_reason = "its standbys were still loading"
+            return
         order = StandbyOrder(
             self._records.by_local_rank.get(launch.local_rank),
             tuple(self._unsafe_modules | self._unsafe_for_now),
             is_throttled,
             tuple(_with_arguments(undecided, launch)),
             watches_arguments=bool(launch.position_in_command),
+            sources=self._records.sources(launch.local_rank),
         )
         try:
             self._waiting[launch.local_rank] = StandbyProcess(
@@ -263,6 +267,8 @@ class StandbyPool:
                 self._unsafe_modules.add(module)
             elif not standby.is_released:
                 self._unsafe_for_now.add(module)
+        if report.is_record_outdated:
+            self._records.forget(standby.launch.local_rank, standby.import_record)
         if report.pause_reason:
             self._log_once(f"has standbys that stop early: {report.pause_reason}")
         if report.skipped:

@@ -35,14 +35,15 @@ def pack(records: list[ImportRecord], folder: str | None) -> SharedImports:
     It reads the user's files. The result is empty if one has been edited since its import.
     """
     digests = {}
-    for file, mtime in {pair for record in records for pair in record.source_mtimes.items()}:
+    pairs = (pair for record in records for pair in record.source_mtimes.items())
+    for file, mtime in dict.fromkeys(pairs):  # in the order of their imports
         if version := _version(file):
             if version[0] != mtime:
                 return SharedImports()
             digests[file] = version[1]
     records = [replace(record, source_mtimes={}) for record in _without_rank_0s_own(records)]
     while records:
-        text = codec.dumps(_Contents(tuple(records), dict(sorted(digests.items()))))
+        text = codec.dumps(_Contents(tuple(records), digests))
         text = text.replace(_in_json(folder), _FOLDER) if folder else text
         packed = base64.b64encode(zlib.compress(text.encode(errors="surrogatepass"))).decode()
         if len(packed) <= MAX_PACKED_BYTES:

@@ -13,7 +13,7 @@ from rankwise.agent.process.output import Output
 from rankwise.agent.process.ranks import Launch
 from rankwise.agent.process.reaper import TAG_VARIABLE, Reaper
 from rankwise.protocol import codec, standby
-from rankwise.protocol.standby import ARGUMENTS, StandbyOrder, StandbyReport
+from rankwise.protocol.standby import ARGUMENTS, ImportRecord, StandbyOrder, StandbyReport
 from rankwise.startup import PER_ATTEMPT, POSITION, PROXY, STANDBY, position_in
 
 
@@ -51,6 +51,10 @@ class StandbyProcess:
             self.child = reaper.spawn(launch.command, env, launch.folder, output, inherited)
         self._task = asyncio.create_task(self._exchange_messages(ours))
         self._original_oom_score = self._set_oom_score(1000)
+
+    @property
+    def import_record(self) -> ImportRecord | None:
+        return self._order.import_record
 
     @property
     def has_moved(self) -> bool:
