@@ -77,6 +77,7 @@ bench: .venv/.bench gpusim ## Measure the figures in docs/performance.md; the la
 	trap '$(TEST_BED) down' EXIT; tests/cluster/images.sh && \
 	  $(TEST_BED) exec .venv/bin/python -m benchmarks.recovery && \
 	  $(TEST_BED) exec .venv/bin/python -m benchmarks.recovery.resizing && \
+	  $(TEST_BED) exec .venv/bin/python -m benchmarks.recovery.editing && \
 	  $(TEST_BED) exec .venv/bin/python -m benchmarks.scale
 
 pictures: .venv/.test ## Draw the README's pictures from a real run, on the test bed

@@ -57,6 +57,10 @@ def test_only_the_size_the_policy_and_deadlines_can_change_until_the_job_is_susp
         "prepare": "true",
         "resumeArgs": ["--resume"],
         "checkpoint": {},
+        "outputPath": "/out",
+        "takesOver": "other",
+        "fetchSeconds": 9,
+        "revision": 1,
         "entrypoint": ["env"],
         "workingDir": "/app",
         "profile": "",
@@ -84,6 +88,19 @@ def test_only_the_size_the_policy_and_deadlines_can_change_until_the_job_is_susp
     job = Job(ns, "job")
     job.suspend()
     job.patch(**changes | {"gpusPerNode": 2})
+
+
+def test_code_changes_only_with_a_higher_revision_and_a_digest(ns):
+    def refusal(**spec):
+        patch = json.dumps({"spec": spec})
+        return ns.kubectl("patch", "tj", "job", "--type=merge", "-p", patch, check=False).stderr
+
+    ns.create(jobs.manifest(code={"secrets": ["old"]}, revision=1))
+    new = {"secrets": ["new"], "digest": 64 * "a"}
+    assert "code cannot be changed" in refusal(code=new)
+    assert "code cannot be changed" in refusal(code={"secrets": ["new"]}, revision=2)
+    assert "revision cannot be lowered" in refusal(revision=None)
+    assert refusal(code=new, revision=2) == ""
 
 
 def test_local_mode_reads_scalars_as_kubectl_does(default):

@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import re
 import socket
-from pathlib import Path
 
 from rankwise.coordinator.queries import MAX_POINTS, TrendRecorder
 from rankwise.protocol import channel
@@ -13,15 +11,8 @@ from rankwise.protocol.progress import MAX_METRICS, Progress
 from rankwise.protocol.queries import NodeView, Query
 from rankwise_cli.client.coordinator import collect_answers, converse
 from tests.support import jobs
+from tests.support.local import coordinator_of
 from tests.support.waiting import until
-
-
-def coordinator_of(local, run):
-    """The port and the token of a local run's coordinator."""
-    environments = (Path(f"/proc/{pid}/environ").read_text() for pid in run.processes())
-    port = int(re.findall(r"RANKWISE_PORT=(\d+)", "".join(environments))[0])
-    [token] = local.folder.glob("*/.rankwise/config/token")
-    return port, token.read_text()
 
 
 def ask(local, run, query):

@@ -172,6 +172,14 @@ class LocalRuns:
                     os.kill(pid, signal.SIGKILL)
 
 
+def coordinator_of(local, run):
+    """The port and the token of a local run's coordinator."""
+    environments = (Path(f"/proc/{pid}/environ").read_text() for pid in run.processes())
+    port = int(re.findall(r"RANKWISE_PORT=(\d+)", "".join(environments))[0])
+    [token] = local.folder.glob("*/.rankwise/config/token")
+    return port, token.read_text()
+
+
 def losses(output):
     """The losses that rank 0 has printed, in order."""
     return [float(loss) for loss in re.findall(r"^\[rank 0\] step \d+ loss (\S+)$", output, re.M)]

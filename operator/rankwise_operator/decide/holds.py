@@ -42,8 +42,8 @@ def remembered(status: Status) -> worker.Hold | None:
 
 def deadline(job: TrainingJob, history: History) -> tuple[float, Outcome] | None:
     """When to fail a held job by ourselves, as when it has lost its pods, and with what outcome."""
-    if not (hold := history.current_hold) or (job.spec.revision or 0) > history.revision:
+    if not history.current_hold or (job.spec.revision or 0) > history.revision:
         return None
     policy, verdict = worker_policy(job), history.failures[-1]
     ends_at = history.held_until(policy) + policy.fetch_seconds + MARGIN_SECONDS
-    return ends_at, Outcome(Phase.FAILED, verdict.cause, f"{hold.reason}: {verdict.with_hint}")
+    return ends_at, Outcome(Phase.FAILED, verdict.cause, history.held_failure)

@@ -18,7 +18,7 @@ class Accounts:
     def __init__(self, history: History, ledger: WorkLedger, epoch: float) -> None:
         self.history, self.ledger = history, ledger
         self.tracker, self.recovery = ProgressTracker(), Recovery(epoch)
-        self._epoch = epoch
+        self.epoch = epoch  # the Unix time at which the coordinator's clock was 0
 
     def begin_attempt(self, number: int, revision: int, now: float) -> None:
         streak = self.history.streak if revision == self.history.revision else 0
@@ -69,5 +69,5 @@ class Accounts:
         return None
 
     def hold(self, reason: str, now: float) -> None:
-        hold = Hold(self.history.attempt, round(self._epoch + now), reason)
+        hold = Hold(self.history.attempt, round(self.epoch + now), reason)
         self.history = replace(self.history, hold=hold)

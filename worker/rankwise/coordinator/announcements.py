@@ -196,8 +196,8 @@ def _describe_wait(coordinator: "Coordinator") -> str:
     pods, roster, history = coordinator.pods, coordinator.pods.roster, coordinator.history
     if coordinator.successor:
         return f"waiting for pod {coordinator.successor.pod} to take over as the coordinator"
-    if (hold := history.current_hold) and not coordinator.revisions.is_new(history):
-        failure = f"{hold.reason}: {history.failures[-1].with_hint}"
+    if history.current_hold and not coordinator.revisions.is_new(history):
+        failure = history.held_failure
         is_ending = coordinator.ending.awaits_fetch
         return f"{_describe_ending(coordinator)}; {failure}" if is_ending else failure
     if len(pods.members.ready) < roster.min_nodes:

@@ -1,9 +1,13 @@
-"""What keeps a job's pods after its last attempt: files that are being copied, and a fetch."""
+"""What keeps a job's pods after its last attempt: a hold, the copying of its files, and a fetch."""
 
+from rankwise.coordinator.accounts import Accounts
+from rankwise.coordinator.attempt import Attempt
 from rankwise.coordinator.membership import Membership
+from rankwise.coordinator.revisions import Revisions
 from rankwise.coordinator.work import Warnings
-from rankwise.protocol.history import History, Policy
+from rankwise.protocol.history import Policy
 from rankwise.protocol.outputs import WrittenFiles
+from rankwise.protocol.verdict import Verdict
 from rankwise.protocol.work import Reason
 from rankwise.text import count
 
@@ -14,10 +18,12 @@ REVISION_SECONDS = 30
 class Ending:
     """The coordinator asks it whether the job's outcome may be announced, which ends the pods."""
 
-    def __init__(self, members: Membership, warnings: Warnings, epoch: float) -> None:
-        """`epoch` is the Unix time at which the coordinator's clock was 0."""
+    def __init__(
+        self, members: Membership, accounts: Accounts, revisions: Revisions, warnings: Warnings
+    ) -> None:
         self.awaits_fetch = False
-        self._members, self._warnings, self._epoch = members, warnings, epoch
+        self._members, self._accounts = members, accounts
+        self._revisions, self._warnings = revisions, warnings
         self._copying: set[int] = set()  # pods
         self._complaining_pod: int | None = None  # one speaks for all, since they share a volume
         self._fetch_since: float | None = None
@@ -50,9 +56,23 @@ class Ending:
         self.awaits_fetch = since is not None and now < since + policy.fetch_seconds
         return not self.awaits_fetch
 
-    def is_hold_over(self, history: History, policy: Policy, is_revised: bool, now: float) -> bool:
-        ends_at = history.held_until(policy) + (REVISION_SECONDS if is_revised else 0)
-        if self._epoch + now < ends_at:
+    def delays_failure(self, attempt: Attempt, policy: Policy) -> bool:
+        """A restart never waits for files to be copied, but the end of the job does."""
+        verdict = attempt.triage.verdict(attempt.hangs) if self.is_copying else None
+        if not verdict or policy.hold_after(verdict):
+            return False
+        codes = attempt.participants.exit_codes
+        return bool(self._accounts.history.reason_not_to_retry(verdict, policy, codes))
+
+    def holds(self, verdict: Verdict, policy: Policy) -> bool:
+        """Whether the job keeps its pods after a verdict that it may not retry."""
+        is_revised = self._revisions.is_new(self._accounts.history)
+        return bool(policy.hold_after(verdict) or policy.fetch_seconds or is_revised)
+
+    def is_hold_over(self, policy: Policy, now: float) -> bool:
+        history = self._accounts.history
+        extra = REVISION_SECONDS if self._revisions.is_new(history) else 0
+        if self._accounts.epoch + now < history.held_until(policy) + extra:
             self.begin_attempt()  # `holdSeconds` may have been raised during a wait for a fetch
             return False
         return self.may_finish(policy, now)

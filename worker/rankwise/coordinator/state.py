@@ -85,7 +85,7 @@ class Coordinator:
         history = replace(history, has_stepped=True) if job.takes_over else history
         self.accounts = Accounts(history, ledger, epoch)
         self.revisions = Revisions(self.members)
-        self.ending = Ending(self.members, self.warnings, epoch)
+        self.ending = Ending(self.members, self.accounts, self.revisions, self.warnings)
         self.snapshots = SnapshotPlanner(job.checkpoint, self.warnings)
         self._job, self._replaces_pods, self._node_timeout = job, replaces_pods, node_timeout
         self._running_at = 0.0  # when an attempt was last seen running
@@ -281,7 +281,9 @@ class Coordinator:
             self._check_running(attempt, now)
         if self.attempt and self.phase == CoordinatorPhase.STOPPING:
             self.attempt.fence.extend_grace(self.policy.stop_grace_seconds)  # it may be edited
-            if not self.attempt.fence.live and not self._must_copy_before_failing(self.attempt):
+            if not self.attempt.fence.live and (
+                self._must_end_now or not self.ending.delays_failure(self.attempt, self.policy)
+            ):
                 self._end_attempt(self.attempt, now)
         if self.phase == CoordinatorPhase.WAITING and not self.history.is_open:
             self._revise_last_verdict(now)
@@ -430,33 +432,17 @@ class Coordinator:
         return self.accounts.ledger.excuse(self.history, verdict, self.accounts.tracker.combined)
 
     def _count_failure(self, verdict: Verdict, exit_codes: Iterable[int], now: float) -> None:
-        policy = self.policy
-        if not (reason := self.accounts.count_failure(verdict, policy, exit_codes)):
-            return
-        if (
-            policy.hold_after(verdict)
-            or policy.fetch_seconds
-            or self.revisions.is_new(self.history)
-        ):
+        reason = self.accounts.count_failure(verdict, self.policy, exit_codes)
+        if reason and self.ending.holds(verdict, self.policy):
             self.accounts.hold(reason, now)
-        else:
+        elif reason:
             self._finish(Phase.FAILED, f"{reason}: {verdict.with_hint}", now)
 
-    def _must_copy_before_failing(self, attempt: Attempt) -> bool:
-        """A restart never waits for files to be copied, but the end of the job does."""
-        if not self.ending.is_copying or self._must_end_now:
-            return False
-        verdict, codes = attempt.triage.verdict(attempt.hangs), attempt.participants.exit_codes
-        if not verdict or self.policy.hold_after(verdict):
-            return False
-        return bool(self.history.reason_not_to_retry(verdict, self.policy, codes))
-
     def _fail_if_hold_is_over(self, now: float) -> None:
-        history = self.history
-        if not (hold := history.current_hold) or self.outcome or not self.pods.holds_quorum(now):
+        if self.outcome or not self.history.current_hold or not self.pods.holds_quorum(now):
             return
-        if self.ending.is_hold_over(history, self.policy, self.revisions.is_new(history), now):
-            self._finish(Phase.FAILED, f"{hold.reason}: {history.failures[-1].with_hint}", now)
+        if self.ending.is_hold_over(self.policy, now):
+            self._finish(Phase.FAILED, self.history.held_failure, now)
 
     def _revise_last_verdict(self, now: float) -> None:
         """Counts an eviction as the job's own failure, if the job turns out to have caused it.

@@ -116,6 +116,12 @@ class History:
             else None
         )
 
+    @property
+    def held_failure(self) -> str:
+        """The message with which the job fails if the current hold runs out."""
+        assert self.hold
+        return f"{self.hold.reason}: {self.failures[-1].with_hint}"
+
     def held_until(self, policy: Policy) -> float:
         """When the current hold runs out, in Unix time."""
         assert self.hold

@@ -38,10 +38,14 @@ def install(old: Workspace, new: Workspace) -> Workspace:
 
 def _remove_unless_changed(folder: Path, name: str, modified_at: int) -> None:
     path = folder / name
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        if path.parent.resolve() == path.parent and path.lstat().st_mtime_ns == modified_at:
+    with contextlib.suppress(OSError):
+        if _has_no_link(path.parent) and path.lstat().st_mtime_ns == modified_at:
             path.unlink()
             _remove_bytecode(path)
+
+
+def _has_no_link(path: Path) -> bool:
+    return os.path.realpath(path) == str(path)
 
 
 def _make_room(folder: Path, name: str, new: Path) -> Path:
@@ -81,7 +85,7 @@ def _remove_empty_parents(folder: Path, name: str) -> None:
     """An empty folder would still be imported, as a namespace package."""
     with contextlib.suppress(OSError):
         for parent in Path(name).parents[:-1]:
-            if (folder / parent).resolve() == folder / parent:
+            if _has_no_link(folder / parent):
                 (folder / parent).rmdir()
 
 
