@@ -39,7 +39,7 @@ class Project:
         self._ready_lines = 0
         self.user(
             *("run", "--detach", "--name=job", "--nodes=2", "--procs=2", f"--image={IMAGE}"),
-            *(f"--volume=hostPath:{self._out}:/out", "--", "python", "ddp.py"),
+            *(f"--volume={self._out}:/out", "--", "python", "ddp.py"),
         )
 
     def run_again(self) -> None:

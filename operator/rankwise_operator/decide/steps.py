@@ -23,7 +23,7 @@ from rankwise_operator.decide.actions import DeletePlacement, GiveUpOnPod
 from rankwise_operator.decide.pods import Pod, current, gang_of, termination_messages, wanted
 from rankwise_operator.decide.status import Step
 from rankwise_operator.decide.upkeep import Upkeep, plan_upkeep
-from rankwise_operator.plan import checkpoints, command, gangs
+from rankwise_operator.plan import checkpoints, command, gangs, outputs
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,10 @@ def _mistake(job: TrainingJob) -> str | None:
     """Why the job can never run, where the API server could not tell."""
     is_edited = (job.metadata.generation or 0) > 1
     return (
-        command.mistake(job.spec, is_edited) or checkpoints.mistake(job.spec) or gangs.mistake(job)
+        command.mistake(job.spec, is_edited)
+        or checkpoints.mistake(job.spec)
+        or outputs.mistake(job.spec)
+        or gangs.mistake(job)
     )
 
 

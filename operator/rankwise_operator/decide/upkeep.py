@@ -24,7 +24,7 @@ from rankwise_operator.decide.pending_reasons import PendingReason
 from rankwise_operator.decide.pods import Pod, current, wanted
 from rankwise_operator.decide.replacement import pods_to_create
 from rankwise_operator.decide.status import Event, Step
-from rankwise_operator.plan import checkpoints, names, objects
+from rankwise_operator.plan import checkpoints, names, objects, outputs
 from rankwise_operator.plan.objects import NewPod
 from rankwise_operator.plan.template import coordinator_address, overruled
 
@@ -133,20 +133,24 @@ class Upkeep:
             )
         if self.creation.is_prepared and job.status.incarnations is None:
             events += [Event("Overruled", text, warning=True) for text in overruled(job)]
-        events += self._checkpoint_events()
+        events += self._volume_events()
         again_at = min(self.deadline_at, self.next_pod_at, requeue_at)
         if refusal or pending_reasons.unexplained(latest):
             again_at = min(again_at, now + BLOCKED_SECONDS)
         return Step(status, events=tuple(events), again_at=again_at)
 
-    def _checkpoint_events(self) -> list[Event]:
+    def _volume_events(self) -> list[Event]:
         """Judges a placement's first pod, since that has the profile's and any webhook's mounts."""
-        first = (pod for pod in self.creation.pods if pod.node == pod.incarnation == 0)
-        texts = (checkpoints.volume_warning(self.job, pod.manifest) for pod in first)
+        checks = {
+            "UnsafeCheckpointPath": checkpoints.volume_warning,
+            "UnsafeOutputPath": outputs.volume_warning,
+        }
         return [
-            Event("UnsafeCheckpointPath", one_line(text, statuses.STATUS_MESSAGE_BYTES), True)
-            for text in texts
-            if text
+            Event(reason, one_line(text, statuses.STATUS_MESSAGE_BYTES), True)
+            for pod in self.creation.pods
+            if pod.node == pod.incarnation == 0
+            for reason, check in checks.items()
+            if (text := check(self.job, pod.manifest))
         ]
 
     @cached_property

@@ -2,9 +2,13 @@ from dataclasses import replace
 
 import pytest
 
+from rankwise.coordinator.snapshots.planner import SnapshotPlanner
+from rankwise.coordinator.work import Warnings
+from rankwise.protocol.config import CheckpointConfig
 from rankwise.protocol.history import History
 from rankwise.protocol.messages import Action
 from rankwise.protocol.revisions import Revision
+from rankwise.protocol.snapshots import Checkpoint, Copy, Listing, Peer, Snapshot, SnapshotReport
 from tests.support.coordinator import CRASH, Job, running
 
 NEW, NEWER = Revision(1, "new"), Revision(2, "newer")
@@ -77,3 +81,22 @@ def test_a_fix_waits_for_no_back_off_and_saves_a_job_that_was_about_to_fail(max_
     for node in (0, 1):
         job.says(node, revision=NEW)
     assert (job.doing, job.history.streak) == ((Action.RUN, 1), 0)
+
+
+@pytest.mark.parametrize(("code", "goes_back"), [("old", True), ("new", False)])
+def test_a_bug_in_new_code_does_not_cost_the_job_its_latest_snapshot(code, goes_back):
+    snapshot, earlier = Snapshot(0, 9, 90, 0, nodes=1), Snapshot(0, 1, 10, 0, nodes=1)
+    listing = Listing(own=(Checkpoint("/earlier", earlier),))
+    planner = SnapshotPlanner(CheckpointConfig("/"), warnings := Warnings())
+    planner.begin_attempt(0, {0: None}, None)
+    planner.note_code("old")
+    for attempt in (1, 2):
+        planner.begin_attempt(attempt, {0: None}, None)
+        planner.note_code(code)
+        report = SnapshotReport(attempt, Peer(0, "", 0), (Copy(0, snapshot),), listing=listing)
+        planner.update(0, report)
+        planner.advance(0)
+        assert planner.order(0).restore.snapshot == snapshot
+        planner.update(0, replace(report, step=90))
+        planner.end_attempt(CRASH)
+    assert ("RolledBack" in warnings) == goes_back
