@@ -49,7 +49,7 @@ _ADVICE_BY_REASON: dict[str | None, str] = {
 _ADVICE_BY_TEXT = {
     "exceeded quota": _QUOTA_ADVICE,
     "must specify": "the namespace's quota needs requests; give --cpu and --memory, or resources",
-    "violates PodSecurity": "run it again with --restricted, or give it a securityContext or a profile",
+    "violates PodSecurity": "run it with --restricted, or give it a securityContext or a profile",
     r'(secret|configmap|persistentvolumeclaim) "[^"]*" not found|couldn.t find key': (
         "create that in the job's namespace, and the job goes on by itself"
     ),
