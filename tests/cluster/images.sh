@@ -41,7 +41,8 @@ torch_image() { # NAME
   # Each byte is copied several times on its way to the nodes, so large unused packages stay out.
   tar -c -C ".venv/lib/$python/site-packages" --exclude '*rankwise*' --exclude '*__mypyc*' \
     --exclude=./{kubernetes,mypy,mypyc,pip,torch/include,torch/test,'torch/bin/test_*'} \
-    --exclude=./{jax,scipy,transformers,tokenizers,hf_xet,lightning,accelerate,matplotlib}'*' . |
+    --exclude=./{jax,scipy,transformers,tokenizers,hf_xet,lightning,accelerate,matplotlib}'*' \
+    --exclude=./{wandb,coreweave,cwevals,opentelemetry,tensorboard,grpc}'*' . |
     tar -x -C "$site"
   buildah commit -q --rm "$container" "$1" >/dev/null
 }

@@ -123,12 +123,9 @@ def test_an_edit_before_an_import_after_the_rendezvous_is_cold(
     assert run.status["restarts"] == 1
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
-    ("old", "new", "expected"),
-    [
-        ("1", "22", [22, True]),
-        pytest.param("import", "print(); import", [1, False], marks=pytest.mark.extended),
-    ],
+    ("old", "new", "expected"), [("1", "22", [22, True]), ("import", "print(); import", [1, False])]
 )
 def test_a_launchers_ranks_follow_an_edit(project, old, new, expected):
     project.library("heavy", IS_EARLY)
