@@ -124,13 +124,14 @@ def files_in(folder):
 def test_a_node_is_reached_through_a_restart_a_swap_and_a_suspension(user, ns, volume):
     job = restricted_job(ns, prepare=PREPARE, spareNodes=1)
     forward = user.start("port-forward", "job", ":6006")
-    job.reaches("Running", spareNodes=1)
+    # Whichever pod is ready first gets the node.
+    index = 1 if job.reaches("Running", spareNodes=1).get("movedNodes") else 0
+    first, spare = (job.pod(one)["metadata"]["name"] for one in (index, 1 - index))
     port = re.search(r"127.0.0.1:(\d+)", forward.says("is in pod").output)[1]
 
     def served():
         return user.run("python", "-c", GET, port, "/whose").stdout
 
-    first = job.pod(0)["metadata"]["name"]
     until(lambda: served() == f"node 0 in {first}", describe=lambda: forward.output)
 
     with contextlib.closing(Terminal(user, "shell", "job")) as terminal:
@@ -148,8 +149,6 @@ def test_a_node_is_reached_through_a_restart_a_swap_and_a_suspension(user, ns, v
         terminal.ends(130)
 
     ns.kubectl("delete", "pod", first, "--wait=false")
-    job.reaches("Running", movedNodes={"1": 0})
-    spare = job.pod(1)["metadata"]["name"]
     until(lambda: served() == f"node 0 in {spare}", describe=lambda: forward.output)
     program = """if True:
         import os, sys, rankwise
@@ -165,6 +164,7 @@ def test_a_node_is_reached_through_a_restart_a_swap_and_a_suspension(user, ns, v
     user("cp", "data", "job:.")
     user("cp", "job:data", "back")
     assert files_in(user.folder / "back") == files_in(user.folder / "data")
+    user("shell", "job", "--", "sleep", "0.5", stdin="unread" * 2**20)
 
     folder = volume / job.suspend()["outputPath"].removeprefix("/out/")
     (folder / "node-0").mkdir(parents=True, exist_ok=True)
@@ -217,6 +217,8 @@ def test_a_port_is_forwarded_again_after_a_suspension_until_the_job_ends(user, n
     expected = f"node 0 in {job.pod(0)['metadata']['name']}"
     get = "python", "-c", GET, "16006", "/whose"
     until(lambda: user.run(*get).stdout == expected, 30, lambda: forward.output)
+    user("shell", "job", "--", "truncate", "--size=100M", "big", stdin="")
+    assert len(user.run("python", "-c", GET, "16006", "/big").stdout) == 100 * 2**20
     user.run("python", "-c", GET, re.search(r":(\d+) leads to port 6007", forward.output)[1], "/")
     forward.says("nothing listens on port 6007")
     assert "choose another" in user("port-forward", "job", "16006", code=2).stderr
@@ -253,6 +255,13 @@ def test_a_shell_works_while_prepare_is_retried_and_while_the_job_is_held(user, 
 
     (user.folder / "big").write_bytes(bytes(50 * 2**20))
     assert "is not a file" in user("cp", "big", "job:/dev/null", code=2).stderr
+    user("shell", "job", "--", "truncate", "--size=2G", "big", stdin="")
+    download = user.start("cp", "job:big", ".")
+    until(lambda: list(user.folder.glob(".rankwise-cp-*")))
+    download.ctrl_c()
+    assert [file.stat().st_size for file in user.folder.iterdir()] == [50 * 2**20]
+    commands = "shell", "job", "--", "sh", "-c", "cat /proc/*/cmdline; true"
+    until(lambda: "exec(sys.stdin" not in user(*commands, stdin="").stdout)
     assert "there is no /rankwise/work/nope" in user("cp", "job:nope", ".", code=2).stderr
 
 

@@ -32,9 +32,20 @@ class NotInstalled(ClusterError):
 
 
 class _Tunnel(PortForward):
-    """Closes when either side breaks off, where the library's thread prints a traceback."""
+    """The Kubernetes client's port forward, made fit for large answers and broken connections."""
+
+    class _Port(PortForward._Port):
+        @property
+        def data(self) -> bytes:
+            return b""
+
+        @data.setter
+        def data(self, arrived: bytes) -> None:
+            """Passes it on at once. The library would gather a download, in quadratic time."""
+            self.python.sendall(arrived)
 
     def _proxy(self) -> None:
+        """Closes if either side breaks off, where the library's thread prints a traceback."""
         try:
             super()._proxy()  # type: ignore[no-untyped-call]
         except (OSError, websocket.WebSocketException):

@@ -1,6 +1,7 @@
 """Runs a command in a pod, and streams bytes to and from it."""
 
 import contextlib
+import inspect
 import io
 import json
 import select
@@ -12,6 +13,7 @@ from typing import Any
 import websocket
 from kubernetes.stream import ws_client
 
+from rankwise.access import drain, watchdog
 from rankwise.text import one_line
 from rankwise_cli.client.api import Api
 from rankwise_cli.errors import ClusterError
@@ -171,8 +173,9 @@ def python(api: Api, pod: str, source: str, *arguments: str) -> Process:
     """Starts a Python 3.10 program that needs only the standard library.
 
     Its source goes through its input, since a command is part of a URL, whose length proxies limit.
+    It is ended soon after that input is closed, or the connection is lost.
     """
-    program = source.encode()
+    program = "".join([*map(inspect.getsource, (drain, watchdog)), source]).encode()
     loader = f"import sys; exec(sys.stdin.buffer.read({len(program)}))"
     process = Process(api, pod, [*PYTHON, "-c", loader, *arguments])
     with contextlib.suppress(BrokenPipeError):  # `wait` says why

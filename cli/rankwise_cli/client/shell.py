@@ -13,7 +13,7 @@ import tty
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
-from rankwise.access import environment
+from rankwise.access import drain, environment
 from rankwise.access import shell as program
 from rankwise.agent.process.reaper import TAG_VARIABLE
 from rankwise.protocol.config import WORKER_FILE, Variable
@@ -49,7 +49,14 @@ def run(
         "startup": f"{CONFIG_FOLDER}/{WORKER_FILE}/rankwise/startup",  # for `import rankwise`
         "folders": [nodes.working_folder(job, pod), nodes.CODE_FOLDER],  # `prepare` may make it
     }
-    words = [*remote.PYTHON, "-c", inspect.getsource(program), json.dumps(settings), *command]
+    modules = [drain, program] if stdin and not is_terminal else [program]
+    words = [
+        *remote.PYTHON,
+        "-c",
+        "".join(map(inspect.getsource, modules)),
+        json.dumps(settings),
+        *command,
+    ]
     where = nodes.api_path(job, pod)
     with remote.Process(api, where, words, is_terminal) as process:
         if not (pid := process.readline().strip()).isdigit():

@@ -68,7 +68,6 @@ def send(api: Api, pod: str, source: str, destination: str) -> Copy:
             pass  # the pod has said why
         except (OSError, archive.Refused) as error:
             raise InputError(f"cannot read {source}: {archive.describe(error)}") from None
-        process.close_input()
         stream = io.BufferedReader(process)
         target, files, size = _answer(process, stream)
         process.check()
