@@ -1,5 +1,7 @@
 """A sweep from flags alone, in a `restricted` namespace, as a user who has only `edit`."""
 
+import pytest
+
 from tests.support.cluster import Job, enforce_restricted
 
 # The image's user is root. Libraries need a home that they can write to, and a user's name.
@@ -34,3 +36,12 @@ def test_a_sweep_is_run_compared_and_deleted_by_its_label(user, ns, test_bed):
     assert "violates PodSecurity" in user("wait", "other", "--timeout=0", code=124).stderr
     user("delete", "-l", "sweep in (lr)")
     assert [job["metadata"]["name"] for job in ns.get("tj")] == ["other"]
+
+
+@pytest.mark.extended
+def test_the_doctor_and_a_compiler_run_without_root(user, ns, test_bed):
+    enforce_restricted(ns.cluster, ns.name)
+    flags = f"--image={ns.cluster.torch_image}", "--restricted"
+    user("doctor", "--nodes=1", "--procs=2", "--no-restart", "--buffer-mib=1", *flags)
+    caches = "from torch._inductor.runtime.runtime_utils import cache_dir; print(cache_dir())"
+    assert "torchinductor_rankwise" in user("run", *flags, "python", "-c", caches).stdout
