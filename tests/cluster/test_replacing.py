@@ -22,6 +22,7 @@ while version != "last":
     time.sleep(0.05)
     total += 1
     pathlib.Path(f"/data/{{version}}").write_text(str(state.step + 1))
+    pathlib.Path(f"{{version}}.txt").write_text(str(state.step + 1))
     state.commit()
     assert not os.path.exists(f"/data/{{version}}-fails")
 """
@@ -85,6 +86,7 @@ def test_a_new_job_goes_on_at_the_very_step_at_which_the_old_one_stopped(user, n
     assert job.status["outputPath"] == before["status"]["outputPath"]
     [folder] = (data / "out").iterdir()
     assert {"first", "last"} <= {path.name for path in folder.iterdir()}
+    assert (folder / "node-0/first.txt").read_text() == step
 
     # That job has finished, and has written no checkpoint of its own.
     planned = user(*run, *KEEPS, "--resume", "--dry-run", "-o", "json", "python", "train.py")
