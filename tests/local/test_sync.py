@@ -71,7 +71,7 @@ def sync(local, run, number, **files):
     until(lambda: request(local, run, number, code).attempt is not None, 60, lambda: run.output)
 
 
-@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=pytest.mark.extended)])
 def test_each_sync_is_warm_and_repeats_no_step(local, backend, backend_env):
     job = jobs.script(TRAINS, nodes=2, failurePolicy={"maxRestarts": 0})
     job["spec"]["gpusPerNode"] = int(backend == "nccl")
