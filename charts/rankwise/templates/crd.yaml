@@ -615,6 +615,15 @@ spec:
                     default: 900
                     maximum: 2147483647
                     minimum: 1
+                  excludeMachines:
+                    type: array
+                    description: The names of machines (Kubernetes Nodes) that the job's pods must not
+                      run on. This is added to any node affinity that the profile or the template has.
+                    items:
+                      type: string
+                      maxLength: 253
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    maxItems: 256
                 x-kubernetes-validations:
                 - message: queue needs a gang of Kueue or Volcano
                   rule: '!has(self.queue) || self.gang in [''Kueue'', ''Volcano'']'

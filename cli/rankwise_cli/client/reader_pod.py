@@ -1,13 +1,11 @@
 """The manifest of a short-lived pod that mounts one of a job's volumes, to read from it."""
 
-import posixpath
-from pathlib import PurePosixPath
-
 from rankwise_cli.client.remote import PYTHON
 from rankwise_operator.api.base import GROUP, Manifest
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.pod import TRAINER, trainer
 from rankwise_operator.plan import names
+from rankwise_operator.plan.volumes import mount_of
 
 LABEL = f"{GROUP}/reader-of"  # its value is the job's name
 IDLE_SECONDS = 90
@@ -41,10 +39,8 @@ _NOT_LASTING = ("emptyDir", "ephemeral", "configMap", "secret", "downwardAPI", "
 
 def lasting_volume(template: Manifest, path: str) -> tuple[Manifest, Manifest] | None:
     """The trainer's mount and the volume that hold an absolute path, if that outlives the pod."""
-    mounts = {_normal(mount["mountPath"]): mount for mount in trainer(template)["volumeMounts"]}
     volumes = {volume["name"]: volume for volume in template["spec"]["volumes"]}
-    inner = _normal(path)
-    mount = next((mounts[place] for place in (inner, *inner.parents) if place in mounts), None)
+    mount = mount_of(path, template)
     if not mount or not (volume := volumes.get(mount["name"])):
         return None
     return None if any(kind in volume for kind in _NOT_LASTING) else (mount, volume)
@@ -118,7 +114,3 @@ def _node_affinity(template: Manifest, volume: Manifest, machine: str | None) ->
 
 def _only(given: Manifest, fields: tuple[str, ...]) -> Manifest:
     return {field: given[field] for field in fields if field in given}
-
-
-def _normal(path: str) -> PurePosixPath:
-    return PurePosixPath(posixpath.normpath(f"/{path.lstrip('/')}"))

@@ -1,6 +1,5 @@
 """What a job takes over from the one that it replaces, and when it cannot."""
 
-import posixpath
 import shlex
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -10,12 +9,12 @@ from rankwise_cli.errors import InputError
 from rankwise_cli.manifests.validation import as_written, validate
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
-from rankwise_operator.api.pod import trainer
 from rankwise_operator.api.status import HELD, SUSPENDED, Checkpoint
 from rankwise_operator.decide import work
 from rankwise_operator.plan import outputs
 from rankwise_operator.plan.merge import merge
 from rankwise_operator.plan.template import pod_template
+from rankwise_operator.plan.volumes import mount_of, normal_path
 
 _START_OVER = "leave out --resume to start over"
 
@@ -107,7 +106,7 @@ def check_folders(old: TrainingJob, new: TrainingJob, old_pod: Manifest | None) 
     """
     name, written, paths = old.metadata.name, _checkpoint(old), []
     if path := old.spec.output_path:
-        if not new.spec.output_path or _normal(new.spec.output_path) != _normal(path):
+        if not new.spec.output_path or normal_path(new.spec.output_path) != normal_path(path):
             raise InputError(
                 f"the outputs of {name} are in {path}; give --output-path {shlex.quote(path)} to "
                 "take them over, or leave out --resume"
@@ -152,24 +151,19 @@ def _out_of_reach(
 
 
 def _place(path: str, pod: Manifest) -> _Place | None:
-    mounts = {_normal(str(one.get("mountPath"))): one for one in trainer(pod)["volumeMounts"]}
-    inner = _normal(path)
-    if not (top := next((one for one in (inner, *inner.parents) if one in mounts), None)):
+    if not (mount := mount_of(path, pod)):
         return None
-    mount, volumes = mounts[top], pod["spec"]["volumes"]
+    inner, top = normal_path(path), normal_path(str(mount.get("mountPath")))
+    volumes = pod["spec"]["volumes"]
     volume = next((one for one in volumes if one.get("name") == mount.get("name")), None)
     if volume is None:  # it is the profile's
         return None
     kind = next((key for key in volume if key != "name"), "emptyDir")
     source = volume.get(kind) or {}
     below = mount.get("subPath") or mount.get("subPathExpr") or ""
-    inside = _normal(f"{source.get('path', '')}/{below}/{inner.relative_to(top)}")
+    inside = normal_path(f"{source.get('path', '')}/{below}/{inner.relative_to(top)}")
     names = (source.get(field) for field in ("claimName", "server", "driver"))
     return _Place(kind, next(filter(None, names), ""), inside)
-
-
-def _normal(path: str) -> PurePosixPath:
-    return PurePosixPath(posixpath.normpath(f"/{path.lstrip('/')}"))
 
 
 def _will_write_checkpoint(job: TrainingJob) -> bool:

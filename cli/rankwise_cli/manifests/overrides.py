@@ -35,6 +35,7 @@ class Overrides:
             outputPath=self.output_path,
             fetchSeconds=FETCH_SECONDS if self.fetch else None,
             failurePolicy=given(holdSeconds=self.hold, hangTimeoutSeconds=self.hang_timeout),
+            scheduling=given(excludeMachines=_excluded(manifest, self.exclude_machine)),
         )
         metadata = given(labels=dict(map(labels.parse, self.label)))
         manifest = merge(manifest, given(metadata=metadata, spec=spec))
@@ -50,8 +51,6 @@ class Overrides:
                 unset_field(changed, path)
             for flag in self.set:
                 set_field(changed, flag)
-        if self.exclude_machine:  # last, so that it holds for an affinity from `set` too
-            _exclude(changed, self.exclude_machine)
         return changed
 
     @property
@@ -65,22 +64,13 @@ def given(**values: object) -> Manifest:
     return {name: value for name, value in values.items() if value not in (None, [], {})}
 
 
-def _exclude(manifest: Manifest, machines: Sequence[str]) -> None:
-    """Adds node affinity in place, on top of any that the job's template has."""
+def _excluded(manifest: Manifest, machines: Sequence[str]) -> list[str]:
+    """The machines that the manifest excludes, and these."""
     for machine in machines:
         if not re.fullmatch(DNS_NAME, machine):
             raise InputError(
                 f"--exclude-machine: {machine!r} is no machine's name; "
                 "give one as `rankwise status` shows it, and repeat the flag for several"
             )
-    place, required = manifest, "requiredDuringSchedulingIgnoredDuringExecution"
-    for field in ("spec", "template", "spec", "affinity", "nodeAffinity", required):
-        place[field] = place.get(field) or {}
-        place = place[field]
-    # Any one term admits a machine, so each has to rule these out.
-    place["nodeSelectorTerms"] = terms = place.get("nodeSelectorTerms") or [{}]
-    for term in terms:
-        term["matchFields"] = (term.get("matchFields") or []) + [
-            {"key": "metadata.name", "operator": "NotIn", "values": [machine]}
-            for machine in machines
-        ]
+    own = (manifest["spec"].get("scheduling") or {}).get("excludeMachines") or []
+    return [*own, *machines]

@@ -97,7 +97,7 @@ def explain(job: TrainingJob, found: Sequence[Stack], invoke: Callable[..., str]
     elif phase == STALLED:
         failure, advice = None, f"`{invoke('stacks', name)}` shows every rank"
         if not job.spec.failure_policy.hang_timeout_seconds:
-            advice += "; nothing ends a stall unless failurePolicy.hangTimeoutSeconds is set"
+            advice += "; nothing ends a stall without --hang-timeout, or hangTimeoutSeconds"
     elif phase == HELD and status.hold:
         message = f"{status.hold.reason}; it keeps its pods until {status.hold.until}"
         advice = (

@@ -147,6 +147,11 @@ class Scheduling(Model):
     timeout_seconds: int = Field(default=900, ge=1, le=MAX_INT)
     """How long the job waits while only some of its pods have a machine. It then releases all of
     its pods, and tries again later."""
+    exclude_machines: (
+        list[Annotated[str, Field(max_length=253, pattern=f"^{DNS_NAME}$")]] | None
+    ) = Field(default=None, max_length=256)
+    """The names of machines (Kubernetes Nodes) that the job's pods must not run on. This is added
+    to any node affinity that the profile or the template has."""
 
     @model_validator(mode="after")
     def _has_queues(self) -> Self:

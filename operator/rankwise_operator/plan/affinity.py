@@ -1,5 +1,6 @@
 """Keeps a pod away from some machines, on top of the affinity that it has already."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rankwise_operator.api.base import Manifest
@@ -24,11 +25,17 @@ def avoid(spec: Manifest, avoidance: Avoidance) -> None:
         {"weight": 100, "preference": {"matchFields": [_other_than(machine)]}}
         for machine in avoidance.avoided
     )
-    if avoidance.excluded:
+    exclude(spec, avoidance.excluded)
+
+
+def exclude(spec: Manifest, machines: Sequence[str]) -> None:
+    """Rules these machines out for a pod's spec, in place."""
+    if machines:
+        affinity = spec.setdefault("affinity", {}).setdefault("nodeAffinity", {})
         required = affinity.setdefault("requiredDuringSchedulingIgnoredDuringExecution", {})
         # Any one term admits a machine, so each term has to rule out the excluded ones.
         for term in required.setdefault("nodeSelectorTerms", [{}]):
-            term.setdefault("matchFields", []).extend(map(_other_than, avoidance.excluded))
+            term.setdefault("matchFields", []).extend(map(_other_than, machines))
 
 
 def _other_than(machine: str) -> Manifest:

@@ -43,18 +43,7 @@ def _merge_field(field: str, old: Any, new: Any) -> Any:
         return merge(old, new)
     if field in _MERGE_KEYS and _are_entries(old) and _are_entries(new):
         return _merge_entries(field, old, new)
-    if field == "nodeSelectorTerms" and old and _are_entries(old) and (rules := _exclusions(new)):
-        # Ruling out a machine must not free a job from the machines that its profile demands.
-        return [term | {"matchFields": [*(term.get("matchFields") or []), *rules]} for term in old]
     return new
-
-
-def _exclusions(terms: Any) -> list[Manifest]:
-    """The rules of a node affinity that does nothing but rule out machines by their names."""
-    match terms:
-        case [{"matchFields": list(rules), **others}] if not others and _are_entries(rules):
-            return rules if all(rule.get("operator") == "NotIn" for rule in rules) else []
-    return []
 
 
 def _are_entries(value: Any) -> bool:

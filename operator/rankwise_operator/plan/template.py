@@ -14,6 +14,7 @@ from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.pod import TRAINER, PodTemplate, trainer
 from rankwise_operator.plan import code, command, gangs, names
+from rankwise_operator.plan.affinity import exclude
 from rankwise_operator.plan.gpus import hide_ungranted_gpus
 from rankwise_operator.plan.merge import merge
 
@@ -60,6 +61,7 @@ def pod_template(
     for container in template["spec"].get("initContainers", []):
         # So that the job's status can quote the last output of one that fails.
         container.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
+    exclude(template["spec"], job.spec.scheduling.exclude_machines or ())
     if not job.spec.gpus_per_node:
         hide_ungranted_gpus(template["spec"])
     return template

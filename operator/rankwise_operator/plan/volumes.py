@@ -33,7 +33,7 @@ def warning(
     if not folder:
         return None
     subject = f"the {kind} path {PurePosixPath(folder).parent}"
-    if not (mount := _mount_of(folder, pod)):
+    if not (mount := mount_of(folder, pod)):
         if may_gain_mounts and job.spec.profile:
             return None
         unless = " unless the default profile mounts one there" if may_gain_mounts else ""
@@ -47,15 +47,15 @@ def warning(
     return None
 
 
-def _mount_of(path: str, pod: Manifest) -> Manifest | None:
+def mount_of(path: str, pod: Manifest) -> Manifest | None:
     """The innermost of the trainer's mounts that holds the path."""
     mounts: list[Manifest] = trainer(pod).get("volumeMounts", [])
-    by_place = {_normal(str(mount.get("mountPath"))): mount for mount in mounts}
-    inner = _normal(path)
+    by_place = {normal_path(str(mount.get("mountPath"))): mount for mount in mounts}
+    inner = normal_path(path)
     return next((by_place[place] for place in (inner, *inner.parents) if place in by_place), None)
 
 
-def _normal(path: str) -> PurePosixPath:
+def normal_path(path: str) -> PurePosixPath:
     return PurePosixPath(posixpath.normpath(f"/{path.lstrip('/')}"))
 
 

@@ -107,7 +107,7 @@ def test_labels_stay_text(run):
         ("--set metadata.name=Big", "metadata.name: use lower-case"),
         ("--unset spec.checkpoint.path", "--unset spec.checkpoint.path: is not set"),
         ("--unset spec.command", "spec.command: is required"),
-        ("--unset spec --exclude-machine a", "spec.command: is required"),
+        ("--unset spec --exclude-machine a", "spec: is required"),
         ("--fetch a --detach", "--fetch does not go with --detach"),
         ("--fetch a --local", "--fetch does not go with --local"),
         ("--fetch=", "--fetch: is empty"),
@@ -148,17 +148,6 @@ def test_a_field_of_the_pod_gets_the_type_that_kubernetes_gives_it(run):
             }
         ],
     }
-
-
-def test_an_excluded_machine_is_ruled_out_in_each_term_of_the_jobs_own_affinity(run):
-    required = "requiredDuringSchedulingIgnoredDuringExecution"
-    terms = "[{matchExpressions: [{key: a}]}, {matchExpressions: [{key: b}]}]"
-    own = f"'spec.template.spec.affinity.nodeAffinity.{required}.nodeSelectorTerms={terms}'"
-    printed = run(f"--exclude-machine gpu-1 --exclude-machine gpu-2 --set {own}")
-    rules = [{"key": "metadata.name", "operator": "NotIn", "values": [f"gpu-{n}"]} for n in (1, 2)]
-    assert pod_spec(printed)["affinity"]["nodeAffinity"][required]["nodeSelectorTerms"] == [
-        {"matchExpressions": [{"key": key}], "matchFields": rules} for key in "ab"
-    ]
 
 
 def test_restricted_covers_every_container_and_keeps_the_jobs_own_settings():
@@ -228,10 +217,12 @@ def test_excluding_a_machine_keeps_the_machines_that_a_profile_demands(
     (tmp_path / "values.yaml").write_text(json.dumps(values))
     terms = f"spec.template.spec.affinity.nodeAffinity.{required}.nodeSelectorTerms"
     own = shlex.quote(f"--set={terms}={json.dumps(pools[:1])}") if has_own_term else ""
-    (tmp_path / "job.yaml").write_text(run(f"--exclude-machine gpu-1 {own}").stdout)
+    (tmp_path / "job.yaml").write_text(
+        run(f"--exclude-machine gpu-1 --exclude-machine gpu-2 {own}").stdout
+    )
     *_, pod = yaml.safe_load_all(
         rankwise("render", "-f", "job.yaml", "--values=values.yaml").stdout
     )
-    rule = {"matchFields": [{"key": "metadata.name", "operator": "NotIn", "values": ["gpu-1"]}]}
-    expected = [pool | rule for pool in (pools[:1] if has_own_term else pools)]
+    rules = [{"key": "metadata.name", "operator": "NotIn", "values": [f"gpu-{n}"]} for n in (1, 2)]
+    expected = [pool | {"matchFields": rules} for pool in (pools[:1] if has_own_term else pools)]
     assert pod["spec"]["affinity"]["nodeAffinity"][required]["nodeSelectorTerms"] == expected
