@@ -108,8 +108,10 @@ def test_a_job_without_ranks_hands_over_its_checkpoint(user, ns, run, data, phas
         job.suspend()
     else:
         (data / "first-fails").touch()
-    step = job.reaches(phase)["checkpoint"]["step"]
+    written = job.reaches(phase)["checkpoint"]
+    step = written["step"]
     if phase == "Held":
+        run = *run, f"--checkpoint-from={written['path']}"
         assert "job held" in user("wait", "job", "--until-held", code=1).stdout
     done = user(*run, *KEEPS, "--resume", "python", "train.py", "last")
     assert f"last begins at {step} with {step}" in done.stdout

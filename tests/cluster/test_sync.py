@@ -64,6 +64,22 @@ def test_new_code_reaches_running_pods_their_replacements_and_a_suspended_job(us
     assert "has succeeded already" in user("sync", "job", code=2).stderr
 
 
+def test_a_sync_leaves_a_volume_in_the_folder_and_the_jobs_own_files(user, test_bed, tmp_path):
+    (volume := tmp_path / "volume").mkdir()
+    (volume / "dataset").write_text("precious")
+    save(user, 0)
+    job = start(user, f"--volume={volume}:/rankwise/work/data", nodes=1)
+    (user.folder / "data").mkdir()
+    for name in ("written", "data/dataset"):
+        (user.folder / name).write_text("stale")
+    job.until(lambda: "written" in user("shell", "job", "--", "ls").stdout)
+    said = user("sync", "job").stderr
+    assert "the new data/dataset is not used, since data is a volume" in said
+    assert "the new written is not used, since the job has its own written" in said
+    job.says("version 0 in attempt 1")
+    assert (volume / "dataset").read_text() == "precious"
+
+
 def test_a_sync_that_is_refused_changes_nothing(user, ns):
     save(user, 0)
     job = start(user, nodes=1)

@@ -99,3 +99,21 @@ def test_code_that_is_missing_damaged_or_no_archive_changes_nothing(local):
     assert "attempt 1" not in run.output
     sync(local, run, 3, end="")
     assert run.finish().said("attempt 1 has end") == [0, 1]
+
+
+@pytest.mark.parametrize("is_conditional", [True, pytest.param(False, marks=pytest.mark.extended)])
+def test_a_changed_setting_is_cold_only_if_it_may_turn_an_import_off(local, is_conditional):
+    (libraries := local.folder / "site-packages").mkdir()
+    (libraries / "patcher.py").touch()
+    source = f"""
+        import rankwise
+        {"if not os.path.exists('off'): " * is_conditional}import patcher
+        print("attempt", ATTEMPT, "patched" * ("patcher" in sys.modules))
+        for step in range(0 if ATTEMPT else 10**6):
+            rankwise.report(step=step)
+            time.sleep(0.02)
+    """
+    run = local.start(jobs.script(source), PYTHONPATH=str(libraries)).logs(READY)
+    sync(local, run, 1, off="")
+    assert run.finish().said("attempt 1 patched") == ([] if is_conditional else [0])
+    assert ("may decide on the import of patcher" in run.output) == is_conditional

@@ -319,10 +319,10 @@ class Client:
         folder: str | Path = ".",
         include: Sequence[str] = (),
         exclude: Sequence[str] = (),
-        on_problem: Callable[[str], None] = lambda _: None,
+        on_note: Callable[[str], None] = lambda _: None,
     ) -> Iterator[Revised]:
         """Syncs whenever the folder differs from the job's code, until the job has ended."""
-        return watching.sync_on_save(self, name, folder, include, exclude, on_problem)
+        return watching.sync_on_save(self, name, folder, include, exclude, on_note)
 
     def suspend(self, name: str) -> bool:
         """Returns whether that changed anything."""

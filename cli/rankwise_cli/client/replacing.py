@@ -95,7 +95,7 @@ class Replacement:
                 "let that finish, or delete the job"
             )
         if self._resumes:
-            takeover.check_state(old)
+            takeover.check_state(old, new)
             pods = [] if old.status.phase == SUSPENDED else self._client.pods(old)
             takeover.check_folders(old, new, pods[-1].manifest if pods else None)
             new = takeover.successor(old, new)

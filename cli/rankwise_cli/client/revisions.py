@@ -18,7 +18,7 @@ from rankwise_cli.errors import ClusterError, InputError
 from rankwise_operator.api.base import KIND, Manifest
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.paths import path
-from rankwise_operator.api.status import SUSPENDED
+from rankwise_operator.api.status import SUSPENDED, WaitingReason
 from rankwise_operator.decide.pods import Pod
 from rankwise_operator.plan import code as planned_code
 
@@ -37,6 +37,7 @@ class Revised:
     revision: int
     attempt: int | None = None  # that has started with it, if one has
     message: str = ""  # if none has, why not
+    conflicts: tuple[str, ...] = ()  # says which new files the job has not taken, and why
 
 
 def revise(
@@ -80,6 +81,10 @@ def check(job: TrainingJob, pods: list[Pod], code: Archive | None) -> None:
     """Raises InputError unless the job can take a revision with this code."""
     name = job.metadata.name
     _check_unfinished(job)
+    if job.status.waiting_reason == WaitingReason.AWAITING_FETCH and not job.status.hold:
+        raise InputError(
+            f"{name} has succeeded, and keeps its pods only until its files are fetched"
+        )
     if not code and job.spec.suspend:
         raise InputError(f"{name} is suspended; `rankwise resume {name}` starts its ranks")
     current = [] if job.spec.suspend else latest_pods(job, pods).values()
@@ -166,7 +171,7 @@ def _wait(
         try:
             state = coordinator.request_revision(client, job, current, revision)
             if state.attempt is not None:
-                return Revised(number, state.attempt)
+                return Revised(number, state.attempt, conflicts=state.conflicts)
             if state.has_failed:
                 raise ClusterError(f"{state.message}; mend that, and sync again", 422)
             if state.lacks_code and code:

@@ -62,17 +62,19 @@ def unsaved(stopped: TrainingJob) -> str | None:
     return None
 
 
-def check_state(old: TrainingJob) -> None:
+def check_state(old: TrainingJob, new: TrainingJob) -> None:
     """Refuses a job whose training state would not outlast its pods, or has not."""
     name, written = old.metadata.name, _checkpoint(old)
     own_save = work.remembered(old.status).work.script_save
+    if written.step is not None and not _start_from(new):
+        _check_held_snapshot(old)
     if written.step is not None or (own_save and not own_save.is_ephemeral):
         return
     if written.snapshot_step is None:
-        if own_save and not (written.path or old.spec.output_path):
+        if own_save and not _start_from(old):
             raise InputError(
                 f"{name} has saved only to {own_save.path}, which dies with its pod; copy that out "
-                f"with `rankwise cp`, or {_START_OVER}"
+                f"with `rankwise cp` and save to $RANKWISE_OUTPUT_DIR from now on, or {_START_OVER}"
             )
         return
     step = f"step {written.snapshot_step}"
@@ -85,6 +87,18 @@ def check_state(old: TrainingJob) -> None:
         raise InputError(
             f"the state of {name}, at {step}, is only in its pods' memory, since {why}; to keep "
             f"it, change the code with `rankwise sync`, or else {_START_OVER}"
+        )
+
+
+def _check_held_snapshot(old: TrainingJob) -> None:
+    """A held job has no ranks that could write its snapshot to a checkpoint."""
+    written = _checkpoint(old)
+    if old.status.phase == HELD and (written.snapshot_step or 0) > (written.step or 0):
+        raise InputError(
+            f"{old.metadata.name} has step {written.snapshot_step} in its pods' memory, but its "
+            f"checkpoint is of step {written.step}; to keep those steps, set it going with "
+            f"`rankwise sync`, or to give them up, add --checkpoint-from "
+            f"{shlex.quote(written.path or '')}"
         )
 
 

@@ -1,8 +1,10 @@
 """Syncs a job whenever a file in its folder is saved."""
 
+import collections
 import contextlib
+import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,8 +22,56 @@ POLL_SECONDS = 0.1
 CHECK_SECONDS = 3.0
 # How long to wait for a revision to start before looking for the next save.
 START_SECONDS = 10.0
-# What editors write beside a file while it is open or being saved.
-_EDITORS_FILES = ("*.sw[a-p]", "*~", ".#*", "\\#*#", "4913", "*___jb_*___", ".ipynb_checkpoints/")
+# How long to wait for a save of several files to finish.
+SETTLE_SECONDS = 1.0
+# A file that changes this soon after so many syncs in a row is taken for a program's output.
+ECHO_SECONDS, MAX_ECHOES = 2.0, 2
+# These start no sync: what editors write beside a file, and logs.
+_UNWATCHED = (
+    *("*.sw[a-p]", "*~", ".#*", "\\#*#", "4913", "*___jb_*___", ".ipynb_checkpoints/"),
+    *("*.log", "*.out"),
+)
+
+
+class Saves:
+    """Tells the saves in a folder from the writes of a program, such as the job's own log."""
+
+    def __init__(self, folder: Path, include: Sequence[str], exclude: Sequence[str]) -> None:
+        self._folder, self._include, self._exclude = folder, include, [*_UNWATCHED, *exclude]
+        self._seen = self._versions()
+        self._echoes: collections.Counter[str] = collections.Counter()
+        self._synced_at = -math.inf
+        self._outputs: set[str] = set()
+
+    def changed(self) -> tuple[set[str], set[str]]:
+        """The files that were saved since the last call, and those that are no longer watched."""
+        is_echo = time.monotonic() - self._synced_at < ECHO_SECONDS
+        before, deadline = self._seen, time.monotonic() + SETTLE_SECONDS
+        while self._differing(self._seen, latest := self._versions()):
+            self._seen = latest
+            if time.monotonic() >= deadline:
+                break
+            time.sleep(POLL_SECONDS)
+        names = self._differing(before, self._seen)
+        if names or not is_echo:
+            echoes = {name: self._echoes[name] + 1 for name in names if not name.endswith(".py")}
+            self._echoes = collections.Counter(echoes if is_echo else {})
+        outputs = {name for name in names if self._echoes[name] >= MAX_ECHOES}
+        self._outputs |= outputs
+        return names - outputs, outputs
+
+    def note_sync(self) -> None:
+        self._synced_at = time.monotonic()
+
+    def _differing(self, old: Mapping[str, int], new: Mapping[str, int]) -> set[str]:
+        return {name for name, _ in old.items() ^ new.items()} - self._outputs
+
+    def _versions(self) -> dict[str, int]:
+        versions = {}
+        for name in list_files(self._folder, self._include, self._exclude).files:
+            with contextlib.suppress(OSError):  # it has gone in the middle of a save
+                versions[name] = (self._folder / name).lstat().st_ctime_ns
+        return versions
 
 
 def sync_on_save(
@@ -30,22 +80,26 @@ def sync_on_save(
     folder: str | Path,
     include: Sequence[str],
     exclude: Sequence[str],
-    on_problem: Callable[[str], None],
+    on_note: Callable[[str], None],
 ) -> Iterator[Revised]:
     job, checked_at = client.status(name), time.monotonic()
     uid, shipped = job.metadata.uid, shipment.recorded(job).digest
-    handled = seen = None
-    problem = ""
+    saves, is_due, problem = Saves(Path(folder), include, exclude), True, ""
     while job.metadata.uid == uid and not job.status.is_final:
-        began = time.monotonic()
-        previous, seen = seen, _versions(Path(folder), include, [*_EDITORS_FILES, *exclude])
-        pause = max(POLL_SECONDS, 2 * (time.monotonic() - began))
+        began, pause, is_syncing = time.monotonic(), POLL_SECONDS, False
         try:
-            if seen == previous != handled:  # so the save has finished
-                handled = seen
+            saved, outputs = saves.changed()
+            if not saved:  # so that a large folder does not keep a core busy
+                pause = max(pause, 2 * (time.monotonic() - began))
+            for output in sorted(outputs):
+                on_note(f"{output} changes with each sync, so it starts none any more")
+            if saved or is_due:
+                is_due, is_syncing = False, True
                 if (archive := pack(folder, include, exclude)).digest != shipped:
+                    on_note(f"syncing {', '.join(sorted(saved)[:3]) or 'the folder'}")
                     result = client.sync(name, archive, START_SECONDS)
                     shipped, problem = archive.digest, ""
+                    saves.note_sync()
                     yield result
             if time.monotonic() - checked_at >= CHECK_SECONDS:
                 job, checked_at = client.status(name), time.monotonic()
@@ -53,18 +107,7 @@ def sync_on_save(
             if isinstance(error, ClusterError) and error.status in (404, 410):
                 return
             if isinstance(error, ClusterError) and (error.may_pass or error.status == 409):
-                handled, pause = None, CHECK_SECONDS
+                is_due, pause = is_syncing, CHECK_SECONDS
             if str(error) != problem:
-                on_problem(problem := str(error))
+                on_note(problem := str(error))
         time.sleep(pause)
-
-
-def _versions(folder: Path, include: Sequence[str], exclude: Sequence[str]) -> object:
-    """A value that changes with any file that would be shipped."""
-    with contextlib.suppress(OSError):  # a file has gone in the middle of a save
-        try:
-            files = list_files(folder, include, exclude).files
-        except InputError as error:
-            return str(error)
-        return {name: (folder / name).lstat().st_ctime_ns for name in files}
-    return time.monotonic()

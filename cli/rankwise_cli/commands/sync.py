@@ -39,6 +39,8 @@ def sync(
     revisions.check(found, client.pods(found), archive)
     for file in sorted(found.spec.files.keys() & set(archive.files)):
         say(f"the job's spec.files has a {file} too, which takes the place of this folder's")
+    if not found.spec.failure_policy.hold_seconds:
+        say(f"{job} has no --hold, so a mistake that uses up its restarts will fail it")
     if watch:
         _watch(client, found, *rules)
     else:
@@ -54,6 +56,8 @@ def restart(
 
 
 def _report(name: str, result: "Revised") -> None:
+    for conflict in result.conflicts:
+        say(conflict)
     if result.attempt is None:
         print(f"{name} has yet to start revision {result.revision}: {result.message}", flush=True)
     else:
@@ -64,9 +68,7 @@ def _watch(
     client: "Client", job: "TrainingJob", include: Sequence[str], exclude: Sequence[str]
 ) -> None:
     name = job.metadata.name
-    if not job.spec.failure_policy.hold_seconds:
-        say(f"{name} has no --hold, so it fails if you save a mistake that uses up its restarts")
     say("watching this folder; Ctrl-C leaves the job as it is")
-    for result in client.sync_on_save(name, ".", include, exclude, on_problem=say):
+    for result in client.sync_on_save(name, ".", include, exclude, on_note=say):
         _report(name, result)
     say(f"{name} has ended")

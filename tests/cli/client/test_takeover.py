@@ -74,7 +74,9 @@ FAILING = {"warnings": [{"reason": "CheckpointFailed"}]}
         (job("Failed", IN_MEMORY), "has ended at step 9 without a checkpoint"),
         (job(status=own_save(True)), "last.pt, which dies with its pod"),
         (job(kept=NOT_YET, checkpoint=PATH), None),
-        (job("Held", WRITTEN | IN_MEMORY, checkpoint=PATH), None),
+        (job("Held", WRITTEN | IN_MEMORY, checkpoint=PATH), "add --checkpoint-from"),
+        (job("Held", WRITTEN, checkpoint=PATH), None),
+        (job(status=own_save(True), outputPath="/data"), "RANKWISE_OUTPUT_DIR"),
         (job(kept=IN_MEMORY, status=own_save(False)), None),
         (job("Failed", IN_MEMORY, outputPath="/data"), None),
         (job("Held", {"path": OWN}, checkpoint=PATH), None),
@@ -83,7 +85,13 @@ FAILING = {"warnings": [{"reason": "CheckpointFailed"}]}
 )
 def test_state_that_would_be_lost_is_refused(old, words):
     with refusal(words):
-        takeover.check_state(old)
+        takeover.check_state(old, job())
+
+
+def test_a_held_jobs_latest_steps_are_given_up_only_on_request():
+    held = job("Held", WRITTEN | IN_MEMORY, checkpoint=PATH)
+    takeover.check_state(held, new := job(checkpoint={"from": OWN}))
+    assert takeover.successor(held, new).spec.checkpoint.start_from == OWN
 
 
 def test_a_stop_that_wrote_no_first_checkpoint_is_refused():

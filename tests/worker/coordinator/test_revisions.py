@@ -31,6 +31,7 @@ def test_an_attempt_runs_on_until_all_of_its_pods_have_the_new_code():
         job.says(node, revision=NEW)
     assert job.doing == (Action.RUN, 1)
     assert (job.history.revision, job.history.restarts, job.history.failures) == (1, 0, ())
+    assert History().merge(job.history.brief()).work.revised_attempt == 1
 
 
 def test_code_that_no_pod_can_unpack_changes_nothing_even_after_a_failure():
@@ -83,20 +84,17 @@ def test_a_fix_waits_for_no_back_off_and_saves_a_job_that_was_about_to_fail(max_
     assert (job.doing, job.history.streak) == ((Action.RUN, 1), 0)
 
 
-@pytest.mark.parametrize(("code", "goes_back"), [("old", True), ("new", False)])
-def test_a_bug_in_new_code_does_not_cost_the_job_its_latest_snapshot(code, goes_back):
+@pytest.mark.parametrize(("revised", "goes_back"), [(0, True), (1, False)])
+def test_a_bug_in_new_code_does_not_cost_the_job_its_latest_snapshot(revised, goes_back):
     snapshot, earlier = Snapshot(0, 9, 90, 0, nodes=1), Snapshot(0, 1, 10, 0, nodes=1)
     listing = Listing(own=(Checkpoint("/earlier", earlier),))
     planner = SnapshotPlanner(CheckpointConfig("/"), warnings := Warnings())
-    planner.begin_attempt(0, {0: None}, None)
-    planner.note_code("old")
     for attempt in (1, 2):
         planner.begin_attempt(attempt, {0: None}, None)
-        planner.note_code(code)
         report = SnapshotReport(attempt, Peer(0, "", 0), (Copy(0, snapshot),), listing=listing)
         planner.update(0, report)
         planner.advance(0)
         assert planner.order(0).restore.snapshot == snapshot
         planner.update(0, replace(report, step=90))
-        planner.end_attempt(CRASH)
+        planner.end_attempt(CRASH, revised)
     assert ("RolledBack" in warnings) == goes_back

@@ -235,6 +235,7 @@ class Agent:
             written_files=self.outputs.written_files,
             revision=self.code.revision,
             code_problem=self.code.problem,
+            code_conflicts=self.code.conflicts,
         )
 
     def _join(self) -> Join:

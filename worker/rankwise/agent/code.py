@@ -10,13 +10,13 @@ from pathlib import Path
 
 from rankwise.agent import tasks
 from rankwise.agent.settings import Settings
-from rankwise.agent.setup import new_code
+from rankwise.agent.setup.new_code import CodeChange
 from rankwise.agent.setup.workspace import Workspace, unpack
 from rankwise.errors import SetupError
 from rankwise.protocol import archives
 from rankwise.protocol import channel as wire
 from rankwise.protocol.channel import Channel
-from rankwise.protocol.revisions import CodeArchive, CodeRequest, Revision, digest
+from rankwise.protocol.revisions import MAX_CONFLICTS, CodeArchive, CodeRequest, Revision, digest
 from rankwise.protocol.verdict import MESSAGE_BYTES
 from rankwise.text import one_line
 
@@ -44,6 +44,7 @@ class CodeService:
             settings.revision, digest(self._archive) if settings.code else None
         )
         self.problem: str | None = None  # why the newest code cannot be unpacked
+        self.conflicts: tuple[str, ...] = ()  # the files of that revision that will not be used
         self._wanted, self._has_news = self.revision, asyncio.Event()
         self._unpacked: dict[int, Workspace] = {}  # by revision, the oldest first
         self._upload: asyncio.Task[None] | None = None
@@ -61,7 +62,7 @@ class CodeService:
     def install(self, revision: int) -> None:
         """Puts this revision's code into the working folder. No rank may be running."""
         if due := [number for number in self._unpacked if number <= revision]:
-            self.workspace = new_code.install(self.workspace, self._unpacked[due[-1]])
+            self.workspace = CodeChange(self.workspace, self._unpacked[due[-1]]).install()
             for number in due:
                 _remove_in_background(self._unpacked.pop(number).scratch)
 
@@ -75,13 +76,14 @@ class CodeService:
                     await asyncio.wait_for(self._has_news.wait(), RETRY_SECONDS)
 
     async def _try_to_get(self, wanted: Revision) -> bool:
+        conflicts: list[str] = []
         if wanted.code and wanted.code != self.revision.code:
             try:
                 archive = await self._download(wanted.code)
             except wire.BROKEN:
                 return False
             try:
-                unpacked = await tasks.in_daemon_thread(lambda: self._unpack(archive))
+                unpacked, conflicts = await tasks.in_daemon_thread(lambda: self._unpack(archive))
             except (SetupError, OSError) as error:
                 self.problem = one_line(str(error), MESSAGE_BYTES)
                 self._on_change()
@@ -91,18 +93,20 @@ class CodeService:
             Revision(wanted.number, wanted.code or self.revision.code),
             None,
         )
+        self.conflicts = tuple(one_line(text, MESSAGE_BYTES) for text in conflicts[:MAX_CONFLICTS])
         self._on_change()
         return True
 
-    def _unpack(self, archive: bytes) -> Workspace:
+    def _unpack(self, archive: bytes) -> tuple[Workspace, list[str]]:
         if not self.workspace.files:
             raise SetupError("the job was started without shipped code")
         home = Path(tempfile.mkdtemp(prefix="code-", dir=self._settings.home))
         with contextlib.ExitStack() as on_error:
             on_error.callback(shutil.rmtree, home, ignore_errors=True)
             unpacked = unpack(self._settings.job, home, archive)
+            conflicts = CodeChange(self.workspace, unpacked).conflicts()
             on_error.pop_all()
-        return unpacked
+        return unpacked, conflicts
 
     async def _download(self, code: str) -> bytes:
         with contextlib.closing(await self._dial()) as channel:

@@ -40,6 +40,7 @@ class LocalStatus:
     written_files: WrittenFiles | None = None
     revision: Revision | None = None  # the newest that it has ready
     code_problem: str | None = None  # why it cannot unpack a newer one's code
+    code_conflicts: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

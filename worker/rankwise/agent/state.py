@@ -173,6 +173,7 @@ class AgentState:
             written_files=status.written_files,
             revision=status.revision,
             code_problem=status.code_problem,
+            code_conflicts=status.code_conflicts,
         )
 
     def join(self, status: LocalStatus, now: float = 0.0) -> Join:

@@ -21,10 +21,10 @@ class Accounts:
         self.epoch = epoch  # the Unix time at which the coordinator's clock was 0
 
     def begin_attempt(self, number: int, revision: int, now: float) -> None:
-        streak = self.history.streak if revision == self.history.revision else 0
-        self.history = replace(
-            self.history, attempt=number, revision=revision, streak=streak, hold=None
-        )
+        history = self.history
+        if revision != history.revision:
+            history = replace(history, streak=0, work=replace(history.work, revised_attempt=number))
+        self.history = replace(history, attempt=number, revision=revision, hold=None)
         self.tracker.begin_attempt(now)
         self.ledger.begin_attempt(self.history)
 

@@ -59,7 +59,8 @@ class CodeStore:
                 break
             await asyncio.sleep(0.01)
         else:
-            channel.send(RevisionState(coordinator.history.attempt))
+            conflicts = coordinator.revisions.conflicts()
+            channel.send(RevisionState(coordinator.history.attempt, conflicts=conflicts))
         await _until_caller_hangs_up(channel)
 
     def _obstacle(self) -> RevisionState:

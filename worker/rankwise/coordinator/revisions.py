@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from rankwise.coordinator.membership import Membership
 from rankwise.protocol.history import History
-from rankwise.protocol.revisions import Revision
+from rankwise.protocol.revisions import MAX_CONFLICTS, Revision
 from rankwise.text import enumerate_as
 
 
@@ -50,6 +50,10 @@ class Revisions:
             if problem := self._members[pod].state.code_problem:
                 return f"pod {pod} cannot take revision {self.wanted.number}: {problem}"
         return None
+
+    def conflicts(self) -> tuple[str, ...]:
+        found = {text for member in self._members.values() for text in member.state.code_conflicts}
+        return tuple(sorted(found)[:MAX_CONFLICTS])
 
     def reason_to_wait(self) -> str | None:
         """Names the pods that lack the newest revision, if any do."""

@@ -343,7 +343,6 @@ class Coordinator:
         self.snapshots.begin_attempt(
             self.history.attempt, attempt.plan.machines, self.history.work.checkpoint
         )
-        self.snapshots.note_code(revision.code)
         self._enter(CoordinatorPhase.RUNNING)
 
     def _inherit_attempt(self, now: float) -> None:
@@ -405,7 +404,7 @@ class Coordinator:
             return
         accounts.record_recovery(attempt, now)
         self.advance_snapshots(now)
-        self.snapshots.end_attempt(verdict)
+        self.snapshots.end_attempt(verdict, self.history.work.revised_attempt)
         accounts.end_attempt(attempt, self.snapshots.step, now)
         if verdict and verdict.is_disruption and self.is_suspending:
             verdict = None

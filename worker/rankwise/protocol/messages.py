@@ -106,6 +106,7 @@ class NodeState:
     written_files: WrittenFiles | None = None  # None if there is nothing to say of them
     revision: Revision | None = None  # the newest with which it could start an attempt
     code_problem: str | None = None  # why it cannot unpack a newer one's code
+    code_conflicts: tuple[str, ...] = ()  # the files of `revision` that it will not use
 
     JSON_KEYS = {"finished_triage": "settled"}
 

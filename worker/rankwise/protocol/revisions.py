@@ -7,6 +7,7 @@ import hashlib
 from dataclasses import dataclass
 
 MAX_ARCHIVE_BYTES = 16 * 2**20
+MAX_CONFLICTS = 5
 
 
 def digest(archive: bytes) -> str:
@@ -51,3 +52,4 @@ class RevisionState:
     message: str = ""  # until then, what it is waiting for
     lacks_code: bool = False  # neither the coordinator nor any pod has the archive
     has_failed: bool = False  # some pod cannot unpack it
+    conflicts: tuple[str, ...] = ()  # the first of the new files that some pod has left out

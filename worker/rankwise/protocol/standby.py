@@ -57,6 +57,7 @@ class ImportRecord:
     # The modification time of each of the user's own modules, in the order of their imports.
     source_mtimes: dict[str, int] = field(default_factory=dict)
     position: dict[str, str] = field(default_factory=dict)  # the rank's RANK, WORLD_SIZE and so on
+    data_version: str | None = None  # of the shipped files that are not Python source
 
 
 @dataclass(frozen=True)

@@ -130,6 +130,7 @@ class Work:
     lost_seconds: float = 0.0  # spent on steps that had to be taken again
     script_save: ScriptSave | None = None
     checkpoint: LatestCheckpoint | None = None
+    revised_attempt: int = 0  # the first that ran the present revision
 
     def merge(self, other: "Work") -> "Work":
         """The newer value of each field."""
@@ -142,6 +143,7 @@ class Work:
             max(self.lost_seconds, other.lost_seconds),
             latest_save([self.script_save, other.script_save]),
             max(checkpoints, key=lambda one: (one.attempt, one.time, one.step), default=None),
+            max(self.revised_attempt, other.revised_attempt),
         )
 
 

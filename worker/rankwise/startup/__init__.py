@@ -13,6 +13,7 @@ FOLDER = os.path.dirname(__file__)
 ATTEMPT = "RANKWISE_ATTEMPT"
 AUTO_INIT = "RANKWISE_AUTO_INIT"
 CHECKPOINT = "RANKWISE_CHECKPOINT"  # set if the job has `spec.checkpoint`
+DATA_VERSION = "RANKWISE_DATA_VERSION"  # a digest of the shipped files that are not Python source
 FILES = "RANKWISE_FILES"
 GPUS = "RANKWISE_GPUS"  # how many the node sees, if that is known
 LAUNCHER = "RANKWISE_LAUNCHER"  # under `launch: PerNode`, the job's size and address for torchrun
@@ -35,7 +36,7 @@ PER_ATTEMPT = frozenset(
     {
         *("MASTER_ADDR", "MASTER_PORT", "XLA_COORDINATOR_PORT", ATTEMPT, PROBE, REFUSAL_FILE),
         *("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS", "TORCHELASTIC_ERROR_FILE"),
-        *("PET_MASTER_ADDR", "PET_MASTER_PORT", LAUNCHER, SAVES, SNAPSHOTS),
+        *("PET_MASTER_ADDR", "PET_MASTER_PORT", LAUNCHER, SAVES, SNAPSHOTS, DATA_VERSION),
     }
 )
 # The variables that change with the job's size, and those that change with the pod's node. A

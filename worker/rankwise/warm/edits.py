@@ -8,6 +8,7 @@ must bring no new library, and no new change of the process's state.
 
 import ast
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -130,6 +131,22 @@ class Edits:
 
     def _is_standard(self, name: str) -> bool:
         return is_standard(name) and name.partition(".")[0] not in self._own_names
+
+
+def check_unconditional(imports: Iterable[RecordedImport]) -> None:
+    """Raises `ImportsChanged` if a changed file of settings could turn one of these imports off."""
+    lines_of = functools.cache(_top_level_imports)
+    for entry in imports:
+        for caller in () if is_standard(entry.name) else entry.callers:
+            if caller.line not in lines_of(caller.file):
+                where = f"the import of {entry.name} at line {caller.line} of {caller.file}"
+                raise ImportsChanged(f"a file has changed that may decide on {where}")
+
+
+def _top_level_imports(file: str) -> set[int]:
+    """The lines of the imports that run whenever the file does."""
+    body = ast.parse(_read(file) or b"").body
+    return {node.lineno for node in body if isinstance(node, ast.Import | ast.ImportFrom)}
 
 
 def check_shadows(names: Iterable[str], path: Sequence[str], folder: str) -> None:

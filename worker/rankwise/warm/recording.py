@@ -13,7 +13,7 @@ from rankwise.library import origins
 from rankwise.machine.memory import private_memory
 from rankwise.protocol import codec
 from rankwise.protocol.standby import ImportRecord, RecordedImport
-from rankwise.startup import position_in
+from rankwise.startup import DATA_VERSION, position_in
 from rankwise.warm import callers, native, process_state
 
 _RECORD_BYTES = 450 * 1024  # so that the record fits in a probe's sample
@@ -58,6 +58,7 @@ class ImportRecorder:
             self._stop_reason,
             dict(self._source_mtimes),
             self._position,
+            os.environ.get(DATA_VERSION),
         )
 
     def find_spec(

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 from rankwise.protocol.standby import ARGUMENTS, RecordedImport, StandbyOrder, StandbyReport
-from rankwise.startup import AUTO_INIT, POSITION, position_in
+from rankwise.startup import AUTO_INIT, DATA_VERSION, POSITION, position_in
 from rankwise.warm import edits, leading_imports, native, process_state
 from rankwise.warm.connection import AgentConnection
 from rankwise.warm.guards import EVERY_NAME, ImportGuards
@@ -90,6 +90,8 @@ class Standby:
         if record := self._order.import_record:
             changes = edits.Edits(record, self._order.sources)
             imports = changes.carry_over(imports, self._has_used_generators)
+            if record.data_version != os.environ.get(DATA_VERSION):
+                edits.check_unconditional(imports)
             is_edited = bool(changes)
         elif script := leading_imports.script():
             imports = leading_imports.carry_over(imports, *script)

@@ -11,12 +11,17 @@ from rankwise.agent import tasks
 from rankwise.agent.outputs import service, writer, written
 from rankwise.agent.outputs.service import OutputService
 from rankwise.agent.settings import Settings
-from rankwise.agent.setup.workspace import Workspace, modification_times
+from rankwise.agent.setup.workspace import Workspace
 from rankwise.machine import volumes
 from rankwise.protocol.config import JobConfig
 from rankwise.protocol.identity import NodePosition
 from rankwise.protocol.outputs import WrittenFiles
 from tests.support.waiting import until
+
+
+def modification_times(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.lstat().st_mtime_ns for path in files}
 
 
 class Pod:

@@ -9,12 +9,13 @@ from pathlib import Path
 
 import pytest
 
-from rankwise.agent.setup.new_code import install
+from rankwise.agent.setup import new_code
+from rankwise.agent.setup.new_code import CodeChange
 from rankwise.agent.setup.workspace import unpack
 from rankwise.protocol.config import JobConfig
 
 
-def unpacked(parent, files):
+def unpacked(parent, files, home=None):
     """A text that begins with `->` stands for a link."""
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w:gz") as archive:
@@ -25,7 +26,11 @@ def unpacked(parent, files):
             else:
                 member.size = len(text)
             archive.addfile(member, io.BytesIO(text.encode()))
-    return unpack(JobConfig(("a",)), Path(tempfile.mkdtemp(dir=parent)), packed.getvalue())
+    return unpack(JobConfig(("a",)), home or Path(tempfile.mkdtemp(dir=parent)), packed.getvalue())
+
+
+def install(old, new):
+    return CodeChange(old, new).install()
 
 
 def tree(folder):
@@ -58,31 +63,50 @@ def test_the_folder_is_as_if_the_new_code_had_been_unpacked_there(tmp_path, seed
 
     workspace = unpacked(tmp_path, files())
     for code in (files() for _ in range(4)):
-        workspace = install(workspace, unpacked(tmp_path, code))
+        change = CodeChange(workspace, unpacked(tmp_path, code))
+        assert change.conflicts() == []
+        workspace = change.install()
         assert tree(workspace.files) == tree(unpacked(tmp_path, code).files)
         assert workspace.shipped.keys() == code.keys()
 
 
 def test_nothing_that_the_job_has_written_is_lost(tmp_path):
-    old = unpacked(tmp_path, dict.fromkeys(["same", "edited", "removed", "out/a"], "old"))
-    for name in ("same", "edited", "removed", "out/model.pt", "added", "dir/x", "file"):
+    old = unpacked(tmp_path, dict.fromkeys(["same", "edited", "removed", "out/a", "a.py"], "old"))
+    own = "same", "edited", "removed", "out/model.pt", "added", "dir/x", "file"
+    for name in (*own, "a.py"):
         write(old, name, "job")
     write(old, "fetched", "new")
-    new = dict.fromkeys(["edited", "added", "dir", "file/x", "fetched"], "new") | {"same": "old"}
-    install(old, unpacked(tmp_path, new))
-    kept = "same", "removed", "out/model.pt", "dir.before-sync-1/x"
-    kept += tuple(f"{name}.before-sync-1" for name in ("edited", "added", "file"))
+    clashes = ["edited", "added", "dir", "file/x"]
+    new = dict.fromkeys([*clashes, "fetched", "a.py"], "new") | {"same": "old"}
+    change = CodeChange(old, unpacked(tmp_path, new))
+    assert [text.split()[2] for text in change.conflicts()] == clashes
+    change.install()
     found = {name: text for name, text in tree(old.files).items() if text is not True}
-    assert found == new | dict.fromkeys(kept, "job")
+    kept = dict.fromkeys([*own, "a.py.before-sync-1"], "job")
+    assert found == kept | {"fetched": "new", "a.py": "new"}
 
 
-def test_nothing_is_written_or_removed_through_a_link(tmp_path):
-    old, volume = unpacked(tmp_path, {"data/a": "old", "data/b": "old"}), tmp_path / "volume"
+def test_a_link_that_the_job_has_made_stays_and_nothing_behind_it_is_touched(tmp_path):
+    names = "data/same", "data/edited", "data/removed"
+    old, volume = unpacked(tmp_path, dict.fromkeys(names, "old")), tmp_path / "volume"
     Path(old.files, "data").rename(volume)
     Path(old.files, "data").symlink_to(volume)
-    install(old, unpacked(tmp_path, {"data/a": "new"}))
-    assert tree(volume) == {"a": "old", "b": "old"}
-    assert Path(old.files, "data/a").read_text() == "new"
+    (volume / "same").unlink()
+    install(old, unpacked(tmp_path, {"data/same": "old", "data/edited": "new", "data/b.py": ""}))
+    assert tree(volume) == {"edited": "old", "removed": "old"}
+    assert os.readlink(Path(old.files, "data")) == str(volume)
+
+
+def test_a_volume_inside_the_folder_is_no_part_of_the_code(tmp_path, monkeypatch):
+    (volume := tmp_path / "work" / "data").mkdir(parents=True)
+    (volume / "dataset").write_text("precious")
+    monkeypatch.setattr(new_code, "mount_points", lambda: {str(volume)})
+    old = unpacked(tmp_path, {"a.py": "old", "data/README": "old"}, home=tmp_path)
+    assert old.shipped.keys() == old.contents.keys() == {"a.py", "data/README"}
+    change = CodeChange(old, unpacked(tmp_path, {"a.py": "new", "data/b.py": ""}))
+    assert change.conflicts() == ["the new data/b.py is not used, since data is a volume"]
+    change.install()
+    assert tree(volume) == {"dataset": "precious", "README": "old"}
 
 
 def test_an_edit_of_the_same_size_in_the_same_second_is_what_python_imports(tmp_path):

@@ -47,7 +47,7 @@ def node_environment(
     Inherited variables that Rankwise sets itself are dropped, so that none has a stale value.
     """
     for_ranks = {ATTEMPT, AUTO_INIT, FILES, GPUS, PROBE, PROBED, RECORD, REFUSAL_FILE}
-    for_ranks |= {startup.CHECKPOINT, startup.SAVES, startup.SNAPSHOTS}
+    for_ranks |= {startup.CHECKPOINT, startup.SAVES, startup.SNAPSHOTS, startup.DATA_VERSION}
     reserved = IDENTITY | set(Variable) | for_ranks | {startup.LAUNCHER, startup.PROXY}
     kept = {name: value for name, value in inherited.items() if name not in reserved}
     return kept | node_identity(position) | ({FILES: workspace.files} if workspace.files else {})

@@ -23,6 +23,7 @@ from rankwise.protocol.messages import Order
 from rankwise.protocol.work import SaveSettings
 from rankwise.startup import (
     CHECKPOINT,
+    DATA_VERSION,
     LAUNCHER,
     PER_ATTEMPT,
     POSITION,
@@ -89,6 +90,8 @@ def _plan(
         shared |= nccl.without_peer_to_peer(shared)
     if order.warm_restart:
         shared[RECORD] = str(os.getpid())
+    if order.warm_restart and workspace.data_version:
+        shared[DATA_VERSION] = workspace.data_version
     if job.checkpoint:
         shared[CHECKPOINT] = "1"
     is_in_pod, earlier = settings.ready_port is not None, order.history.work.script_save

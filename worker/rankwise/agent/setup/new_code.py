@@ -5,71 +5,124 @@ import filecmp
 import glob
 import itertools
 import os
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
 from rankwise.agent.setup.workspace import Workspace
 from rankwise.console import log
+from rankwise.machine.volumes import mount_points
 
 
-def install(old: Workspace, new: Workspace) -> Workspace:
-    """Brings what differs from `new`, which was unpacked elsewhere, into the folder of `old`.
+class CodeChange:
+    """The difference between the code of a workspace, and new code that was unpacked elsewhere.
 
-    A file whose code has not changed stays as it is, even if the job has changed it. Whatever else
-    of the job's is in the way gets another name. Nothing is written through a link.
+    Only the files that differ between the two are touched. One that is on a volume, behind a link,
+    or the job's own stays as it is. The exception is Python source, which must be the same on all
+    nodes: the job's own version of that gets another name.
     """
-    assert old.files
-    assert new.files
-    folder, source, shipped = Path(old.files), Path(new.files), dict(old.shipped)
-    for name in old.shipped:
-        if old.contents[name] != new.contents.get(name):
-            _remove_unless_changed(folder, name, shipped.pop(name))
-    for name in new.shipped:
-        if name not in shipped or not os.path.lexists(folder / name):
-            path = _make_room(folder, name, source / name)
-            path.unlink(missing_ok=True)
-            os.link(source / name, path, follow_symlinks=False)  # so that a retry finds it too
-            _remove_bytecode(path)
-            shipped[name] = path.lstat().st_mtime_ns
-    for name in old.shipped.keys() - new.shipped.keys():
-        _remove_empty_parents(folder, name)
-    return replace(old, version=new.version, shipped=shipped, contents=new.contents)
 
+    def __init__(self, old: Workspace, new: Workspace) -> None:
+        assert old.files
+        assert new.files
+        self._old, self._new = old, new
+        self._folder, self._source, self._mounts = Path(old.files), Path(new.files), mount_points()
+        self._outdated = {name for name in old.contents if self._differs(name)}
+        self._due = [name for name in new.contents if self._differs(name)]
 
-def _remove_unless_changed(folder: Path, name: str, modified_at: int) -> None:
-    path = folder / name
-    with contextlib.suppress(OSError):
-        if _has_no_link(path.parent) and path.lstat().st_mtime_ns == modified_at:
-            path.unlink()
-            _remove_bytecode(path)
+    def conflicts(self) -> list[str]:
+        """A sentence for each new file that `install` would leave out as things are now."""
+        found = ((name, self._obstacle(name)) for name in self._due)
+        return [f"the new {name} is not used, since {why}" for name, why in found if why]
 
+    def install(self) -> Workspace:
+        """Returns the changed workspace. It can be called again after an error."""
+        shipped = {name: at for name, at in self._old.shipped.items() if name not in self._outdated}
+        for name in (removed := list(filter(self._is_outdated, self._outdated))):
+            (self._folder / name).unlink()
+            _remove_bytecode(self._folder / name)
+        for name in self._due:
+            if why := self._obstacle(name):
+                log(f"the new {name} is not used, since {why}")
+            else:
+                shipped[name] = self._write(name)
+        for name in removed:
+            _remove_empty_parents(self._folder, name)
+        old = self._old
+        return replace(
+            self._new, scratch=old.scratch, files=old.files, folder=old.folder, shipped=shipped
+        )
 
-def _has_no_link(path: Path) -> bool:
-    return os.path.realpath(path) == str(path)
+    def _differs(self, name: str) -> bool:
+        return self._old.contents.get(name) != self._new.contents.get(name)
 
+    def _is_outdated(self, name: str) -> bool:
+        """Whether this is a file of the old code, as it was shipped, that is to go."""
+        path = self._folder / name
+        if name not in self._outdated or os.path.realpath(path.parent) != str(path.parent):
+            return False
+        if any(str(one) in self._mounts for one in self._way_to(name)):
+            return False
+        with contextlib.suppress(OSError):
+            return path.lstat().st_mtime_ns == self._old.shipped.get(name)
+        return False
 
-def _make_room(folder: Path, name: str, new: Path) -> Path:
-    """Returns the path for a new file, after making its folders."""
-    *parents, file = Path(name).parts
-    for part in parents:
-        folder /= part
-        if folder.is_symlink() or not folder.is_dir():
-            _move_aside(folder)
-            folder.mkdir()
-    path = folder / file
-    if path.is_dir() and not path.is_symlink():
-        _remove_empty_folders(path)
-    are_files = all(one.is_file() and not one.is_symlink() for one in (path, new))
-    if not (are_files and filecmp.cmp(path, new, shallow=False)):
-        _move_aside(path)
-    return path
+    def _way_to(self, name: str) -> list[Path]:
+        """Each folder between the working folder and a file, and the file itself."""
+        return [self._folder / part for part in (*Path(name).parents[-2::-1], Path(name))]
+
+    def _obstacle(self, name: str) -> str | None:
+        """Why the new file must not be written."""
+        for path in self._way_to(name):
+            shown, is_last = str(path.relative_to(self._folder)), path == self._folder / name
+            if str(path) in self._mounts:
+                return f"{shown} is a volume"
+            if not os.path.lexists(path) or self._is_outdated(shown):
+                return None
+            is_folder = path.is_dir() and not path.is_symlink()
+            if is_folder and (not is_last or self._holds_only_old_code(path)):
+                continue
+            if is_last and not is_folder and (path.suffix == ".py" or self._is_in_place(name)):
+                return None
+            return f"the job has its own {shown}"
+        return None
+
+    def _holds_only_old_code(self, folder: Path) -> bool:
+        for path in folder.iterdir():
+            if str(path) in self._mounts:
+                return False
+            if not path.is_dir() or path.is_symlink():
+                if not self._is_outdated(str(path.relative_to(self._folder))):
+                    return False
+            elif path.name != "__pycache__" and not self._holds_only_old_code(path):
+                return False
+        return True
+
+    def _is_in_place(self, name: str) -> bool:
+        """Whether the job has written the very same file."""
+        pair = self._folder / name, self._source / name
+        if any(path.is_symlink() for path in pair):
+            return all(path.is_symlink() for path in pair) and len(set(map(os.readlink, pair))) == 1
+        return filecmp.cmp(*pair, shallow=False)
+
+    def _write(self, name: str) -> int:
+        """Returns the file's modification time."""
+        path = self._folder / name
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)  # only empty folders and bytecode are left in it
+        elif os.path.lexists(path) and not self._is_in_place(name):
+            _move_aside(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)
+        shutil.copy2(self._source / name, path, follow_symlinks=False)
+        _remove_bytecode(path)
+        return path.lstat().st_mtime_ns
 
 
 def _move_aside(path: Path) -> None:
-    if os.path.lexists(path):
-        names = (f"{path}.before-sync-{number}" for number in itertools.count(1))
-        path.rename(free := next(name for name in names if not os.path.lexists(name)))
-        log(f"the new code has a {path.name}, so the job's own is kept as {free}")
+    names = (f"{path}.before-sync-{number}" for number in itertools.count(1))
+    path.rename(free := next(name for name in names if not os.path.lexists(name)))
+    log(f"the new code has a {path.name}, so the job's own is kept as {free}")
 
 
 def _remove_bytecode(path: Path) -> None:
@@ -83,13 +136,7 @@ def _remove_bytecode(path: Path) -> None:
 
 def _remove_empty_parents(folder: Path, name: str) -> None:
     """An empty folder would still be imported, as a namespace package."""
-    with contextlib.suppress(OSError):
-        for parent in Path(name).parents[:-1]:
-            if _has_no_link(folder / parent):
-                (folder / parent).rmdir()
-
-
-def _remove_empty_folders(top: Path) -> None:
-    for folder, _, _ in os.walk(top, topdown=False):
+    for parent in Path(name).parents[:-1]:
         with contextlib.suppress(OSError):
-            os.rmdir(folder)
+            if os.path.realpath(folder / parent) == str(folder / parent):
+                (folder / parent).rmdir()

@@ -24,6 +24,7 @@ class Workspace:
     # The modification time of each of those, by relative path. Any other file is the job's own.
     shipped: dict[str, int] = field(default_factory=dict)
     contents: dict[str, str] = field(default_factory=dict)  # a digest of each, as it was shipped
+    data_version: str | None = None  # a digest of those that are not Python source
 
     @property
     def existing_folder(self) -> str | None:
@@ -37,37 +38,46 @@ def unpack(job: JobConfig, home: Path, archive: bytes = b"") -> Workspace:
         return Workspace(home, folder=job.working_dir)
     folder = (home / WORK_FOLDER).resolve()
     folder.mkdir(exist_ok=True)
-    if archive:
-        _unpack_code(archive, folder)
+    # The folder is never searched for these, since a volume may be mounted inside it.
+    paths = _unpack_code(archive, folder) if archive else []
     for name, text in job.files.items():
         with _creating(folder, name) as path:
             path.write_bytes(text.encode())
             path.chmod(0o755 if text.startswith("#!") else 0o644)
-    version = hashlib.sha256(archive + repr(job.files).encode()).hexdigest()[:12]
-    working_folder = str(folder / (job.working_dir or ""))
-    shipped = modification_times(folder)
-    contents = {name: _describe_content(folder / name) for name in shipped}
-    return Workspace(home, str(folder), working_folder, version, shipped, contents)
-
-
-def modification_times(folder: Path) -> dict[str, int]:
-    """For each file and link below the folder, by relative path, in nanoseconds."""
-    paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
-    return {str(path.relative_to(folder)): path.lstat().st_mtime_ns for path in paths}
+        paths.append(path)
+    named = {str(path.relative_to(folder)): path for path in paths}
+    contents = {name: _describe_content(path) for name, path in named.items()}
+    data = sorted(pair for pair in contents.items() if not pair[0].endswith(".py"))
+    return Workspace(
+        home,
+        str(folder),
+        str(folder / (job.working_dir or "")),
+        hashlib.sha256(archive + repr(job.files).encode()).hexdigest()[:12],
+        {name: path.lstat().st_mtime_ns for name, path in named.items()},
+        contents,
+        hashlib.sha256(ascii(data).encode()).hexdigest()[:12] if archive else None,
+    )
 
 
 def _describe_content(path: Path) -> str:
     if path.is_symlink():
         return f"-> {os.readlink(path)}"
-    return f"{path.stat().st_mode:o} {hashlib.sha256(path.read_bytes()).hexdigest()[:16]}"
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return f"{path.stat().st_mode:o} {digest.hexdigest()[:16]}"
 
 
-def _unpack_code(packed: bytes, folder: Path) -> None:
-    """Extracts the archive safely. `extractall` has no filter in early releases of Python 3.10."""
+def _unpack_code(packed: bytes, folder: Path) -> list[Path]:
+    """Extracts the archive safely, and returns its files and links.
+
+    `extractall` has no filter in early releases of Python 3.10.
+    """
     import tarfile  # imported here to save memory in jobs that upload no code
     import zlib
 
-    bytes_left = MAX_UNPACKED_BYTES
+    bytes_left, paths = MAX_UNPACKED_BYTES, []
     try:
         with tarfile.open(fileobj=io.BytesIO(packed), mode="r:gz") as archive:
             for member in archive:
@@ -86,8 +96,11 @@ def _unpack_code(packed: bytes, folder: Path) -> None:
                         path.chmod(0o755 if member.mode & 0o100 else 0o644)
                     else:
                         raise SetupError(f"{member.name!r} in the code is no file, folder or link")
+                if not member.isdir():
+                    paths.append(path)
     except (tarfile.TarError, zlib.error, EOFError, OSError) as error:
         raise SetupError(f"the code is not a whole .tar.gz: {error}") from None
+    return paths
 
 
 @contextlib.contextmanager

@@ -53,8 +53,6 @@ class SnapshotPlanner:
     def __init__(self, config: CheckpointConfig | None, warnings: Warnings) -> None:
         config, self._warnings = config or CheckpointConfig(), warnings
         self._chooser, self._writes = RestoreChooser(config, warnings), Writes(config, warnings)
-        self._code: str | None = None
-        self._code_since = 0  # the first attempt that had it
         self.begin_attempt(-1, {}, None)
 
     def begin_attempt(
@@ -144,13 +142,8 @@ class SnapshotPlanner:
         else:
             self._stop, self._rounds.current = plan, None
 
-    def note_code(self, code: str | None) -> None:
-        """Takes the digest of the code with which the attempt has begun."""
-        if self._code not in (None, code):
-            self._code_since = self._attempt
-        self._code = code
-
-    def end_attempt(self, verdict: Verdict | None) -> None:
+    def end_attempt(self, verdict: Verdict | None, revised_attempt: int = 0) -> None:
+        """`revised_attempt` is the first that ran the present code."""
         restore, step = self._restore or Restore(), self.step
         self._end(Ending.UNSAVED)
         if why := self.unusable:
@@ -158,7 +151,7 @@ class SnapshotPlanner:
         elif (restored := restore.snapshot) and step is not None:
             is_own = verdict and not verdict.is_node_failure and verdict.cause != Cause.SETUP
             # If the code is newer than the state, it is the likelier of the two to be at fault.
-            is_own = is_own and (not self._code_since or restored.attempt >= self._code_since)
+            is_own = is_own and (not revised_attempt or restored.attempt >= revised_attempt)
             calls = {report.call for report in self._reports.values()} - {None}
             is_stuck = bool(is_own) and step == restored.step and calls <= {restored.call}
             self._chooser.note_end(restored, is_stuck, self._reports, self._spares.reports)
