@@ -587,6 +587,13 @@ spec:
                       GPUs. The default is 0.
                     maximum: 2147483647
                     minimum: 0
+                  slowMachineSeconds:
+                    type: integer
+                    description: Swaps a machine for a spare once a rank on it has been slow for this
+                      long. That needs `spareNodes`, and spends no restart. By default a slow rank is
+                      only reported.
+                    maximum: 2147483647
+                    minimum: 1
                 default: {}
               scheduling:
                 type: object

@@ -117,6 +117,9 @@ class FailurePolicy(Model):
     """How long a job keeps its pods after a failure of its own that it may not retry, before it
     fails. Meanwhile its phase is `Held`, `rankwise shell` works, and `rankwise sync` or
     `rankwise restart` sets it going again. The pods keep their GPUs. The default is 0."""
+    slow_machine_seconds: int | None = Field(default=None, ge=1, le=MAX_INT)
+    """Swaps a machine for a spare once a rank on it has been slow for this long. That needs
+    `spareNodes`, and spends no restart. By default a slow rank is only reported."""
 
     def for_worker(self) -> Policy:
         return Policy(
@@ -128,6 +131,7 @@ class FailurePolicy(Model):
             self.warm_restart,
             protect_checkpoints=self.protect_checkpoints is not False,
             hold_seconds=self.hold_seconds or 0,
+            slow_machine_seconds=self.slow_machine_seconds,
         )
 
 

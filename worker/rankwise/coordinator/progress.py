@@ -1,5 +1,6 @@
 """A job's step, rate, metrics and goodput, from the progress samples of its nodes."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from rankwise.protocol.history import History
@@ -31,6 +32,11 @@ class ProgressTracker:
     @property
     def combined(self) -> ProgressSample:
         return combine([sample for _, sample in sorted(self._samples.items())])
+
+    @property
+    def samples(self) -> Mapping[int, ProgressSample]:
+        """Each node's latest."""
+        return self._samples
 
     def begin_attempt(self, now: float) -> None:
         self._samples, self._has_attempt_ended, self.first_step_at = {}, False, None

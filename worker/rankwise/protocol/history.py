@@ -41,6 +41,7 @@ class Policy:
     hold_seconds: int = 0
     fetch_seconds: int = 0
     revision: Revision | None = None
+    slow_machine_seconds: int | None = None
 
     @property
     def fence_grace(self) -> int:

@@ -2,10 +2,21 @@
 
 from dataclasses import dataclass, field
 
+from rankwise.protocol.readings import Readings
+from rankwise.protocol.timings import SlowRank, TimeSplit
 from rankwise.protocol.work import WorkSample, combine_work
 
 MAX_METRICS = 16
 METRIC_NAME_BYTES = 40
+
+
+@dataclass(frozen=True)
+class NotFinite:
+    """A metric that is NaN or infinite, with the rank and the step at which it first was."""
+
+    name: str
+    rank: int
+    step: int | None = None
 
 
 @dataclass(frozen=True)
@@ -22,6 +33,11 @@ class ProgressSample:
     writes: int = 0  # grows with any output
     age: float = field(default=0.0, compare=False)  # of the attempt
     work: WorkSample | None = None
+    total_steps: int | None = None
+    not_finite: tuple[NotFinite, ...] = ()
+    # These two are a rank's or a node's own, and `combine` leaves them out.
+    splits: tuple[TimeSplit, ...] = ()
+    readings: Readings | None = None
 
     JSON_KEYS = {"writes": "lines"}
 
@@ -35,6 +51,11 @@ class Progress:
     goodput: float | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     snapshot_step: int | None = None  # of the newest snapshot that every node has
+    total_steps: int | None = None
+    seconds_left: int | None = None
+    not_finite: tuple[NotFinite, ...] = ()
+    slow_ranks: tuple[SlowRank, ...] = ()  # the slowest first
+    speed: float | None = None  # with slow ranks: the share of its speed that the job has left
 
 
 def combine(samples: list[ProgressSample]) -> ProgressSample:
