@@ -21,7 +21,7 @@ for index, name in enumerate(cards):
         "ecc.errors.uncorrected.volatile.total": errors,
         "mig.mode.current": mig,
     }}
-    print(", ".join(str(values[field]) for field in fields))
+    print(", ".join(str(values.get(field, "[N/A]")) for field in fields))
 sys.exit(15 if error_text else 0)
 """
 

@@ -48,25 +48,32 @@ class Inventory:
 
 def take_inventory(env: Mapping[str, str], timeout: float = TIMEOUT_SECONDS) -> Inventory:
     """Runs nvidia-smi. If that is missing, fails or hangs, the inventory says so."""
-    program = shutil.which("nvidia-smi", path=env.get("PATH", "") + os.pathsep + _GKE_FOLDER)
-    if not program:
-        return Inventory()
     try:
-        process = subprocess.Popen(
-            [program, f"--query-gpu={_FIELDS}", "--format=csv,noheader"],
-            env=env,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            errors="replace",
-        )
+        process = start_query(_FIELDS, "csv,noheader", env)
     except OSError as error:
         return Inventory(error_text=f"it cannot be run: {error.strerror}")
+    if not process:
+        return Inventory()
     try:
         return parse_inventory(process.communicate(timeout=timeout)[0])
     except subprocess.TimeoutExpired:
         process.kill()  # without waiting: if it is stuck in the driver, it may never die
         return Inventory(error_text=f"it gave no answer within {timeout:g} s")
+
+
+def start_query(fields: str, form: str, env: Mapping[str, str]) -> "subprocess.Popen[str] | None":
+    """Starts nvidia-smi, if there is one, with a query of all GPUs."""
+    program = shutil.which("nvidia-smi", path=env.get("PATH", "") + os.pathsep + _GKE_FOLDER)
+    if not program:
+        return None
+    return subprocess.Popen(
+        [program, f"--query-gpu={fields}", f"--format={form}"],
+        env=env,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+    )
 
 
 def parse_inventory(output: str) -> Inventory:
