@@ -26,6 +26,18 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.name }} has made no progress for 30 minutes."
+      - alert: TrainingJobSlow
+        expr: max by (namespace, name) (rankwise_job_slow_ranks) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "A slow rank holds up {{ $labels.namespace }}/{{ $labels.name }}. Its status names the machine."
+      - alert: TrainingMetricNotFinite
+        expr: max by (namespace, name) (rankwise_job_not_finite_metrics) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.name }} trains on with a metric that is NaN or infinite."
       - alert: TrainingGpuFault
         expr: sum by (namespace) (increase(rankwise_restarts_total{cause="GpuFault"}[30m])) > 0
         labels: {severity: warning}

@@ -697,7 +697,8 @@ spec:
                   type: object
                   properties:
                     type:
-                      description: '`Running`, `Stalled`, `Suspended`, `Held`, `Succeeded` or `Failed`.'
+                      description: '`Running`, `Stalled`, `Degraded`, `Suspended`, `Held`, `Succeeded`
+                        or `Failed`.'
                       type: string
                     status:
                       description: '`True` or `False`.'
@@ -783,8 +784,15 @@ spec:
                 properties:
                   step:
                     type: integer
-                    description: The step that the script has reported, or else the optimizer steps of
-                      this attempt.
+                    description: The script's own step where that is known, or else the optimizer steps
+                      of this attempt.
+                  totalSteps:
+                    type: integer
+                    description: The step at which the script will end, if that is known.
+                  secondsLeft:
+                    type: integer
+                    description: An estimate of the time until `totalSteps`. Present only while the job
+                      takes steps.
                   stepsPerSecond:
                     type: number
                     description: The rate over the latest 10 s, or over the latest step if that took longer.
@@ -796,9 +804,75 @@ spec:
                       as for a suspension, to the next attempt.
                   metrics:
                     type: object
-                    description: The latest values given to `rankwise.report()`.
+                    description: The latest finite values that the script has logged or given to `rankwise.report()`.
                     additionalProperties:
                       type: number
+                  notFinite:
+                    type: array
+                    description: The names of up to 16 metrics that are NaN or infinite on some rank.
+                      They are left out of `metrics`. A new attempt starts with none.
+                    items:
+                      type: string
+                  notFiniteSince:
+                    type: array
+                    description: Where and when each of those began.
+                    items:
+                      type: object
+                      properties:
+                        name:
+                          description: The metric.
+                          type: string
+                        rank:
+                          description: The rank on which it first was NaN or infinite.
+                          type: integer
+                        step:
+                          type: integer
+                          description: The step at which it first was.
+                      required:
+                      - name
+                      - rank
+                  slowRanks:
+                    type: array
+                    description: Up to 8 ranks that hold the others up, the slowest first. They are cleared
+                      when the attempt ends or stalls. A finished job shows those that it had at its end.
+                    items:
+                      type: object
+                      properties:
+                        rank:
+                          description: The rank that its peers wait for.
+                          type: integer
+                        nodeName:
+                          type: string
+                          description: The machine (the Kubernetes Node) that it runs on.
+                        factor:
+                          description: How many times longer than its peers it takes to load and work
+                            through a step.
+                          type: number
+                        reason:
+                          type: string
+                          description: '`DataLoader`, `CpuThrottling`, `GpuThrottling` or `GpuHeat`, where
+                            there is evidence. Later versions may add others.'
+                      required:
+                      - rank
+                      - factor
+                  speed:
+                    type: number
+                    description: 'With `slowRanks`: the share of its speed that the job has left, from
+                      0 to 1.'
+              charts:
+                type: object
+                description: The history of `progress` in brief, which `rankwise status` draws once the
+                  job has ended.
+                properties:
+                  seconds:
+                    description: The time that the charts cover.
+                    type: integer
+                  series:
+                    description: For `steps/s` and each metric, up to 36 averages, oldest first and separated
+                      by spaces.
+                    type: object
+                    additionalProperties:
+                      type: string
               failures:
                 description: The first failure and the latest nine, oldest first.
                 type: array

@@ -1,5 +1,6 @@
 """All that `status` knows of a job at one moment."""
 
+import contextlib
 import dataclasses
 import math
 import time
@@ -9,13 +10,15 @@ from dataclasses import dataclass, field
 from rankwise.protocol.messages import Phase
 from rankwise.protocol.queries import NodeView, Query, Trend
 from rankwise.protocol.rank_state import RankActivity
+from rankwise.protocol.readings import GpuReading
+from rankwise.protocol.timings import TimeSplit
 from rankwise_cli.client import coordinator, size
 from rankwise_cli.client.jobs import OUTAGE_SECONDS, Client
 from rankwise_cli.client.logs import latest_pods
 from rankwise_cli.errors import ClusterError
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
-from rankwise_operator.api.status import HELD, SUSPENDED
+from rankwise_operator.api.status import HELD, SUSPENDED, Charts
 from rankwise_operator.decide.pods import Pod
 
 POLL_SECONDS = 2.0
@@ -48,10 +51,17 @@ class Node:
     gpus: tuple[str, ...]
     ranks: tuple[str, ...]  # the state of each
     pod_index: int
+    times: tuple[TimeSplit, ...] = ()  # of the ranks that have been measured
+    gpu_readings: tuple[GpuReading, ...] = ()
+    cpu_throttled: float | None = None
 
     @property
     def state(self) -> str:
         return min(self.ranks, key=STATES.index)
+
+    def data(self) -> Manifest:
+        times, gpus = (list(map(vars, each)) for each in (self.times, self.gpu_readings))
+        return vars(self) | {"times": times, "gpu_readings": gpus}
 
 
 @dataclass(frozen=True)
@@ -75,6 +85,11 @@ class Snapshot:
     trend: Trend = Trend()
     unreachable: str | None = None  # why there are no views
 
+    @property
+    def charts(self) -> Trend:
+        """The coordinator's trend, or else the brief one that the job's status has kept."""
+        return self.trend if self.trend.series else _kept_trend(self.job.status.charts or Charts())
+
     def nodes(self) -> list[Node]:
         return [self._node(index, pod) for index, pod in enumerate(self._pod_of_each_node())]
 
@@ -91,9 +106,9 @@ class Snapshot:
     def data(self) -> Manifest:
         """For `-o json`: the TrainingJob, with the live details under `live`."""
         live = {
-            "nodes": [vars(node) for node in self.nodes()],
+            "nodes": [node.data() for node in self.nodes()],
             "spares": [vars(spare) for spare in self.spares()],
-            "trend": dataclasses.asdict(self.trend),
+            "trend": dataclasses.asdict(self.charts),
         }
         return self.job.manifest() | {"live": live | {"unreachable": self.unreachable}}
 
@@ -117,7 +132,16 @@ class Snapshot:
                 ranks[failure.rank % procs] = FAILED
             elif failure.rank is None and failure.node_index == index:
                 ranks = [FAILED] * procs
-        return Node(index, *self._place(pod_index), tuple(ranks), pod_index)
+        readings = view.readings if view else None
+        return Node(
+            index,
+            *self._place(pod_index),
+            tuple(ranks),
+            pod_index,
+            view.splits if view else (),
+            readings.gpus if readings else (),
+            readings.cpu_throttled if readings else None,
+        )
 
     def _place(self, pod_index: int) -> tuple[str | None, str | None, tuple[str, ...]]:
         """A pod's name, its machine and its GPUs."""
@@ -146,6 +170,14 @@ class Snapshot:
             return RUNNING if (view.is_connected if view else pod and pod.is_ready) else LOST
         is_ready = view.is_connected and not view.preparing if view else pod and pod.is_ready
         return WAITING if is_ready else STARTING
+
+
+def _kept_trend(charts: Charts) -> Trend:
+    series = {}
+    for name, text in charts.series.items():
+        with contextlib.suppress(ValueError):  # a later operator may write another form
+            series[name] = tuple(filter(math.isfinite, map(float, text.split())))
+    return Trend(charts.seconds, series)
 
 
 def poll_snapshots(client: Client, name: str) -> Iterator[Snapshot]:

@@ -12,7 +12,7 @@ def why(
     context: Context = None,
     kubeconfig: Kubeconfig = None,
 ) -> None:
-    """Say why a job is waiting, stalled or failed."""
+    """Say why a job is waiting, slow, stalled or failed."""
     from rankwise_cli.client import coordinator
     from rankwise_cli.views import terminal
     from rankwise_cli.views.why import explain, view

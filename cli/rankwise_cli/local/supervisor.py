@@ -24,7 +24,7 @@ from rankwise_cli.local.upkeep import Upkeep, replaces_agents
 from rankwise_cli.output import say
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.spec import Spec
-from rankwise_operator.decide import outcome, warnings, work
+from rankwise_operator.decide import outcome, progress, warnings, work
 from rankwise_operator.decide import status as statuses
 from rankwise_operator.decide.outcome import Outcome
 from rankwise_operator.observer import Observer
@@ -120,6 +120,7 @@ class Supervisor:
         messages = filter(None, (pod.termination_message for pod in pods.values()))
         copies = [copy.history for copy in (*messages, report) if copy]
         job, history = warnings.noted(self.job, report), work.with_latest(self._history, copies)
+        job = progress.with_charts(job, report)
         if report and not result.progress:
             result = replace(result, progress=report.progress)
         self.job = job.model_copy(update={"status": statuses.ended(job, result, history, ended_at)})
@@ -159,7 +160,7 @@ class Supervisor:
         exits, coordinator = pods.exit_codes(), self._upkeep.coordinator if self._upkeep else 0
         messages = {pod: written for pod in exits if (written := pods[pod].termination_message)}
         self._history = statuses.gather_history(self.job.status, messages.values(), report)
-        self.job = warnings.noted(self.job, report)
+        self.job = progress.with_charts(warnings.noted(self.job, report), report)
         shown = report or Report(Phase.PENDING, "waiting for the agents to start", self._history)
         if shown.phase not in FINAL_PHASES:
             status = statuses.ongoing(self.job, shown, time.time())

@@ -9,6 +9,8 @@ from rankwise_cli.client import checkpoints, left_out
 from rankwise_cli.errors import InputError
 from rankwise_cli.output import say
 from rankwise_operator.api.job import TrainingJob
+from rankwise_operator.api.status import Progress
+from rankwise_operator.decide.progress import NOT_FINITE, not_finite_lines
 from rankwise_operator.decide.work import resumption
 
 
@@ -34,6 +36,8 @@ def report_outcome(job: TrainingJob, result: Path | None) -> bool:
             say(f"after attempt {verdict.attempt}: {resumed}")
     for warning in job.status.warnings or []:
         say(f"warning ({warning.reason}): {warning.message}")
+    for line in not_finite_lines(job.status.progress or Progress()):
+        say(f"warning ({NOT_FINITE}): {line}")
     if start_from := checkpoints.advice(job.status):
         say(start_from)
     say(f"{job.metadata.name} {job.status.phase.lower()}: {job.status.message}")

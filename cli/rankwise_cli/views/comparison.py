@@ -5,24 +5,28 @@ from collections import Counter
 from collections.abc import Sequence
 
 from rankwise_operator.api.job import TrainingJob
+from rankwise_operator.api.status import Progress
 
 MAX_METRICS = 8
 
 
 def columns(jobs: Sequence[TrainingJob]) -> list[tuple[str, list[str]]]:
     """Each column's heading, and its text for each job. The metrics that most jobs have count."""
-    metrics = [(job.status.progress and job.status.progress.metrics) or {} for job in jobs]
+    metrics = [_metrics(job.status.progress or Progress()) for job in jobs]
     counts = Counter(name for values in metrics for name in sorted(values))
     found = [
-        (name.upper(), [_number(values.get(name)) for values in metrics])
+        (name.upper(), [values.get(name, "-") for values in metrics])
         for name in sorted(name for name, _ in counts.most_common(MAX_METRICS))
     ]
     return [*found, ("ARGUMENTS", _differences([job.spec.command for job in jobs]))]
 
 
-def _number(value: float | None) -> str:
-    if value is None:
-        return "-"
+def _metrics(progress: Progress) -> dict[str, str]:
+    finite = {name: _number(value) for name, value in (progress.metrics or {}).items()}
+    return finite | dict.fromkeys(progress.not_finite or [], "not-finite")
+
+
+def _number(value: float) -> str:
     return f"{value:.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
 
 

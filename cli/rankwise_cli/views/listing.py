@@ -5,13 +5,19 @@ from collections.abc import Sequence
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from rankwise.protocol.messages import Phase
 from rankwise_cli.client import size
-from rankwise_cli.views import comparison, terminal
-from rankwise_cli.views.status import age, phase_of
-from rankwise_cli.views.terminal import words
+from rankwise_cli.views import comparison, troubles
+from rankwise_cli.views.status import age, headline, phase_of
+from rankwise_cli.views.terminal import time_left, words
 from rankwise_operator.api.job import TrainingJob
+from rankwise_operator.api.status import Progress, Status
+from rankwise_operator.decide.status import STALLED
 
-_HEADINGS = ("NAMESPACE", "NAME", "PHASE", "RANKS", "SPARES", "RESTARTS", "STEP", "AGE", "MESSAGE")
+_HEADINGS = (
+    *("NAMESPACE", "NAME", "PHASE", "RANKS", "SPARES", "RESTARTS"),
+    *("STEP", "LEFT", "AGE", "MESSAGE"),
+)
 
 
 def view(
@@ -23,6 +29,7 @@ def view(
     """
     table = [[Text(heading, "bold") for heading in _HEADINGS], *(_row(job, now) for job in jobs)]
     is_shown = {"NAMESPACE": everywhere, "SPARES": any(job.spec.spare_nodes for job in jobs)}
+    is_shown["LEFT"] = any(_progress(job).seconds_left is not None for job in jobs)
     is_shown["MESSAGE"] = not is_wide
     columns = [index for index, name in enumerate(_HEADINGS) if is_shown.get(name, True)]
     table = [[row[index] for index in columns] for row in table]
@@ -40,8 +47,8 @@ def view(
 
 
 def _row(job: TrainingJob, now: float) -> list[Text]:
-    status = job.status
-    step = status.progress.step if status.progress else None
+    status, progress = job.status, _progress(job)
+    total = f"/{progress.total_steps}" if progress.total_steps else ""
     ranks = Text(f"{size.assignment(job).nodes}x{job.spec.procs}")
     if size.is_short(job):
         ranks.append(f" of {job.spec.nodes}x{job.spec.procs}", "yellow")
@@ -49,11 +56,25 @@ def _row(job: TrainingJob, now: float) -> list[Text]:
     return [
         words(job.metadata.namespace),
         words(job.metadata.name),
-        terminal.phase(phase_of(status)),
+        headline(status),
         ranks,
         Text(f"{status.spare_nodes or 0}/{job.spec.spare_nodes}" if has_spares else "-"),
         Text(str(status.restarts)),
-        Text("-" if step is None else str(step)),
+        Text("-" if progress.step is None else f"{progress.step}{total}"),
+        Text("-" if progress.seconds_left is None else time_left(progress.seconds_left)),
         Text(age(job, now)),
-        words(status.message),
+        _message(status),
     ]
+
+
+def _progress(job: TrainingJob) -> Progress:
+    return job.status.progress or Progress()
+
+
+def _message(status: Status) -> Text:
+    """A trouble comes first, since the line may be cut, unless the job has failed or stalled."""
+    if not (trouble := troubles.summary(status)):
+        return words(status.message)
+    parts = [words(trouble, "yellow"), words(status.message)]
+    is_worse = phase_of(status) in (Phase.FAILED, STALLED)
+    return Text("; ").join(reversed(parts) if is_worse else parts)

@@ -1,31 +1,35 @@
 """`rankwise status`."""
 
-import itertools
-import statistics
 from collections.abc import Iterator, Sequence
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 
 from rankwise.protocol.messages import Phase
-from rankwise.protocol.queries import STEP_RATE
+from rankwise.protocol.queries import STEP_RATE, averaged
 from rankwise.text import abridge, count
 from rankwise_cli.client.snapshot import Snapshot
-from rankwise_cli.views import nodes, terminal, work
-from rankwise_cli.views.terminal import ago, duration, rows, words
+from rankwise_cli.views import load, nodes, terminal, troubles, work
+from rankwise_cli.views.terminal import ago, duration, rows, time_left, words
 from rankwise_operator.api.job import TrainingJob
-from rankwise_operator.api.status import Failure, Status
+from rankwise_operator.api.status import Failure, Progress, Status
 from rankwise_operator.decide import times
-from rankwise_operator.decide.status import STALLED, is_true
+from rankwise_operator.decide.status import DEGRADED, STALLED, is_true
 from rankwise_operator.decide.work import resumption
 
-CHART_WIDTH = 36
 _BARS = "▁▂▃▄▅▆▇█"
 
 
 def phase_of(status: Status) -> str:
     """The phase to show: the job's own, or `Stalled`."""
     return STALLED if is_true(status, STALLED) else status.phase
+
+
+def headline(status: Status) -> Text:
+    """The word beside a job's name: its phase, or `Degraded` for one that runs badly."""
+    phase = phase_of(status)
+    is_degraded = phase == Phase.RUNNING and is_true(status, DEGRADED)
+    return terminal.phase(DEGRADED if is_degraded else phase)
 
 
 def age(job: TrainingJob, now: float) -> str:
@@ -42,18 +46,21 @@ def view(snapshot: Snapshot, now: float) -> RenderableType:
         f"{age(job, now)} old",
         *([f"revision {status.revision}"] if status.revision else []),
     ]
-    title = [words(job.metadata.name, "bold"), terminal.phase(phase_of(status))]
+    title = [words(job.metadata.name, "bold"), headline(status)]
     parts: list[RenderableType] = [
         Text("  ").join([*title, Text(", ".join(facts), "dim")]),
         words(status.message or "no operator has seen this job yet"),
     ]
     if snapshot.unreachable:
         parts.append(words(f"no live detail: {snapshot.unreachable}", "yellow"))
+    slow_ranks = {slow.rank for slow in (status.progress or Progress()).slow_ranks or []}
     for section in (
+        troubles.view(status),
         work.warnings(status, now),
         _progress(snapshot),
         work.saved(status, now),
         nodes.view(current),
+        load.view(current, slow_ranks),
         nodes.spares(snapshot.spares(), "Spares" if job.spec.spare_nodes else "Other pods"),
         _attempts(status, now),
     ):
@@ -72,10 +79,8 @@ def _size(job: TrainingJob, current: int) -> str:
 
 
 def chart(values: Sequence[float], from_zero: bool = False) -> str:
-    """A sparkline of the values, averaged to fit `CHART_WIDTH`."""
-    width = min(len(values), CHART_WIDTH)
-    edges = [len(values) * column // width for column in range(width + 1)] if values else []
-    means = [statistics.mean(values[a:b]) for a, b in itertools.pairwise(edges)]
+    """A sparkline of the values."""
+    means = averaged(values)
     low, high = 0 if from_zero else min(means, default=0), max(means, default=0)
     # Halve each term, since the difference of two finite floats can overflow.
     shares = ((mean / 2 - low / 2) / (high / 2 - low / 2 or 1) for mean in means)
@@ -83,26 +88,29 @@ def chart(values: Sequence[float], from_zero: bool = False) -> str:
 
 
 def _progress(snapshot: Snapshot) -> Iterator[RenderableType]:
-    progress, series = snapshot.job.status.progress, snapshot.trend.series
+    progress, charts = snapshot.job.status.progress, snapshot.charts
     if not progress:
         return
-    facts = [] if progress.step is None else [f"step {progress.step:,}"]
+    total = f" of {progress.total_steps:,}" if progress.total_steps else ""
+    facts = [] if progress.step is None else [f"step {progress.step:,}{total}"]
+    facts += [] if progress.seconds_left is None else [f"{time_left(progress.seconds_left)} left"]
     facts += [] if progress.goodput is None else [f"goodput {progress.goodput:.0%}"]
-    facts += [f"charts cover {duration(snapshot.trend.seconds)}"] if series else []
+    facts += [f"charts cover {duration(charts.seconds)}"] if charts.series else []
     yield Text.assemble(("Progress", "bold"), "  ", ", ".join(facts))
     rate = {} if progress.steps_per_second is None else {STEP_RATE: progress.steps_per_second}
-    latest = (
-        rate
-        | (progress.metrics or {})
-        | {name: values[-1] for name, values in series.items() if values}
-    )
+    # The coordinator's values are newer than the status's. Those of kept charts are only averages.
+    live = {name: values[-1] for name, values in snapshot.trend.series.items() if values}
+    latest = rate | (progress.metrics or {}) | live
+    shown = {name: Text(f"{value:.4g}") for name, value in latest.items()}
+    shown |= {name: Text("-") for name in charts.series if name not in shown}
+    shown |= {name: Text("not finite", "bold red") for name in progress.not_finite or []}
     yield rows(
         (
             words(abridge(name, 24)),
-            Text(f"{value:.4g}"),
-            Text(chart(series.get(name, ()), from_zero=name == STEP_RATE), "cyan"),
+            value,
+            Text(chart(charts.series.get(name, ()), from_zero=name == STEP_RATE), "cyan"),
         )
-        for name, value in latest.items()
+        for name, value in shown.items()
     )
 
 

@@ -22,6 +22,7 @@ PHASES = {
     "Succeeded": "green",
     "Failed": "red",
     "Stalled": "red",
+    "Degraded": "yellow",
     "Held": "red",
     "Suspended": "blue",
 }
@@ -92,6 +93,14 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * size:
             return f"{seconds // size:.0f}{unit}"
     return f"{max(seconds, 0):.0f}s"
+
+
+def time_left(seconds: int) -> str:
+    """More exact than `duration`, such as `2h59m`."""
+    minutes, hours = seconds // 60, seconds // 3600
+    if hours >= 48:
+        return f"{hours // 24}d{hours % 24}h"
+    return f"{hours}h{minutes % 60:02}m" if hours else duration(seconds)
 
 
 def ago(stamp: str | None, now: float) -> Text:

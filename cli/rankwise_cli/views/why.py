@@ -1,4 +1,4 @@
-"""`rankwise why`: explains why a job waits, stalls or has failed, and what to do about it."""
+"""`rankwise why`: explains why a job waits, is slow, stalls or has failed, and what to do."""
 
 import dataclasses
 import re
@@ -13,8 +13,8 @@ from rankwise.protocol.messages import Phase
 from rankwise.protocol.queries import Stack
 from rankwise.text import count
 from rankwise_cli.client import checkpoints, left_out, size
-from rankwise_cli.views import stacks, terminal, work
-from rankwise_cli.views.status import phase_of
+from rankwise_cli.views import stacks, troubles, work
+from rankwise_cli.views.status import headline, phase_of
 from rankwise_cli.views.terminal import indented, rows, words
 from rankwise_operator.api.base import Manifest
 from rankwise_operator.api.job import TrainingJob
@@ -76,6 +76,7 @@ class Answer:
             "advice": self.advice,
             "failure": self.failure and self.failure.manifest(),
             "checkpoint": status.checkpoint and status.checkpoint.manifest(),
+            "troubles": troubles.lines(status),
             "warnings": [warning.manifest() for warning in status.warnings or []],
             "stacks": [dataclasses.asdict(stack) for stack in self.stacks],
         }
@@ -120,6 +121,7 @@ def explain(job: TrainingJob, found: Sequence[Stack], invoke: Callable[..., str]
             advice = f"`{invoke(f'logs --attempt {failure.attempt}{rank}', name)}` has the output"
     if failure and (hint := left_out.advice(job, failure)):
         failure = failure.model_copy(update={"hint": hint})
+    advice = "\n".join(filter(None, [advice, *troubles.advice(job, invoke)])) or None
     return Answer(job, message, advice, failure, found)
 
 
@@ -137,8 +139,10 @@ def advice_for(status: Status) -> str | None:
 
 def view(answer: Answer) -> RenderableType:
     job = answer.job
-    title = [words(job.metadata.name, "bold"), terminal.phase(phase_of(job.status))]
+    title = [words(job.metadata.name, "bold"), headline(job.status)]
     parts: list[RenderableType] = [Text("  ").join([*title, words(answer.message)])]
+    if found := list(troubles.view(job.status)):
+        parts += [Text(), *found]
     if answer.failure:
         parts += [Text(), *_failure(answer.failure, job.status.failures[0])]
     if answer.stacks:

@@ -37,7 +37,7 @@ class _Written(Model):
 
 class Condition(_Written):
     type: str
-    """`Running`, `Stalled`, `Suspended`, `Held`, `Succeeded` or `Failed`."""
+    """`Running`, `Stalled`, `Degraded`, `Suspended`, `Held`, `Succeeded` or `Failed`."""
     status: str
     """`True` or `False`."""
     reason: str = ""
@@ -94,9 +94,34 @@ class Failure(_Written):
         return Verdict(**self.model_dump(include=set(Failure.model_fields)))
 
 
+class SlowRank(_Written):
+    rank: int
+    """The rank that its peers wait for."""
+    node_name: str | None = None
+    """The machine (the Kubernetes Node) that it runs on."""
+    factor: float
+    """How many times longer than its peers it takes to load and work through a step."""
+    reason: str | None = None
+    """`DataLoader`, `CpuThrottling`, `GpuThrottling` or `GpuHeat`, where there is evidence. Later
+    versions may add others."""
+
+
+class NotFinite(_Written):
+    name: str
+    """The metric."""
+    rank: int
+    """The rank on which it first was NaN or infinite."""
+    step: int | None = None
+    """The step at which it first was."""
+
+
 class Progress(_Written):
     step: int | None = None
-    """The step that the script has reported, or else the optimizer steps of this attempt."""
+    """The script's own step where that is known, or else the optimizer steps of this attempt."""
+    total_steps: int | None = None
+    """The step at which the script will end, if that is known."""
+    seconds_left: int | None = None
+    """An estimate of the time until `totalSteps`. Present only while the job takes steps."""
     steps_per_second: float | None = None
     """The rate over the latest 10 s, or over the latest step if that took longer."""
     goodput: float | None = None
@@ -105,7 +130,24 @@ class Progress(_Written):
     ranks first started, less that from a release of all pods, as for a suspension, to the next
     attempt."""
     metrics: dict[str, float] | None = None
-    """The latest values given to `rankwise.report()`."""
+    """The latest finite values that the script has logged or given to `rankwise.report()`."""
+    not_finite: list[str] | None = None
+    """The names of up to 16 metrics that are NaN or infinite on some rank. They are left out of
+    `metrics`. A new attempt starts with none."""
+    not_finite_since: list[NotFinite] | None = None
+    """Where and when each of those began."""
+    slow_ranks: list[SlowRank] | None = None
+    """Up to 8 ranks that hold the others up, the slowest first. They are cleared when the attempt
+    ends or stalls. A finished job shows those that it had at its end."""
+    speed: float | None = None
+    """With `slowRanks`: the share of its speed that the job has left, from 0 to 1."""
+
+
+class Charts(_Written):
+    seconds: int = 0
+    """The time that the charts cover."""
+    series: dict[str, str] = {}
+    """For `steps/s` and each metric, up to 36 averages, oldest first and separated by spaces."""
 
 
 class Checkpoint(_Written):
@@ -233,6 +275,8 @@ class Status(_Written):
     progress: Progress | None = None
     """Training progress, updated every 10 s. Absent until the script takes a step or reports
     something."""
+    charts: Charts | None = None
+    """The history of `progress` in brief, which `rankwise status` draws once the job has ended."""
     failures: list[Failure] = []
     """The first failure and the latest nine, oldest first."""
     checkpoint: Checkpoint | None = None

@@ -8,9 +8,10 @@ from prometheus_client import REGISTRY, Counter, Gauge, disable_created_metrics
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from rankwise.protocol.messages import Phase
 from rankwise.protocol.verdict import Cause, seconds_since_epoch
 from rankwise_operator.api.job import TrainingJob
-from rankwise_operator.api.status import Checkpoint, Status, WaitingReason
+from rankwise_operator.api.status import Checkpoint, Progress, Status, WaitingReason
 from rankwise_operator.controller.queue import Key
 from rankwise_operator.decide import pending_reasons, work
 from rankwise_operator.decide import status as statuses
@@ -37,6 +38,14 @@ _PER_JOB = {
     "checkpoint_step": "The step of the job's newest checkpoint.",
     "checkpoint_timestamp_seconds": "When that checkpoint was written, in Unix time.",
     "snapshot_step": "The step of the newest snapshot that all of the job's nodes have.",
+    "step": "The job's step.",
+    "total_steps": "The step at which the job will end.",
+    "steps_per_second": "The job's step rate.",
+    "remaining_seconds": "An estimate of the time until the job's last step.",
+    "degraded": "1 while the job runs with a slow rank, or a metric that is not finite.",
+    "slow_ranks": "How many ranks hold the job up, counted up to 8.",
+    "speed": "The share of its speed that slow ranks leave the job.",
+    "not_finite_metrics": "How many of the running job's metrics are NaN or infinite.",
     "stalled": "1 while the job is stalled.",
     "queued": "1 while the job waits in a gang scheduler's queue.",
 }
@@ -64,6 +73,7 @@ class Jobs(Collector):
     def update(self, key: Key, job: TrainingJob, pods: Sequence[Pod]) -> None:
         """Sets a job's gauges. A finished job counts only towards `rankwise_jobs`."""
         status, checkpoint = job.status, job.status.checkpoint or Checkpoint()
+        progress, is_running = status.progress or Progress(), status.phase == Phase.RUNNING
         losses = [failure.lost_steps for failure in reversed(status.failures)]
         recoveries = [failure.recovery_seconds for failure in reversed(status.failures)]
         values: dict[str, float | None] = {
@@ -73,11 +83,19 @@ class Jobs(Collector):
             "spare_nodes": status.spare_nodes,
             "restarts": status.restarts,
             "recovery_seconds": next((taken for taken in recoveries if taken is not None), None),
-            "goodput": status.progress.goodput if status.progress else None,
+            "goodput": progress.goodput,
             "lost_steps": next((lost for lost in losses if lost is not None), None),
             "checkpoint_step": checkpoint.step,
             "checkpoint_timestamp_seconds": seconds_since_epoch(checkpoint.time or ""),
             "snapshot_step": checkpoint.snapshot_step,
+            "step": progress.step,
+            "total_steps": progress.total_steps,
+            "steps_per_second": progress.steps_per_second,
+            "remaining_seconds": progress.seconds_left,
+            "degraded": statuses.is_true(status, statuses.DEGRADED),
+            "slow_ranks": len(progress.slow_ranks or []),
+            "speed": progress.speed,
+            "not_finite_metrics": len(progress.not_finite or []) if is_running else 0,
             "stalled": statuses.is_true(status, statuses.STALLED),
             "queued": pending_reasons.of_status(status) == WaitingReason.QUEUED,
         }

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from rankwise.protocol import progress as worker_progress
 from rankwise.protocol.history import History
 from rankwise.protocol.identity import Assignment
 from rankwise.protocol.messages import Phase, Report, TerminationMessage
@@ -25,18 +24,17 @@ from rankwise_operator.api.status import (
     SUSPENDED,
     Condition,
     Failure,
-    Progress,
     Status,
     WaitingReason,
 )
-from rankwise_operator.decide import holds, times, warnings, work
+from rankwise_operator.decide import holds, progress, times, warnings, work
 from rankwise_operator.decide.actions import Action
 from rankwise_operator.decide.outcome import Outcome
 from rankwise_operator.decide.pods import Pod
 from rankwise_operator.plan import names, outputs
 
 STATUS_MESSAGE_BYTES = 1000  # an event holds 1 KiB
-STALLED = "Stalled"
+STALLED, DEGRADED = "Stalled", "Degraded"
 # How long after its pods have turned ready the operator must have reached a coordinator, if it can.
 DIAL_SECONDS = 10
 # The fields of status that describe one placement's pods, and are cleared when those are released.
@@ -159,10 +157,10 @@ def ongoing(
 def suspended(job: TrainingJob, report: Report, is_done: bool, now: float) -> Status:
     """The status in the phase `Suspended`. Its condition turns true only with `is_done`."""
     status = _status(job, report, SUSPENDED, now, is_done)
-    progress = status.progress
-    if progress and progress.steps_per_second:
-        progress = progress.model_copy(update={"steps_per_second": 0.0})
-    status = status.model_copy(update={"phase": SUSPENDED, "progress": progress})
+    shown = status.progress
+    if shown and shown.steps_per_second:
+        shown = shown.model_copy(update={"steps_per_second": 0.0})
+    status = status.model_copy(update={"phase": SUSPENDED, "progress": shown})
     return status.with_placement(suspended_attempt=report.history.attempt)
 
 
@@ -188,6 +186,8 @@ def events(old: Status, new: Status) -> Iterator[Event]:
         yield Event("Recovered", message)
     for warning in warnings.new_ones(old, new):
         yield Event(warning.reason, warning.message, warning=True)
+    for reason, message in progress.new_troubles(old, new):
+        yield Event(reason, message, warning=True)
     if new.is_final and not old.is_final:
         yield Event(new.phase, new.message, warning=new.phase == Phase.FAILED)
     elif new.phase == Phase.RUNNING and (
@@ -236,7 +236,14 @@ def _status(
     old, history, stamp = job.status, report.history, times.show(now)
     message, started = one_line(report.message, STATUS_MESSAGE_BYTES), has_started(job, report)
     facts = {str(Phase.RUNNING): report.phase == Phase.RUNNING, STALLED: report.is_stalled}
-    for kind, is_so in (SUSPENDED, is_suspended), (HELD, reason == HELD):
+    shown = progress.shown(old, report)
+    trouble = progress.degradation(shown, report.phase)
+    # The reason and the message of each condition that has its own.
+    wording = {DEGRADED: trouble} if trouble else {}
+    if report.is_stalled:
+        wording[STALLED] = "NoProgress", message
+    rare = {DEGRADED: bool(trouble), SUSPENDED: is_suspended, HELD: reason == HELD}
+    for kind, is_so in rare.items():
         if is_so or any(condition.type == kind for condition in old.conditions):
             facts[kind] = is_so
     if report.phase in (Phase.SUCCEEDED, Phase.FAILED):
@@ -245,16 +252,19 @@ def _status(
         (condition.type, condition.status): condition.last_transition_time
         for condition in old.conditions
     }
-    conditions = [
-        Condition(
-            type=kind,
-            status=str(is_so),
-            reason=one_line("NoProgress" if kind == STALLED and is_so else reason, 63),
-            message=message if is_so or kind not in (STALLED, SUSPENDED, HELD) else "",
-            last_transition_time=since.get((kind, str(is_so)), stamp),
+    conditions = []
+    for kind, is_so in facts.items():
+        has_message = is_so or kind not in (STALLED, *rare)
+        own_reason, own_message = wording.get(kind, (reason, message if has_message else ""))
+        conditions.append(
+            Condition(
+                type=kind,
+                status=str(is_so),
+                reason=one_line(own_reason, 63),
+                message=own_message,
+                last_transition_time=since.get((kind, str(is_so)), stamp),
+            )
         )
-        for kind, is_so in facts.items()
-    ]
     status = Status(
         phase=report.phase.value,
         message=message,
@@ -266,7 +276,8 @@ def _status(
         revision=max(history.revision, 0) or None,
         restarts=history.restarts,
         disruptions=history.disruptions,
-        progress=_progress(report.progress) if report.progress else old.progress,
+        progress=shown,
+        charts=old.charts,
         failures=[_failure(verdict) for verdict in history.failures],
         warnings=old.warnings,
         start_time=old.start_time or (stamp if started else None),
@@ -295,18 +306,6 @@ def _with_size(job: TrainingJob, status: Status, report: Report) -> Status:
         "spare_nodes": min(max(report.spares, 0), spec.pods) if spec.spare_nodes else None,
     }
     return status.model_copy(update=size)
-
-
-def _progress(progress: worker_progress.Progress) -> Progress:
-    """A job chooses its own metrics, so their number and their names are limited here too."""
-    kept = list(progress.metrics.items())[: worker_progress.MAX_METRICS]
-    metrics = {one_line(name, worker_progress.METRIC_NAME_BYTES): value for name, value in kept}
-    return Progress(
-        step=progress.step,
-        steps_per_second=progress.steps_per_second,
-        goodput=progress.goodput,
-        metrics=metrics or None,
-    )
 
 
 def _failure(verdict: Verdict) -> Failure:

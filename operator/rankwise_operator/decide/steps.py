@@ -13,6 +13,7 @@ from rankwise_operator.decide import (
     outcome,
     pending_reasons,
     placements,
+    progress,
     roster,
     stop_reasons,
     unreachable_pods,
@@ -68,6 +69,7 @@ def next_step(
     if status.is_final:
         return Step(statuses.unchanged(job))
     job = warnings.noted(job, coordinator.last_report)
+    job = progress.with_charts(job, coordinator.last_report)
     if status.placed.releasing:
         return _release(job, pods, coordinator, now)
     if status.phase == SUSPENDED:

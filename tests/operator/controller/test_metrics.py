@@ -42,6 +42,9 @@ def test_a_jobs_series_last_until_it_has_finished():
         "rankwise_job_checkpoint_step": 100,
         "rankwise_job_checkpoint_timestamp_seconds": 60,
         "rankwise_job_snapshot_step": 120,
+        "rankwise_job_degraded": 0,
+        "rankwise_job_slow_ranks": 0,
+        "rankwise_job_not_finite_metrics": 0,
         "rankwise_job_stalled": 1,
         "rankwise_job_queued": 0,
     }

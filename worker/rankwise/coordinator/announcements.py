@@ -162,7 +162,11 @@ def view(coordinator: "Coordinator", pod: int) -> NodeView:
     if not (attempt and state.busy) or node is None:
         return shown
     ranks = range(node * coordinator.procs, (node + 1) * coordinator.procs)
-    return replace(shown, activities=tuple(map(attempt.hangs.activity_of, ranks)))
+    shown = replace(shown, activities=tuple(map(attempt.hangs.activity_of, ranks)))
+    sample = coordinator.accounts.tracker.samples.get(node)
+    if not (sample and coordinator.running_attempt and member.is_connected):
+        return shown
+    return replace(shown, splits=sample.splits, readings=sample.readings)
 
 
 def _describe(coordinator: "Coordinator") -> str:

@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from rankwise.coordinator import announcements
@@ -11,12 +12,14 @@ from rankwise.protocol.channel import Channel
 from rankwise.protocol.progress import Progress
 from rankwise.protocol.queries import (
     GATHERING_SECONDS,
+    MAX_SERIES,
     STEP_RATE,
     EndOfAnswer,
     Query,
     Stack,
     Stacks,
     Trend,
+    averaged,
     grouped,
 )
 
@@ -44,12 +47,26 @@ class TrendRecorder:
         self._recorded_at = now
 
     def trend(self) -> Trend:
-        """One series for each name in the latest point."""
-        series = {
-            name: tuple(float(f"{point[name]:.6g}") for point in self._points if name in point)
-            for name in (self._points[-1] if self._points else ())
-        }
+        return self._trend(list, digits=6)
+
+    def brief(self) -> Trend:
+        """No more than a chart can show."""
+        return self._trend(averaged, digits=4)
+
+    def _trend(self, reduce: Callable[[list[float]], list[float]], digits: int) -> Trend:
+        """A series for each of the latest names. One stays after its metric has turned NaN."""
+        names = dict.fromkeys(name for point in reversed(self._points) for name in point)
+        series = {}
+        for name in list(names)[:MAX_SERIES]:
+            values = reduce([point[name] for point in self._points if name in point])
+            series[name] = tuple(_rounded(value, digits) for value in values)
         return Trend(len(self._points) * self._interval, series)
+
+
+def _rounded(value: float, digits: int) -> float:
+    """The very largest values would round up to infinity, which no message may hold."""
+    rounded = float(f"{value:.{digits}g}")
+    return rounded if math.isfinite(rounded) else value
 
 
 class QueryHandler:

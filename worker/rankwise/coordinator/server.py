@@ -13,6 +13,7 @@ from rankwise.coordinator.code_store import CodeStore
 from rankwise.coordinator.queries import QueryHandler
 from rankwise.coordinator.rank_log import RankLog
 from rankwise.coordinator.state import Coordinator
+from rankwise.coordinator.trouble_log import TroubleLog
 from rankwise.protocol import channel as wire
 from rankwise.protocol.channel import Channel
 from rankwise.protocol.history import History, Policy
@@ -82,7 +83,7 @@ class Server:
         self._observers: set[Channel] = set()
         self._unauthenticated: dict[Channel, None] = {}  # the oldest first
         self._outcome_observed = not is_observed
-        self._rank_log = RankLog(coordinator.procs)
+        self._rank_log, self._trouble_log = RankLog(coordinator.procs), TroubleLog()
         self._order, self._is_order_due = coordinator.order(), False
         self._snapshot_orders: dict[int, SnapshotOrder] = {}  # the latest sent to each pod
         self._are_snapshots_due = False
@@ -325,8 +326,12 @@ class Server:
 
     def _publish_report(self) -> None:
         old, report = self._report, self._coordinator.report()
+        troubles = self._trouble_log.new_lines(report.history.attempt, report.progress, self._now)
+        for line in troubles:
+            log(f"warning: {line}")
         is_due = (
-            not (old.progress or old.is_stalled)
+            bool(troubles)
+            or not (old.progress or old.is_stalled)
             or self._now - self._reported_at >= PROGRESS_SECONDS
         )
         if old.is_stalled and report.is_stalled and not is_due:
@@ -341,7 +346,8 @@ class Server:
                 self._send_report(channel)
 
     def _send_report(self, channel: Channel) -> None:
-        channel.send(self._report)
+        line = wire.encode(replace(self._report, trend=self._queries.trends.brief()))
+        channel.send_encoded(line if len(line) < wire.MESSAGE_LIMIT else wire.encode(self._report))
         self._outcome_observed |= self._coordinator.outcome is not None
 
 

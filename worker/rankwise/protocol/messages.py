@@ -269,6 +269,7 @@ class Report:
     # The pods that it cannot reach may be training on without it, so none must be replaced.
     may_be_outvoted: bool = False
     voters: tuple[Contact, ...] = ()  # where to look if this coordinator goes
+    trend: Trend | None = None  # in brief, for the charts that outlive the coordinator
 
 
 @dataclass(frozen=True)

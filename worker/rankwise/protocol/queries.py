@@ -1,12 +1,18 @@
 """What the command line asks a coordinator, for `status` and `stacks`, and what it is told."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+from rankwise.protocol.progress import MAX_METRICS
 from rankwise.protocol.rank_state import RankActivity
+from rankwise.protocol.readings import Readings
+from rankwise.protocol.timings import TimeSplit
 
 STEP_RATE = "steps/s"
+MAX_SERIES = 1 + MAX_METRICS
+CHART_POINTS = 36
 # How long to wait for agents' stacks. Each waits a little over 2 s for a probe that is silent.
 GATHERING_SECONDS = 4.0
 
@@ -30,6 +36,8 @@ class NodeView:
     runs_node: int | None = None  # in the latest attempt; a first release's worker never says
     is_spare: bool = False  # an attempt is running without it
     is_warm: bool = False  # a spare's standbys have loaded, or it will have none
+    splits: tuple[TimeSplit, ...] = ()
+    readings: Readings | None = None
 
     JSON_KEYS = {"activities": "stances"}
 
@@ -64,6 +72,18 @@ class Stacks:
 @dataclass(frozen=True)
 class EndOfAnswer:
     """Follows the last message of an answer."""
+
+
+def averaged(values: Sequence[float]) -> list[float]:
+    """The values, averaged in even runs so that there are at most `CHART_POINTS`."""
+    width = min(len(values), CHART_POINTS)
+    edges = [len(values) * column // width for column in range(width + 1)] if values else []
+    return [_mean(values[a:b]) for a, b in itertools.pairwise(edges)]
+
+
+def _mean(values: Sequence[float]) -> float:
+    """It is finite even for the largest floats, and far cheaper than `statistics.mean`."""
+    return min(max(sum(value / len(values) for value in values), min(values)), max(values))
 
 
 def grouped(stacks: Iterable[Stack]) -> list[Stack]:
