@@ -60,8 +60,11 @@ class Node:
         return min(self.ranks, key=STATES.index)
 
     def data(self) -> Manifest:
-        times, gpus = (list(map(vars, each)) for each in (self.times, self.gpu_readings))
-        return vars(self) | {"times": times, "gpu_readings": gpus}
+        times = [
+            {"rank": split.rank, "work": split.work, "loader": split.loader, "peers": split.peers}
+            for split in self.times
+        ]
+        return vars(self) | {"times": times, "gpu_readings": list(map(vars, self.gpu_readings))}
 
 
 @dataclass(frozen=True)

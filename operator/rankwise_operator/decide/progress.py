@@ -30,14 +30,18 @@ def shown(old: Status, report: Report) -> Progress | None:
     progress = _cleaned(report.progress) if report.progress else old.progress
     if not progress:
         return None
-    outdated: dict[str, None] = {}
-    if not report.progress and report.history.attempt > (old.attempt or 0):
-        outdated |= _OF_SLOWNESS | _OF_NOT_FINITE | {"seconds_left": None}
-    if report.phase != Phase.RUNNING or report.is_stalled:
-        outdated["seconds_left"] = None
-        if report.phase not in FINAL_PHASES:  # a finished job keeps them, to explain its last rate
-            outdated |= _OF_SLOWNESS
-    return progress.model_copy(update=outdated)
+    is_same_attempt = report.history.attempt <= (old.attempt or 0)
+    changes: dict[str, object] = {}
+    if not (report.progress or is_same_attempt):
+        changes |= _OF_SLOWNESS | _OF_NOT_FINITE | {"seconds_left": None}
+    if report.phase in FINAL_PHASES:
+        changes["seconds_left"] = None
+        # The outcome names no slow ranks, but the last ones explain the rate that it has.
+        if old.progress and is_same_attempt and not progress.slow_ranks:
+            changes |= {name: getattr(old.progress, name) for name in _OF_SLOWNESS}
+    elif report.phase != Phase.RUNNING or report.is_stalled:
+        changes |= _OF_SLOWNESS | {"seconds_left": None}
+    return progress.model_copy(update=changes)
 
 
 def degradation(progress: Progress | None, phase: str) -> tuple[str, str] | None:

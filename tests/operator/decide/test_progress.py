@@ -105,9 +105,10 @@ def test_a_suspended_job_raises_no_alarm_and_keeps_its_charts():
 )
 def test_a_finished_job_is_degraded_only_by_a_metric(last, condition):
     job, _ = after(report(last, trend=Trend(60, {"loss": (2.0,)})), report(last, trend=Trend()))
-    outcome = Outcome(Phase.SUCCEEDED, "Completed", "done", progress=last)
+    outcome = Outcome(Phase.SUCCEEDED, "Completed", "done", progress=replace(last, slow_ranks=()))
     written = status.ended(job, outcome, History(0), 9)
     assert (degraded(written), written.conditions[-1].type) == (condition, "Succeeded")
+    assert (written.progress.slow_ranks[0].rank, written.progress.speed) == (5, 0.417)
     assert (written.progress.seconds_left, written.charts.series) == (None, {"loss": "2"})
     assert [event.reason for event in status.events(job.status, written)] == ["Succeeded"]
 

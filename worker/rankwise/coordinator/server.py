@@ -158,7 +158,8 @@ class Server:
         self._own_policy = self._read_policy()
         self._follow(self._own_policy)
         self._coordinator.tick(self._now)
-        self._queries.trends.record(self._coordinator.overview.progress, self._now)
+        if not self._coordinator.history.current_hold:  # a long hold would fill the charts
+            self._queries.trends.record(self._coordinator.overview.progress, self._now)
         self._publish_order()
         self._publish_imports()
         self._publish_snapshot_orders()
