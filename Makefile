@@ -85,12 +85,13 @@ pictures: .venv/.test ## Draw the README's pictures from a real run, on the test
 	trap '$(TEST_BED) down' EXIT; tests/cluster/images.sh && \
 	  $(IN_VENV) $(TEST_BED) exec python -m docs.pictures
 
-soak: .venv/.test gpusim ## Run the extended tests and 10,000 simulated histories, throw FAULTS faults at one job and a quarter as many at one with a spare, and run each faulty script ROUNDS times
+soak: .venv/.test gpusim ## Run the extended tests and 10,000 simulated histories, throw FAULTS faults at one job and a quarter as many at one with a spare, and run each faulty or slow script ROUNDS times
 	$(IN_VENV) pytest -n 2 -m extended --extended
 	$(IN_VENV) pytest -q -n 2 tests/simulation --seeds 400
 	$(IN_VENV) pytest tests/cluster/test_soak.py --faults $(FAULTS) -s
 	$(IN_VENV) pytest tests/cluster/test_soak_resizing.py --extended --faults $$(($(FAULTS) / 4)) -s
 	$(IN_VENV) pytest tests/faults/test_verdicts.py --rounds $(ROUNDS) -n $$(($$(getconf _NPROCESSORS_ONLN) + 1))
+	$(IN_VENV) pytest tests/slow/test_alarms.py --extended --rounds $(ROUNDS) -n $$(($$(getconf _NPROCESSORS_ONLN) + 1))
 
 generate: .venv/.test ## Write the CRD and the field reference from the model
 	.venv/bin/python -m rankwise_operator.api.generate

@@ -2,8 +2,10 @@
 
 As with a GPU, most of a step is a wait that leaves the CPU free. The rest is the host's work on a
 model so small that this is mostly Python. The two never overlap, so any delay to the host shows.
+It has a DataLoader, DDP and a collective of its own, since the probe times the waits in each.
 """
 
+import itertools
 import sys
 import time
 from pathlib import Path
@@ -20,6 +22,9 @@ dist.init_process_group("gloo")
 layers = [layer for _ in range(8) for layer in (torch.nn.Linear(64, 64), torch.nn.Tanh())]
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
 optimizer = torch.optim.AdamW(model.parameters())
+samples = torch.utils.data.TensorDataset(torch.randn(4096, 64), torch.randn(4096, 64))
+loader = torch.utils.data.DataLoader(samples, batch_size=16)
+batches = itertools.chain.from_iterable(itertools.repeat(loader))
 state = None
 if snapshot_log:
     from snapshots_job import SnapshotCounter
@@ -34,8 +39,11 @@ with log.open("a", buffering=1) as starts:
         if dist.get_rank() == 0:
             print(start, file=starts)
         optimizer.zero_grad()
-        (model(torch.randn(16, 64)) - torch.randn(16, 64)).square().mean().backward()
+        inputs, targets = next(batches)
+        loss = (model(inputs) - targets).square().mean()
+        loss.backward()
         optimizer.step()
+        dist.all_reduce(loss.detach())
         time.sleep(DEVICE_SECONDS)
         if state:
             state.commit()

@@ -362,6 +362,8 @@ class AgentState:
 def _reason_to_move(order: Order) -> Verdict:
     """Why the coordinator has asked this agent to leave its machine."""
     failure, blamed = order.history.last_failure, order.blamed_failures or SUSPECT_FAILURES
+    if order.history.swapped_nodes and not order.history.failure_to_recover_from:
+        return Verdict(Cause.NODE_LOST, "was slower than its peers for slowMachineSeconds")
     if failure and failure.cause == Cause.GPU_FAULT:
         return Verdict(Cause.GPU_FAULT, "had a GPU fault")
     what = f"{blamed} failures in a row" if blamed > 1 else "a failure that spent the last restart"

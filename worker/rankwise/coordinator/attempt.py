@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from rankwise.coordinator.fencing import Fence
 from rankwise.coordinator.hang_detector import HangDetector
+from rankwise.coordinator.slow_ranks import SlowRanks
 from rankwise.coordinator.snapshots.planner import STEP_SHARE_OF_GRACE, PlannedStop
 from rankwise.coordinator.triage import FailureTriage
 from rankwise.coordinator.waiting import WaitDescription
@@ -79,8 +80,10 @@ class Attempt:
         self.wait = WaitDescription(plan.assignment.world_size, now)
         self.triage = FailureTriage(len(instances), now)
         self.fence = Fence(instances)
+        self.slow = SlowRanks(plan.machines, plan.assignment.procs_per_node)
         self.is_inherited = False  # an earlier coordinator started it
         self.next_size: int | None = None  # if it is being stopped to change the job's size
+        self.slow_node: int | None = None  # if it is being stopped to swap that node's machine
         self.stall: Verdict | None = None  # which is reported, but fails nothing by itself
         # Where the recovery time starts: the first failure, or the last contact with a lost node.
         self.interrupted_at: float | None = None
@@ -106,6 +109,8 @@ class Attempt:
             return None
         participants = self.participants
         leaving = participants.instances.keys() if is_suspending else participants.terminating
+        if self.slow_node is not None:
+            leaving = {*leaving, self.slow_node}
         return PlannedStop(now + STEP_SHARE_OF_GRACE * self.fence.grace, leaving)
 
     def look_for_hang(

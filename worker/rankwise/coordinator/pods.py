@@ -8,7 +8,7 @@ from rankwise.coordinator.quorum import Quorum
 from rankwise.coordinator.sizing import Sizing
 from rankwise.coordinator.takeover import Takeover
 from rankwise.protocol import roster as rosters
-from rankwise.protocol.history import SUSPECT_FAILURES, History, Policy
+from rankwise.protocol.history import MAX_SWAPS, SUSPECT_FAILURES, History, Policy
 from rankwise.protocol.messages import Join, Silence, Succession, Welcome
 from rankwise.protocol.roster import Predecessor, Roster, Vacancy
 from rankwise.protocol.timing import LEASE_SECONDS
@@ -242,6 +242,37 @@ class Pods:
         if is_suspect or verdict.cause == Cause.GPU_FAULT:
             members.ask_to_leave(member.join.node)
             self.blamed_failures = failures
+
+    def node_to_swap(
+        self, attempt: Attempt, history: History, seconds: float, now: float
+    ) -> int | None:
+        """A node that has been slow for so long, and that a spare could take elsewhere.
+
+        One that is slow on a second machine too is slow by itself, so none is swapped twice.
+        """
+        if len(history.swapped_nodes) >= MAX_SWAPS or attempt.stall:
+            return None
+        slow = attempt.slow.nodes_slow_for(seconds)
+        node = next((node for node in slow if node not in history.swapped_nodes), None)
+        return node if node is not None and self._has_spare_for(node, attempt, now) else None
+
+    def swap(self, attempt: Attempt, now: float) -> bool:
+        """Once an attempt has stopped for a slow node, asks its pod to leave that machine.
+
+        Returns False if there is no such node, or if its pod or the spare has gone meanwhile.
+        """
+        if (node := attempt.slow_node) is None or not self._has_spare_for(node, attempt, now):
+            return False
+        member = self.members[attempt.pods[node]]
+        if attempt.node_of(member.join) is None or self.members.vacancy(member.join.node):
+            return False
+        self.members.ask_to_leave(member.join.node)
+        self.sizing.slow_machine = member.join.machine
+        return True
+
+    def _has_spare_for(self, node: int, attempt: Attempt, now: float) -> bool:
+        spares = self.sizing.spares(self.roster, attempt, now)
+        return any(self.members[pod].join.machine != attempt.plan.machines[node] for pod in spares)
 
     def _note_replacement(
         self, former: Member, known: Predecessor | None, attempt: Attempt

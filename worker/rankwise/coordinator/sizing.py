@@ -24,6 +24,7 @@ class Sizing:
 
     def __init__(self, members: Membership, procs: int, own_pod: int) -> None:
         self.assignment: Assignment | None = None  # the latest attempt's
+        self.slow_machine: str | None = None  # the latest that a node was swapped away from
         self._members, self._procs, self._own_pod = members, procs, own_pod
         self._attempt = -1  # the number of that attempt
         self._nodes: dict[int, int] = {}  # its nodes, by pod
@@ -74,7 +75,7 @@ class Sizing:
             member, is_own = members[pod], pod == self._own_pod
             if pod in nodes or is_own:
                 return pod >= roster.pods, 0, not is_own, nodes.get(pod, 0)
-            is_blamed = member.join.machine == blamed
+            is_blamed = member.join.machine in (blamed, self.slow_machine)
             return pod >= roster.pods, 1, is_blamed, not member.state.has_standbys, pod
 
         return assign(sorted(ready, key=preference)[: roster.nodes], former, self._procs)

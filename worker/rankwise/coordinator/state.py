@@ -220,7 +220,9 @@ class Coordinator:
             if self.phase == CoordinatorPhase.RUNNING and not attempt.participants.are_all_done:
                 known_until = self.pods.last_heard_all(attempt, now)
                 attempt.look_for_hang(sample, known_until, self.policy.hang_timeout_seconds, now)
+                attempt.slow.update(self.accounts.tracker.samples, now)
                 self._resize_if_due(attempt, now)
+                self._swap_if_slow(attempt, now)
         self._waiting_in = None
         self._advance(now)
         self.advance_snapshots(now)
@@ -376,6 +378,14 @@ class Coordinator:
         if size and self._stop_on_purpose(attempt, now):
             attempt.next_size = size
 
+    def _swap_if_slow(self, attempt: Attempt, now: float) -> None:
+        seconds = self.policy.slow_machine_seconds
+        if seconds is None or not self._replaces_pods or self.phase != CoordinatorPhase.RUNNING:
+            return
+        node = self.pods.node_to_swap(attempt, self.history, seconds, now)
+        if node is not None and self._stop_on_purpose(attempt, now):
+            attempt.slow_node = node
+
     def _stop_on_purpose(self, attempt: Attempt, now: float) -> bool:
         """Stops a healthy attempt for the next to start, with no verdict and no restart spent.
 
@@ -422,6 +432,8 @@ class Coordinator:
             self._enter(CoordinatorPhase.WAITING)
             if verdict and self._replaces_pods and not self.history.current_hold:
                 self.pods.move_if_suspect(verdict, attempt, self.history, self.policy, now)
+            elif not verdict and not self.is_suspending and self.pods.swap(attempt, now):
+                accounts.history = self.history.note_swap(attempt.slow_node or 0)
 
     def _excuse(self, verdict: Verdict) -> Verdict | None:
         """The verdict with a hint, if it is for something that the next attempt will do without."""
@@ -539,6 +551,8 @@ class Coordinator:
 
     def _progress(self, now: float, is_stepping: bool) -> Progress | None:
         progress = self.accounts.tracker.progress(self.history, now, is_stepping)
+        if progress and (attempt := self.running_attempt):
+            progress = replace(progress, slow_ranks=attempt.slow.ranks, speed=attempt.slow.speed)
         return progress and replace(progress, snapshot_step=self.snapshots.snapshot_step)
 
     def _new_attempt(self, assignment: Assignment, now: float) -> Attempt:

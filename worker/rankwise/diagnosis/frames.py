@@ -14,6 +14,7 @@ _FRAME_LINE = re.compile(r'^[ |]*File "([^"\n]+)", line (\d+)(?:,? in (.*))?', r
 # The standard library, generated code, and the stub that starts a console script.
 _NOT_USER_CODE = re.compile(r"/lib(64)?/python3[^/]*/|^<|/torchinductor_|/bin/[^/.]+$")
 _RANKWISE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TIMING_HOOKS = os.path.join(_RANKWISE_FOLDER, "splits", "hooks.py")
 
 
 class Frame(NamedTuple):
@@ -23,10 +24,11 @@ class Frame(NamedTuple):
 
 
 def walk(frame: FrameType | None) -> list[Frame]:
-    """The stack that ends in `frame`."""
+    """The stack that ends in `frame`, which is the same whether or not the step is being timed."""
     frames = []
     while frame:
-        frames.append(Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+        if (file := frame.f_code.co_filename) != _TIMING_HOOKS:
+            frames.append(Frame(file, frame.f_lineno or 0, frame.f_code.co_name))
         frame = frame.f_back
     return frames[::-1]
 

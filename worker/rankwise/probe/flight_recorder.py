@@ -37,6 +37,10 @@ class FlightRecorder:
         self._capture_lock = threading.Lock()
         self._captures_begun = self._captures_ended = 0
 
+    def is_capturing(self) -> bool:
+        """Whether any thread is capturing a CUDA graph."""
+        return self._captures_begun > self._captures_ended
+
     def begin_new_world(self) -> None:
         """Ignores the groups so far, since a new world reuses their names and counts from 1."""
         self.joined_groups.begin_new_world()
@@ -148,7 +152,7 @@ class FlightRecorder:
                 return None
             gpu.select_for_this_thread()
         with self._capture_lock, _without_compiler() if with_lines else contextlib.nullcontext():
-            if not dump or (backend == "nccl" and self._captures_begun > self._captures_ended):
+            if not dump or (backend == "nccl" and self.is_capturing()):
                 return None
             data = dump(True, with_lines, False)
         return list(pickle.loads(data).get("entries", []))  # this process has just written it

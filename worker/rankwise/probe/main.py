@@ -154,6 +154,7 @@ class Probe:
     def _hook_into_torch(self, torch: ModuleType) -> None:
         STEPS.hook_into(sys.modules["torch.optim.optimizer"])
         self._store_hook.prepare_host(torch)
+        self._sampler.timer.hook_into(sys.modules["torch.optim.optimizer"])
 
     def _hook_into_c10d(self, c10d: ModuleType) -> None:
         def before_destroying(group: object = None) -> None:

@@ -25,6 +25,7 @@ from rankwise.protocol.rank_state import (
     RankState,
 )
 from rankwise.protocol.samples import READ_EARLY, SURVEY, Sample, ScriptExit
+from rankwise.splits.timer import StepTimer
 from rankwise.text import abridge
 
 # These limits keep a rank's state within the size of a message.
@@ -72,6 +73,7 @@ class Sampler:
 
     def __init__(self, folder: str) -> None:
         self.recorder, self.exits = FlightRecorder(folder), Exits(folder)
+        self.timer = StepTimer(lambda: STEPS.counted_step, self.recorder.is_capturing)
         self._folder = folder
         self._ticks, self._progress_key, self._progressed_at = -1, "", time.monotonic()
         self._groups: tuple[Group, ...] | None = None  # None until read since the last progress
@@ -106,8 +108,9 @@ class Sampler:
         is_waiting = seen.activity in _WAITING and not script_exit
         handled_exception = self.exits.handled_exception(ticks, is_waiting)
         state = self._state(rank, seen, script_exit, has_left, is_final)
+        split = self.timer.split(rank)
         return Sample(
-            replace(STEPS.progress(), work=WORK.sample()),
+            replace(STEPS.progress(), work=WORK.sample(), splits=(split,) if split else ()),
             state,
             has_joined=self._has_joined,
             awaits_gpu=self._awaits_gpu(seen),

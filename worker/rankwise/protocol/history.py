@@ -18,6 +18,7 @@ PROGRESS_SECONDS = 300
 STEADY_SECONDS = 5
 # So many failures in a row on one machine make it suspect, if their cause may be hardware.
 SUSPECT_FAILURES = 3
+MAX_SWAPS = 8  # of slow machines, in a job's life
 _MAY_BE_HARDWARE = (Cause.EXCEPTION, Cause.EXIT_CODE, Cause.SIGNAL, Cause.HANG, Cause.NODE_LOST)
 
 
@@ -96,6 +97,7 @@ class History:
     work: Work = Work()
     revision: int = 0  # the number of the latest attempt's
     hold: Hold | None = None  # the latest, which may be over
+    swapped_nodes: tuple[int, ...] = ()  # that have left a machine for being slow there
 
     @property
     def last_failure(self) -> Verdict | None:
@@ -187,6 +189,7 @@ class History:
             work=self.work.merge(other.work),
             revision=max(self.revision, other.revision),
             hold=max(holds, key=lambda hold: (hold.attempt, hold.since), default=None),
+            swapped_nodes=tuple(sorted({*self.swapped_nodes, *other.swapped_nodes})),
         )
 
     def record(self, verdict: Verdict) -> "History":
@@ -202,6 +205,9 @@ class History:
     def stop_without_failure(self) -> "History":
         """Closes the open attempt with no verdict, and spends nothing."""
         return replace(self, suspended=self.attempt)
+
+    def note_swap(self, node: int) -> "History":
+        return replace(self, swapped_nodes=tuple(sorted({*self.swapped_nodes, node})))
 
     def retract(self) -> "History":
         """Undoes `record` and `spend` for the last verdict, which must be a disruption."""

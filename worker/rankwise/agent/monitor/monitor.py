@@ -14,6 +14,7 @@ from rankwise.agent.monitor.gpu_check import GpuCheck
 from rankwise.agent.monitor.hidden_failures import HiddenFailures
 from rankwise.agent.monitor.launcher import LauncherCheck
 from rankwise.agent.monitor.probe_server import ProbedRank, ProbeServer
+from rankwise.agent.monitor.readings import Meter
 from rankwise.agent.monitor.saves import SaveGuard
 from rankwise.agent.monitor.unprobed import UNPROBED_CHECK_SECONDS, UnprobedCheck
 from rankwise.agent.process.ranks import Launch, Ranks
@@ -43,6 +44,7 @@ POLL_SECONDS = 0.5
 URGENT_POLL_SECONDS = 0.2
 TRIAGE_POLL_SECONDS = 0.02
 SAMPLES_PER_SECOND = 500  # from all of a large job's nodes together
+MAX_SPLITS = 128  # of a node's ranks, so that its sample fits into a message
 
 
 class Monitor:
@@ -81,6 +83,7 @@ class Monitor:
         self.blocked = BlockedRanks(self.ranks, self._probes, on_change)
         self._saves = SaveGuard(self.ranks, self._probes, self._send_progress)
         self.gpu_check = GpuCheck(inspection, settings.position, on_change)
+        self._meter = Meter(inspection)
         self._triage: Triage | None = None
         self._evidence: list[ProbedRank] | None = None  # the probed ranks just before the stop
         self._verdicts: dict[int | None, Verdict] = {}
@@ -120,6 +123,8 @@ class Monitor:
             age=time.monotonic() - self._started,
             # Not from the evidence of the stop: ranks may still take a step and save after it.
             work=combine_work(probed.sample.progress.work for probed in self._probes.probed_ranks),
+            splits=tuple(split for sample in per_rank for split in sample.splits)[:MAX_SPLITS],
+            readings=self._meter.latest,
         )
 
     @property
@@ -179,6 +184,7 @@ class Monitor:
         SIGTERM waits while `is_finishing` says that they are taking their last snapshot.
         """
         if self._evidence is None:
+            self._meter.close()
             self._probes.catch_up()
             self._evidence = [copy.copy(probed) for probed in self._probes.probed_ranks]
             self._update_verdicts()
@@ -218,6 +224,7 @@ class Monitor:
         if self.ranks.gone:
             self._is_closed = True
             self._task.cancel()
+            self._meter.close()
             self._probes.close()
         self._update_verdicts()
         if self.ranks.gone and (failure := self.failure) and failure.rank is not None:

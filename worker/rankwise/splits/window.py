@@ -1,0 +1,99 @@
+"""Sums up a rank's latest timed steps, so that a few unusual ones make no difference."""
+
+import collections
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from rankwise.protocol.timings import TimeSplit
+
+MIN_STEPS, MAX_STEPS, MAX_LOADS = 8, 24, 128
+# Long steps would take minutes to fill the window, so beyond this many, old ones are dropped.
+ENOUGH_STEPS, OLD_SECONDS = 12, 10.0
+
+
+class StepTimes(NamedTuple):
+    """One timed step, in seconds."""
+
+    work: float
+    loader: float
+    peers: float
+    starved: float = 0.0  # the time in which it had no CPU
+    is_starved_exact: bool = True  # all of that is part of `work` and `loader`; a GPU may hide it
+    batches: int = 0
+    role: int = 0
+
+
+class Window:
+    """A rank's latest timed steps. The script's thread adds them, and the probe's reads them."""
+
+    def __init__(self) -> None:
+        self._recent: collections.deque[tuple[float, StepTimes | None]] = collections.deque(
+            maxlen=MAX_STEPS
+        )
+        self._steps: tuple[StepTimes, ...] = ()
+        self._loads: tuple[tuple[float, int], ...] = ()  # seconds and batches, of more steps
+        self._added = 0
+
+    def add(self, times: StepTimes | None, now: float) -> None:
+        """None stands for a step that could not be timed truly."""
+        recent = self._recent
+        recent.append((now, times))
+        while len(recent) > ENOUGH_STEPS and now - recent[0][0] > OLD_SECONDS:
+            recent.popleft()
+        if times:
+            self._loads = (*self._loads[1 - MAX_LOADS :], (times.loader, times.batches))
+        self._steps = tuple(step for _, step in recent if step)
+        self._added += 1
+
+    def split(self, rank: int) -> TimeSplit | None:
+        """None until there are enough steps."""
+        if len(steps := self._steps) < MIN_STEPS:
+            return None
+        usual_batches = _median(step.batches for step in steps)
+        # A step that has loaded more batches than usual has had an evaluation in it.
+        steps = tuple(step for step in steps if step.batches <= usual_batches)
+        if len(steps) < MIN_STEPS:
+            return None
+        # The more steps there are, the more of the extreme ones can be left out. With these
+        # numbers, the ranges of two equal ranks fail to overlap less than once in 10,000 times.
+        outliers = len(steps) // 4 - 2
+        least_work = sorted(step.work - step.starved for step in steps)[outliers]
+        most_work = sorted(step.work - step.starved * step.is_starved_exact for step in steps)
+        loader = sorted(step.loader for step in steps)
+        # A slow loader with several workers keeps only every so many steps waiting. That shows
+        # only in the mean, which needs more steps to be sure.
+        loads = [seconds for seconds, batches in self._loads if batches <= usual_batches]
+        mean, margin = _mean_and_margin(loads)
+        least_loader = max(loader[outliers], mean - margin)
+        most_loader = max(loader[-1 - outliers], mean + margin)
+        return TimeSplit(
+            rank,
+            work=_rounded(_median(step.work for step in steps)),
+            loader=_rounded(_mean_without_longest(loader)),
+            peers=_rounded(_mean_without_longest(sorted(step.peers for step in steps))),
+            starved=_rounded(_median(step.starved for step in steps)),
+            least=_rounded(least_work + least_loader),
+            most=_rounded(most_work[-1 - outliers] + most_loader),
+            role=steps[-1].role,
+            timed_steps=self._added,
+        )
+
+
+def _median(values: Iterable[float]) -> float:
+    ordered = sorted(values)
+    return ordered[len(ordered) // 2]
+
+
+def _mean_without_longest(ordered: list[float]) -> float:
+    return sum(ordered[:-1]) / (len(ordered) - 1)
+
+
+def _mean_and_margin(values: list[float]) -> tuple[float, float]:
+    """The margin is three standard errors."""
+    mean = sum(values) / len(values)
+    return mean, 3 * math.sqrt(sum((value - mean) ** 2 for value in values)) / len(values)
+
+
+def _rounded(seconds: float) -> float:
+    return round(max(seconds, 0.0), 5)
