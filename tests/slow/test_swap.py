@@ -57,6 +57,12 @@ def test_a_pod_stays_if_the_spare_is_lost_during_the_stop():
     assert (job.passes(1).pods, job.history.attempt) == ([0, 1, 2], 1)
 
 
+def test_a_job_that_has_taken_its_last_step_is_left_to_finish():
+    job = train(Job(3, spares=1, slow_machine_seconds=15).passes(1), 10, pod_1)
+    assert slow_ranks(job)
+    assert job.passes(15).history.attempt == 0
+
+
 def test_slowness_that_follows_the_rank_causes_only_one_swap():
     job = Job(3, spares=2, slow_machine_seconds=10).passes(1)
     for _ in range(3):

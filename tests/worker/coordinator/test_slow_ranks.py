@@ -63,6 +63,11 @@ def test_a_rank_that_turns_slow_is_named_within_20_s_and_cleared_when_it_recover
     assert (job.slow.ranks, job.slow.speed) == ((), None)
 
 
+def test_a_slow_gpu_is_named_although_all_ranks_compete_for_the_cpu():
+    job = Job().trains(30, lambda rank, step: StepTimes(0.2 + 0.1 * rank, 0, 0, 0.15, True))
+    assert [one.rank for one in job.slow.ranks] == [1]
+
+
 def test_noise_does_not_change_what_is_shown():
     noise = random.Random(0)
     job = Job().trains(240, lambda rank, step: slower(1.5)(rank, step) * noise.uniform(0.9, 1.1))
@@ -118,7 +123,10 @@ HEALTHY = {
     "rare slow batches": lambda rank, step: StepTimes(0.1, 0.5 * (NOISE.random() < 0.15), 0),
     "pipeline stages": lambda rank, step: StepTimes(0.1 + 0.2 * rank, 0, 0, role=rank),
     "a shared core": lambda rank, step: StepTimes(0.1 + 0.1 * rank, 0, 0, starved=0.1 * rank),
-    "a busy CPU that the GPU hides": lambda rank, step: StepTimes(0.1, 0, 0, 0.06 * rank, False),
+    "a busy CPU that the GPU hides": lambda rank, step: StepTimes(0.1, 0, 0, 0.06 * rank, True),
+    "a GPU that waits for a shared core": lambda rank, step: StepTimes(
+        0.1 + 0.1 * rank, 0, 0, 0.05 + 0.1 * rank, True
+    ),
 }
 
 

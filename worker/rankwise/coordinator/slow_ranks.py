@@ -40,13 +40,27 @@ class _Rank:
         """Time without a CPU counts against a rank only if its pod's limit is the cause."""
         return self.split.starved if self.is_cpu_throttled else 0.0
 
+    @property
+    def taken_off(self) -> float:
+        """The time without a CPU that the rank has left out of `least` and `most`."""
+        return 0.0 if self.split.is_on_gpu else self.split.starved
+
+    def excused(self, peers_starved: float) -> float:
+        """How much of its own time may be due only to competing for a CPU."""
+        if self.is_cpu_throttled:
+            return 0.0
+        return max(self.split.starved - (peers_starved if self.split.is_on_gpu else 0), 0)
+
 
 class _Peers:
     """What is usual among ranks that have the same role. Of two ranks, the quicker one counts."""
 
     def __init__(self, ranks: list[_Rank]) -> None:
         self.own = median_low(rank.own for rank in ranks)
-        self.most = median_low(rank.split.most + rank.throttled for rank in ranks)
+        self.starved = median_low(rank.split.starved for rank in ranks)
+        self.most = median_low(
+            rank.split.most + (rank.taken_off if rank.is_cpu_throttled else 0) for rank in ranks
+        )
         self.loader = median_low(rank.split.loader for rank in ranks)
         self.throttled = median_low(rank.throttled for rank in ranks)
         self.waiting = -median_low(-rank.split.peers for rank in ranks)
@@ -103,12 +117,15 @@ class SlowRanks:
         self.speed = min((suspect.speed for suspect in named), default=None)
 
     def nodes_slow_for(self, seconds: float) -> list[int]:
-        """The nodes with a rank that is still slow and has been for so long, the slowest first."""
+        """The nodes with a rank that has been slow for so long, the slowest first.
+
+        The rank must just have taken a step, since a job that has stopped stepping gains nothing.
+        """
         return [
             suspect.node
             for suspect in sorted(self._suspects.values(), key=lambda suspect: suspect.speed)
-            if suspect.shown and suspect.last_slow_at == self._compared_at
-            if suspect.last_slow_at - suspect.since >= seconds
+            if suspect.shown and suspect.stepped_at == self._compared_at
+            if suspect.stepped_at - suspect.since >= seconds
         ]
 
     def _ranks_in(self, samples: Mapping[int, ProgressSample]) -> Iterator[_Rank]:
@@ -146,11 +163,12 @@ def _is_slow(rank: _Rank, peers: _Peers, is_named: bool) -> bool:
     split, excess = rank.split, rank.own - peers.own
     if peers.own <= 0 or excess <= 0:
         return False
+    excused = rank.excused(peers.starved)
     if is_named:
-        return rank.own - split.starved + rank.throttled >= STAY_MARGIN * peers.most
+        return rank.own - excused >= STAY_MARGIN * peers.most
     return (
         rank.own >= SLOW_FACTOR * peers.own
-        and split.least + rank.throttled >= CLEAR_MARGIN * peers.most
+        and split.least + rank.taken_off - excused >= CLEAR_MARGIN * peers.most
         and excess >= max(MIN_SECONDS, MIN_SHARE * (rank.own + split.peers))
         and peers.waiting >= excess / 2  # or it holds nobody up
     )

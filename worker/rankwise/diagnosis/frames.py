@@ -14,7 +14,7 @@ _FRAME_LINE = re.compile(r'^[ |]*File "([^"\n]+)", line (\d+)(?:,? in (.*))?', r
 # The standard library, generated code, and the stub that starts a console script.
 _NOT_USER_CODE = re.compile(r"/lib(64)?/python3[^/]*/|^<|/torchinductor_|/bin/[^/.]+$")
 _RANKWISE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_TIMING_HOOKS = os.path.join(_RANKWISE_FOLDER, "splits", "hooks.py")
+TIMING_HOOKS = os.path.join(_RANKWISE_FOLDER, "splits", "hooks.py")
 
 
 class Frame(NamedTuple):
@@ -27,7 +27,7 @@ def walk(frame: FrameType | None) -> list[Frame]:
     """The stack that ends in `frame`, which is the same whether or not the step is being timed."""
     frames = []
     while frame:
-        if (file := frame.f_code.co_filename) != _TIMING_HOOKS:
+        if (file := frame.f_code.co_filename) != TIMING_HOOKS:
             frames.append(Frame(file, frame.f_lineno or 0, frame.f_code.co_name))
         frame = frame.f_back
     return frames[::-1]

@@ -16,7 +16,9 @@ def main_stack() -> list[Frame]:
 
 
 def main_frame() -> FrameType | None:
-    return current_frames().get(threading.main_thread().ident or 0)
+    """The innermost frame, other than a wrapper that is there only because the step is timed."""
+    frame = current_frames().get(threading.main_thread().ident or 0)
+    return frame.f_back if frame and frame.f_code.co_filename == frames.TIMING_HOOKS else frame
 
 
 def current_frames() -> Mapping[int, FrameType]:

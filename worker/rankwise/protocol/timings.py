@@ -23,9 +23,11 @@ class TimeSplit:
     loader: float = 0.0  # waiting for its data loader
     peers: float = 0.0  # waiting for other ranks
     starved: float = 0.0  # how long it is ready to run but has no CPU
-    # The range of work and loading together, without that time and without the odd extreme step.
+    # The range of work and loading together, without the odd extreme step. `starved` has been
+    # taken off, unless `is_on_gpu`: a GPU may work on while its rank has no CPU.
     least: float = 0.0
     most: float = 0.0
+    is_on_gpu: bool = False
     role: int = 0  # ranks that differ by design, as the stages of a pipeline do, differ in this
     timed_steps: int = 0  # so far, which tells a new split from an old one
 

@@ -90,7 +90,7 @@ class TimedStep:
             loader=waited[LOADER],
             peers=waited[PEERS],
             starved=self._starved,
-            is_starved_exact=self.clock.stream is None,
+            is_on_gpu=self.clock.stream is not None,
             batches=sum(kind == LOADER for kind, _, _ in self._waits),
             role=zlib.crc32(str((self._tensors, sorted(self.stages))).encode()),
         )

@@ -16,8 +16,8 @@ from rankwise.splits.window import Window
 
 WARM_UP_STEPS = 3
 # Steps are timed this far apart on average, or further if they would cost more than that share.
-SPACING_SECONDS, COST_SHARE = 1 / 3, 0.002
-_STEP_COST_SECONDS = 400e-6  # to put the hooks in place and remove them
+SPACING_SECONDS, COST_SHARE = 1 / 3, 0.0025
+_STEP_COST_SECONDS = 700e-6  # to put the hooks in place and remove them
 _MAX_UNREAD = 4
 _GOLDEN_RATIO = 0.6180339887
 

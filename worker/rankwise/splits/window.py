@@ -19,7 +19,7 @@ class StepTimes(NamedTuple):
     loader: float
     peers: float
     starved: float = 0.0  # the time in which it had no CPU
-    is_starved_exact: bool = True  # all of that is part of `work` and `loader`; a GPU may hide it
+    is_on_gpu: bool = False  # if not, all of `starved` is part of `work` and `loader`
     batches: int = 0
     role: int = 0
 
@@ -58,8 +58,7 @@ class Window:
         # The more steps there are, the more of the extreme ones can be left out. With these
         # numbers, the ranges of two equal ranks fail to overlap less than once in 10,000 times.
         outliers = len(steps) // 4 - 2
-        least_work = sorted(step.work - step.starved for step in steps)[outliers]
-        most_work = sorted(step.work - step.starved * step.is_starved_exact for step in steps)
+        work = sorted(step.work - (0 if step.is_on_gpu else step.starved) for step in steps)
         loader = sorted(step.loader for step in steps)
         # A slow loader with several workers keeps only every so many steps waiting. That shows
         # only in the mean, which needs more steps to be sure.
@@ -73,8 +72,9 @@ class Window:
             loader=_rounded(_mean_without_longest(loader)),
             peers=_rounded(_mean_without_longest(sorted(step.peers for step in steps))),
             starved=_rounded(_median(step.starved for step in steps)),
-            least=_rounded(least_work + least_loader),
-            most=_rounded(most_work[-1 - outliers] + most_loader),
+            least=_rounded(work[outliers] + least_loader),
+            most=_rounded(work[-1 - outliers] + most_loader),
+            is_on_gpu=steps[-1].is_on_gpu,
             role=steps[-1].role,
             timed_steps=self._added,
         )
