@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from rankwise import saves, startup
+from rankwise import metrics, saves, startup
 from rankwise.library import autoinit
 from rankwise.library.imports import after_import
 
@@ -31,6 +31,7 @@ def begin(standby: str | None, is_probed: bool) -> None:
     probe = _install_probe() if standby or is_probed else None
     if probe:
         saves.install()
+        metrics.install()
         if startup.CHECKPOINT in os.environ:
             from rankwise.resume import frameworks
 

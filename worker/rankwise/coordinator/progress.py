@@ -6,6 +6,8 @@ from dataclasses import replace
 from rankwise.protocol.history import History
 from rankwise.protocol.progress import Progress, ProgressSample, combine
 
+_MAX_SECONDS_LEFT = 10**9  # a larger total only stands for "no end"
+
 
 class ProgressTracker:
     """Holds each node's latest sample of the latest attempt, and the time not yet in the history.
@@ -59,11 +61,22 @@ class ProgressTracker:
         """What status shows. The rate is 0 unless `is_stepping`."""
         sample, history = self.combined, self._with_uncounted_time(history, now)
         if sample.step is None and history.stepping_seconds <= 0:
-            return Progress(metrics=sample.metrics) if sample.metrics else None
+            has_any = sample.metrics or sample.not_finite
+            return (
+                Progress(metrics=sample.metrics, not_finite=sample.not_finite) if has_any else None
+            )
         kept_seconds = max(history.stepping_seconds - history.work.lost_seconds, 0)
         goodput = kept_seconds / max(history.running_seconds, 1e-3)
         rate = sample.rate and (float(f"{sample.rate:.3g}") if is_stepping else 0.0)
-        return Progress(sample.step, rate, round(min(goodput, 1), 3), sample.metrics)
+        return Progress(
+            sample.step,
+            rate,
+            round(min(goodput, 1), 3),
+            sample.metrics,
+            total_steps=sample.total_steps,
+            seconds_left=_seconds_left(sample) if rate and not self._has_attempt_ended else None,
+            not_finite=sample.not_finite,
+        )
 
     def _count_from(self, moment: float) -> None:
         if self._uncounted_since is None or moment < self._uncounted_since:
@@ -77,3 +90,11 @@ class ProgressTracker:
             running_seconds=round(history.running_seconds + running, 2),
             stepping_seconds=round(history.stepping_seconds + stepping, 2),
         )
+
+
+def _seconds_left(sample: ProgressSample) -> int | None:
+    """At the recent rate, and to two digits, since it is no more exact than that."""
+    if not sample.rate or sample.step is None or (sample.total_steps or 0) <= sample.step:
+        return None
+    seconds = ((sample.total_steps or 0) - sample.step) / sample.rate
+    return round(float(f"{seconds:.2g}")) if 0 < seconds < _MAX_SECONDS_LEFT else None

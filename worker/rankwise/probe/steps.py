@@ -1,18 +1,21 @@
 """Counts a script's steps, and keeps what it reports."""
 
 import collections
-import math
+import contextlib
 import operator
+import os
 import sys
 import time
 import warnings
-import zlib
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from rankwise.protocol.progress import MAX_METRICS, METRIC_NAME_BYTES, ProgressSample
-from rankwise.text import abridge, one_line
+from rankwise.probe import compiled_steps
+from rankwise.probe.groups import world
+from rankwise.probe.scalars import Origin, Scalars
+from rankwise.protocol.progress import MAX_METRICS, ProgressSample
+from rankwise.startup import is_rank
 
 RATE_SECONDS = 10.0
 _MAX_OPTIMIZERS = 4096
@@ -51,8 +54,8 @@ class Steps:
     """The steps counted from optimizers, and the step and metrics that the script has reported.
 
     `STEPS` is the only instance. The script's thread writes it on every step, so that path must
-    stay cheap and takes no lock. A reported step takes precedence over a committed one, and that
-    over the count.
+    stay cheap and takes no lock. A reported step takes precedence over that of `keep` or a
+    framework, and that over the count.
     """
 
     def __init__(self) -> None:
@@ -60,9 +63,18 @@ class Steps:
         self.reported_start: int | None = None  # the first report's step, less the steps before it
         self.on_first_step: Callable[[], None] | None = None
         self._counted, self._reported = _StepSeries(), _StepSeries()
-        self._committed = _StepSeries()
+        self._global = _StepSeries()  # of `keep` or a framework
+        self._total: int | None = None  # the step at which that series ends
+        self._is_followed = False  # it comes from a framework
+        self._reports_agree = True  # the script reports the same steps, and not tokens, say
         self._stepped: set[int] = set()  # the ids of the optimizers seen in this step
-        self._metrics: dict[str, float] = {}
+        self.scalars = Scalars()
+
+    @property
+    def step(self) -> int | None:
+        """The step that status shows."""
+        latest = self._reported.latest or self._global.latest or self._counted.latest
+        return latest[1] if latest else None
 
     @property
     def counted_step(self) -> int | None:
@@ -80,25 +92,22 @@ class Steps:
             getattr(compiler, "is_compiling", None) or sys.modules["torch._utils"].is_compiling
         )
 
+        with contextlib.suppress(KeyError, AttributeError):  # a PyTorch whose insides differ
+            compiled_steps.watch(self._count)
+
         def after_step(optimizer: object, *_: object) -> None:
-            # Under torch.compile, a count would be guarded on and recompile every step.
-            if not is_compiling():
+            if is_compiling():
+                compiled_steps.note_step(optimizer)
+            elif _is_inside_another_step():
+                self.ticks += 1
+            else:
                 self._count(optimizer)
 
         optimizer_module.register_optimizer_step_post_hook(after_step)
 
     def _count(self, optimizer: object) -> None:
-        """Counts a new step when an optimizer steps again, so that several count as one.
-
-        An optimizer that is stepped inside another's `step` is ignored.
-        """
+        """Counts a new step when an optimizer steps again, so that several count as one."""
         self.ticks += 1
-        caller = sys._getframe(2)
-        frame = caller.f_back
-        while frame:
-            if frame.f_code is caller.f_code:
-                return
-            frame = frame.f_back
         latest = self._counted.latest
         if not latest or id(optimizer) in self._stepped or len(self._stepped) > _MAX_OPTIMIZERS:
             self._stepped.clear()
@@ -112,16 +121,30 @@ class Steps:
             if self.reported_start is None:
                 self.reported_start = max(step - (self.counted_step or 1), 0)
             self._reported.reach(step)
+            self._reports_agree = not self._global.latest or abs(step - self._global.latest[1]) <= 1
             self._notify_first_step()
-        merged = self._metrics | metrics
-        if len(merged) > MAX_METRICS:
-            warnings.warn(f"status keeps only the first {MAX_METRICS} metrics", stacklevel=3)
-        self._metrics = dict(list(merged.items())[:MAX_METRICS])
+        for name, value in metrics.items():
+            self.scalars.note(Origin.REPORT, name, value, self.step)
+        if metrics and len(self.scalars.names(Origin.REPORT)) > MAX_METRICS:
+            message = f"status keeps only the first {MAX_METRICS} metrics, and always the loss"
+            warnings.warn(message, stacklevel=3)
+
+    def expect(self, total: int | None) -> None:
+        """Notes the step at which a loop with `keep` will end, if that is known."""
+        self._total, self._is_followed = total, False
 
     def commit(self, step: int) -> None:
-        """Notes the step that `keep` or a framework has reached."""
+        """Notes a step that can be resumed from. A framework's own number for it is preferred."""
         self.ticks += 1
-        self._committed.reach(step)
+        if not self._is_followed:
+            self._global.reach(step)
+        self._notify_first_step()
+
+    def follow(self, step: int, total: float) -> None:
+        """Notes a framework's global step. Its total is negative or infinite if there is none."""
+        self.ticks += 1
+        self._total, self._is_followed = int(total) if 0 < total < 2**53 else None, True
+        self._global.reach(step)
         self._notify_first_step()
 
     def _notify_first_step(self) -> None:
@@ -132,15 +155,38 @@ class Steps:
 
     def progress(self) -> ProgressSample:
         counted = self._counted.progress() or ProgressSample()
-        reported = self._reported.progress() or self._committed.progress()
-        chosen = reported or counted
+        reported, inferred = self._reported.progress(), self._global.progress()
+        chosen, total = reported or inferred or counted, self._total
+        has_total = inferred and self._reports_agree and (chosen.step or 0) <= (total or 0)
         return ProgressSample(
             step=chosen.step,
-            is_reported=reported is not None,
+            is_reported=chosen is not counted,
+            is_inferred=chosen is inferred,
             rate=chosen.rate,
             stepping=max(chosen.stepping, counted.stepping),
-            metrics={name: value for name, value in self._metrics.items() if math.isfinite(value)},
+            metrics=(metrics := self.scalars.shown()),
+            reported=tuple(name for name in metrics if self.scalars.has(Origin.REPORT, name)),
+            total_steps=total if has_total else None,
+            not_finite=self.scalars.not_finite(_rank()),
         )
+
+
+def _is_inside_another_step() -> bool:
+    """Whether the optimizer whose hook calls this was stepped inside another's `step`."""
+    caller = sys._getframe(2)
+    frame = caller.f_back
+    while frame:
+        if frame.f_code is caller.f_code:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _rank() -> int:
+    """A process without a RANK, as under `mp.spawn`, has the one in its process group."""
+    if is_rank() and (rank := os.environ.get("RANK", "")).isdecimal():
+        return int(rank)
+    return group[0] if (group := world()) else 0
 
 
 STEPS = Steps()
@@ -158,14 +204,5 @@ def report(step: int | None = None, **metrics: Any) -> None:
         if not hasattr(value, "__float__"):
             raise TypeError(f"the metric {name} is a {type(value).__name__}, but must be a number")
         number = value.item() if hasattr(value, "item") else value
-        numbers[_shorten(name)] = float(number)
+        numbers[name] = float(number)
     STEPS.report(None if step is None else operator.index(step), numbers)
-
-
-def _shorten(name: str) -> str:
-    """A long name keeps its start and its end, and gets a checksum to tell it from its like."""
-    name = one_line(name, sys.maxsize)
-    if len(name.encode()) <= METRIC_NAME_BYTES:
-        return name
-    checksum = f"~{zlib.crc32(name.encode()) >> 8:06x}"
-    return abridge(name, METRIC_NAME_BYTES - len(checksum)) + checksum

@@ -42,6 +42,7 @@ class Manifest:
     world_size: int
     time: str
     files: dict[str, File] = field(default_factory=dict)  # by path within the folder
+    is_in_doubt: bool = False  # the loss was not finite, or the state has a NaN in it
 
 
 @dataclass(frozen=True)
@@ -91,16 +92,18 @@ def prune(newest: Path, job: str, keep: int, rejected: Collection[str]) -> None:
 
     One that is further in training than the newest stays. The job has gone back or started over
     since, and that checkpoint may be the only copy of the work. One that somebody has renamed or
-    copied stays too.
+    copied stays too, and so does the newest that is not in doubt.
     """
     whole, kept = _newest_first(str(newest.parent), [], job), 0
-    latest = read_manifest(newest).snapshot
+    latest, has_good = read_manifest(newest).snapshot, False
     for checkpoint in whole:
         snapshot, folder = checkpoint.snapshot, Path(checkpoint.folder)
         is_further = (snapshot.call, snapshot.step) > (latest.call, latest.step)
         if is_further or not _NAME.fullmatch(folder.name):
             continue
-        if kept < keep:
+        is_good = checkpoint.folder not in rejected and not read_manifest(folder).is_in_doubt
+        is_last_good, has_good = is_good and not has_good, has_good or is_good
+        if kept < keep or is_last_good:
             kept += checkpoint.folder not in rejected
         elif not folder.is_symlink():
             marker(folder, job).touch()

@@ -41,6 +41,7 @@ class Reason(Word):
     CHECKPOINT_SLOW = "CheckpointSlow"
     CHECKPOINT_SKIPPED = "CheckpointSkipped"
     ROLLED_BACK = "RolledBack"
+    DIVERGED = "Diverged"
     STATE_RESIZED = "StateResized"
     FILES_NOT_KEPT = "FilesNotKept"
     OUTPUT_FAILED = "OutputFailed"

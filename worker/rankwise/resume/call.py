@@ -20,7 +20,7 @@ from rankwise.probe.steps import STEPS
 from rankwise.probe.work import WORK
 from rankwise.protocol.checkpoints import read_manifest
 from rankwise.protocol.sessions import Place, RankOrder, Size
-from rankwise.protocol.snapshots import Ending, Round, RoundResult, Snapshot, SnapshotOrder
+from rankwise.protocol.snapshots import Ending, Round, RoundResult, Snapshot, SnapshotOrder, Write
 from rankwise.protocol.work import Reason
 from rankwise.resume import restoring
 from rankwise.resume.capture import Capture
@@ -217,9 +217,7 @@ class TrainingCall:
         is_measured = self._measured_for == (order.shares, order.uses_memory)
         if due and due.snapshot.step == self._step and is_ready and is_measured:
             if due.snapshot.slot is None and (write := order.write):
-                self._writer.write(write, lambda: capture.live_contents(state()))
-                self._connection.report(round=RoundResult(due.snapshot.number, due.snapshot))
-                return True
+                return self._write_live(write, capture, due.snapshot, state)
             if capture.take(due.snapshot, state, lambda one: self._connection.report(round=one)):
                 return True
             is_measured = False
@@ -228,6 +226,17 @@ class TrainingCall:
         if due:
             self._connection.report(round=RoundResult(due.snapshot.number))
         return False
+
+    def _write_live(
+        self, write: Write, capture: Capture, snapshot: Snapshot, state: Callable[[], Any]
+    ) -> bool:
+        """Writes a checkpoint while training waits, unless the state has diverged."""
+        with WORK.unwatched():
+            contents = capture.live_contents(state(), snapshot.step)
+        if contents:
+            self._writer.write(write, lambda: contents)
+        self._connection.report(round=RoundResult(snapshot.number, snapshot if contents else None))
+        return contents is not None
 
     def _measure(self, capture: Capture, order: SnapshotOrder, state: Any) -> None:
         """Asks the agent for room. The rank is ready once the other thread has allocated it."""

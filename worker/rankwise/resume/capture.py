@@ -7,10 +7,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from rankwise.probe.work import WORK
 from rankwise.protocol.sessions import Place, Size
 from rankwise.protocol.snapshots import Copy, RoundResult, Snapshot
+from rankwise.protocol.work import Reason
 from rankwise.resume import gpu_copy, replicas
 from rankwise.resume.contents import Contents, Packer
+from rankwise.resume.divergence import WeightSample
 from rankwise.resume.gpu_copy import GpuCopier, Transfer
 from rankwise.resume.slots import Layout, SlotFiles
 
@@ -84,12 +87,18 @@ class Capture:
                     from_gpu.append(Transfer(target, source, originals[index], *kind))
                 else:
                     target.copy_(source)
+        # `finish` is called once these GPUs have done their copies, and so the sample's too.
+        awaited = {one.source.device for one in from_gpu}
+        readable = [one for one in contents.tensors if not one.is_cuda or one.device in awaited]
+        weights = WeightSample(readable, self._replicas.trainable())
         taken = replace(snapshot, layout=layout.digest, is_replicated=self._is_replicated)
         since, first_step = self._steady_since
         step_seconds = (began - since) / max(snapshot.step - first_step, 1)
         pause = self._gpu.take_stall_seconds() if self._gpu else 0.0
 
         def finish(is_whole: bool) -> None:
+            # Without a seal, the round is void, and the other slot keeps the last good snapshot.
+            is_whole = is_whole and not self._has_diverged(weights, snapshot.step)
             if is_whole:
                 slot.seal(Copy(self._place.position.node, taken), layout, contents.skeleton)
             held_up = pause + (ended or time.perf_counter()) - began
@@ -107,9 +116,15 @@ class Capture:
         self._steady_since = ended, snapshot.step
         return True
 
-    def live_contents(self, state: Any) -> Contents:
-        """The state without any copy, for a checkpoint that is written while training waits."""
-        return self._pack(state)[0]
+    def live_contents(self, state: Any, step: int) -> Contents | None:
+        """The state without any copy, for a checkpoint that is written while training waits.
+
+        None if it has diverged.
+        """
+        contents = self._pack(state)[0]
+        weights = WeightSample(contents.tensors, self._replicas.trainable())
+        weights.wait()
+        return None if self._has_diverged(weights, step) else contents
 
     def release(self, seconds: float | None = None) -> None:
         """Lets go of the slots' memory, after waiting up to `seconds` for a copy from the GPU."""
@@ -117,6 +132,15 @@ class Capture:
             self._gpu.wait(seconds)
             if seconds is None:
                 self._gpu.unpin()
+
+    def _has_diverged(self, weights: WeightSample, step: int) -> bool:
+        if has_diverged := weights.has_diverged:
+            WORK.warn(
+                Reason.DIVERGED,
+                f"rank {self._place.rank}'s weights are NaN at step {step}, so no snapshot or "
+                "checkpoint is taken of them; a restart goes back to the last good one",
+            )
+        return has_diverged
 
     def _pack(self, state: Any) -> tuple[Contents, list[Any]]:
         replicated = self._replicas.replicated() if self._shares else ()

@@ -19,6 +19,7 @@ from rankwise.protocol.snapshots import Write
 from rankwise.protocol.timing import DEFAULT_LEASE_SECONDS
 from rankwise.protocol.verdict import timestamp
 from rankwise.resume.contents import Contents
+from rankwise.resume.divergence import is_in_doubt
 from rankwise.resume.formats import Format
 
 # On NFS, another machine's new file may not show for some time.
@@ -29,6 +30,7 @@ _CHUNK_BYTES = 2**22
 @dataclass(frozen=True)
 class _Receipt:
     files: dict[str, File]
+    is_in_doubt: bool = False
 
 
 def write_part(write: Write, job: str, kind: Format, contents: Contents, place: Place) -> None:
@@ -36,17 +38,22 @@ def write_part(write: Write, job: str, kind: Format, contents: Contents, place: 
     folder.mkdir(parents=True, exist_ok=True)
     checkpoints.marker(folder, job).touch()
     files = _flush(folder, kind.write(folder, contents, place), place.rank)
-    _write_durably(_receipt(folder, place.rank), codec.dumps(_Receipt(files)))
+    receipt = _Receipt(files, is_in_doubt(contents.tensors))
+    _write_durably(_receipt(folder, place.rank), codec.dumps(receipt))
 
 
 def finish(write: Write, job: str, kind: Format, world_size: int, keep: int) -> None:
     """Makes the checkpoint whole, and deletes old ones. Only rank 0 calls it."""
     folder, files = Path(write.folder), {}
     deadline = time.monotonic() + VISIBLE_SECONDS
-    for rank in range(world_size):
-        files.update(_await_receipt(folder, rank, deadline).files)
+    receipts = [_await_receipt(folder, rank, deadline) for rank in range(world_size)]
+    for receipt in receipts:
+        files.update(receipt.files)
     files.update(_flush(folder, kind.finish(folder, world_size), 0))
-    manifest = Manifest(VERSION, job, write.snapshot, kind.name, world_size, timestamp(), files)
+    doubt = any(receipt.is_in_doubt for receipt in receipts)
+    manifest = Manifest(
+        VERSION, job, write.snapshot, kind.name, world_size, timestamp(), files, doubt
+    )
     _write_durably(folder / MANIFEST, codec.dumps(manifest))
     with contextlib.suppress(OSError):  # not every volume can flush a folder
         _flush_folder(folder)

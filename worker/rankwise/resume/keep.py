@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from rankwise.probe.steps import STEPS
+
 if TYPE_CHECKING:
     from rankwise.resume.kept import KeptObjects
 
@@ -14,6 +16,13 @@ class State:
     def __init__(self, kept: KeptObjects) -> None:
         self._kept = kept
         self.step = kept.restore()
+        STEPS.expect(None)
+
+    def steps(self, total: int) -> range:
+        """`range(self.step, total)`. It also lets status show the total and the time left."""
+        remaining = range(self.step, total)
+        STEPS.expect(remaining.stop if 0 < remaining.stop < 2**53 else None)
+        return remaining
 
     def commit(self) -> None:
         """Counts a step, and makes the kept objects as they are now a state to come back to.

@@ -64,6 +64,12 @@ class Replicas:
         """The addresses of the tensors that a restore copies into, and does not replace."""
         return {one.data_ptr() for one in (*self._in_models, *self._objects) if _is_plain(one)}
 
+    def trainable(self) -> set[int]:
+        """The addresses of the parameters that have gradients."""
+        groups = (group for one in self._optimizers for group in one.param_groups)
+        parameters = [*self._in_models, *(one for group in groups for one in group["params"])]
+        return _local_addresses(one for one in parameters if one.requires_grad)
+
     def steady(self) -> tuple[set[int], set[int]]:
         """The addresses of the parameters, and of all tensors that only an optimizer changes."""
         import torch
