@@ -157,7 +157,9 @@ STUCK_GPU = """
     reader, loss = ScalarReader(Origin.FRAMEWORK), torch.zeros((), device="cuda:1")
     weight = torch.zeros(4, 4, device="cuda:1")
     fault.write_text("stuck")
-    while (event := torch.cuda.current_stream(1).record_event()) and not time.sleep(0.2):
+    while True:
+        event = torch.cuda.current_stream(1).record_event(torch.cuda.Event(enable_timing=True))
+        time.sleep(0.2)
         if not event.query():  # the fault has taken effect
             break
     loss.fill_(2.5), weight.fill_(torch.nan)

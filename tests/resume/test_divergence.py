@@ -16,6 +16,8 @@ SCRIPT = f"""
     import pathlib, rankwise
     control = pathlib.Path(os.environ["CONTROL"])
     dist.init_process_group("gloo")
+    if (control / "no-memory").exists():  # so checkpoints are written straight from the weights
+        os.posix_fallocate = lambda *_: open("/dev/full", "wb", 0).write(b"x")
     model = torch.nn.Linear(4, 4)
     model.register_buffer("mask", torch.full((4,), -torch.inf))
     state = rankwise.keep(model=model)
@@ -61,8 +63,12 @@ def go_bad(local, what):
     return run, int(re.findall(r"bad from step (\d+)", run.output)[0])
 
 
-def test_a_restart_goes_back_to_the_last_good_weights(local):
+@pytest.mark.parametrize("has_memory", [True, pytest.param(False, marks=pytest.mark.extended)])
+def test_a_restart_goes_back_to_the_last_good_weights(local, has_memory):
+    if not has_memory:
+        (local.folder / "no-memory").touch()
     run, bad = go_bad(local, "weights")
+    run.logs("weights are NaN")
     run.wait_for(f"step {bad + 80}")  # for longer than everySeconds
     (local.folder / "crash").touch()
     run.finish()
@@ -71,6 +77,7 @@ def test_a_restart_goes_back_to_the_last_good_weights(local):
     assert 0 < int(steps[-1]) < bad
     assert max(checkpoints(local.folder)) < bad
     assert "rank 1's weights are NaN" in run.warnings["Diverged"]
+    assert ("NoSnapshots" in run.warnings) != has_memory
 
 
 @pytest.mark.extended
