@@ -33,3 +33,4 @@ def test_each_compiled_step_counts_once_and_nothing_is_compiled_again(steps, kin
         for _ in range(11):
             step()
     assert steps.progress().step == 12
+    torch._dynamo.utils.counters.clear()  # other tests read them
