@@ -38,7 +38,7 @@ def main() -> None:
     with cluster.installed():
         subprocess.run(["rankwise", "run", *flags, "python", "train.py"], cwd=HERE, check=True)
         job.reaches("Running", attempt=1)
-        job.until(lambda: 200 < job.status["progress"].get("step", 0) < 500)
+        job.until(lambda: job.status["progress"].get("slowRanks"))
         draw("status")
         job.reaches("Failed")
         draw("why")
