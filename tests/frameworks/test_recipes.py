@@ -64,6 +64,7 @@ def test_tensorboard_shows_each_step_once_although_some_were_repeated(local, run
     assert steps() == list(range(100))
 
 
+@pytest.mark.extended
 def test_every_attempt_logs_to_the_same_wandb_run(local, run):
     recipes.copy_examples(local.folder, recipes.CRASH)
     # Nothing is to leave this machine, so each of W&B's addresses is the test's own.
