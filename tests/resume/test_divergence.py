@@ -99,3 +99,28 @@ def test_with_only_its_loss_in_doubt_a_job_gets_checkpoints_beside_the_last_good
     found = until(has_both, 120, lambda: f"{checkpoints(local.folder)}")
     assert [found[step] for step in sorted(found)] == [False, True]
     assert min(found) < bad
+
+
+@pytest.mark.extended
+def test_a_state_that_cannot_be_had_once_costs_only_one_checkpoint(local):
+    source = """
+        import rankwise, torch
+        os.posix_fallocate = lambda *_: open("/dev/full", "wb", 0).write(b"x")
+        class Flaky(torch.nn.Linear):
+            def state_dict(self):
+                if os.path.exists(os.environ["FAIL"]):
+                    os.remove(os.environ["FAIL"])
+                    print("fails at step", state.step)
+                    raise RuntimeError("out of memory")
+                return super().state_dict()
+        state = rankwise.keep(model=Flaky(4, 4))
+        while True:
+            time.sleep(0.02)
+            state.commit()
+    """
+    checkpoint = {"path": str(local.folder / "volume"), "everySeconds": 1}
+    run = local.start(jobs.script(source, checkpoint=checkpoint), FAIL=str(local.folder / "fail"))
+    until(lambda: checkpoints(local.folder), 120, lambda: run.output)
+    (local.folder / "fail").touch()
+    step = int(re.findall(r"fails at step (\d+)", run.wait_for(r"fails at step \d+").output)[0])
+    until(lambda: max(checkpoints(local.folder), default=0) > step, 120, lambda: run.output)

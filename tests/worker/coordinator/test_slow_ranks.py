@@ -146,3 +146,17 @@ def test_a_pause_does_not_confirm_a_suspicion():
         job.slow.update(job.samples, job.now + second)
     assert job.samples[1].splits
     assert job.slow.ranks == ()
+
+
+@pytest.mark.parametrize("step_seconds", [0.1, 10])
+def test_a_pause_does_not_count_towards_the_time_for_a_swap(step_seconds):
+    def times(rank, step):
+        return step_seconds * (1 + rank)
+
+    job = Job().trains(60 * step_seconds, times)
+    assert job.slow.ranks or job.trains(20, times).slow.ranks
+    for _ in range(5000):
+        job.now += 1
+        job.slow.update(job.samples, job.now)
+    assert not any(job.trains(0.1, times).slow.nodes_slow_for(1500) for _ in range(20))
+    assert any(job.trains(0.1, times).slow.nodes_slow_for(1500) for _ in range(10_000))

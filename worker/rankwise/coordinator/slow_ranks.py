@@ -72,11 +72,13 @@ class _Suspect:
     """A rank that looks slow, or did so a moment ago."""
 
     node: int
-    since: float
     last_slow_at: float
     timed_steps: int  # in its latest split
     stepped_at: float  # when that was new
-    slow_seconds: float = 0.0  # since `since`, but without pauses between steps
+    slow_seconds: float = (
+        0.0  # in which a long step counts for little, so that naming takes several
+    )
+    trained_seconds: float = 0.0  # of slow steps, without the pauses between them
     shown: SlowRank | None = None  # once it is named
     speed: float = 1.0
 
@@ -125,7 +127,7 @@ class SlowRanks:
             suspect.node
             for suspect in sorted(self._suspects.values(), key=lambda suspect: suspect.speed)
             if suspect.shown and suspect.stepped_at == self._compared_at
-            if suspect.stepped_at - suspect.since >= seconds
+            if suspect.trained_seconds >= seconds
         ]
 
     def _ranks_in(self, samples: Mapping[int, ProgressSample]) -> Iterator[_Rank]:
@@ -140,11 +142,13 @@ class SlowRanks:
 
     def _note_slow(self, rank: _Rank, peers: _Peers, now: float) -> None:
         split = rank.split
-        new = _Suspect(rank.node, now, now, split.timed_steps, now)
+        new = _Suspect(rank.node, now, split.timed_steps, now)
         suspect = self._suspects.setdefault(split.rank, new)
         suspect.last_slow_at = now
         if split.timed_steps != suspect.timed_steps:
-            suspect.slow_seconds += min(now - suspect.stepped_at, 2 * self._period)
+            gap, longest = now - suspect.stepped_at, 2 * self._period
+            suspect.slow_seconds += min(gap, longest)
+            suspect.trained_seconds += min(gap, max(longest, 3 * (rank.own + split.peers)))
             suspect.timed_steps, suspect.stepped_at = split.timed_steps, now
         if suspect.slow_seconds < CONFIRM_SECONDS:
             return

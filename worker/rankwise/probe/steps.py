@@ -92,8 +92,11 @@ class Steps:
             getattr(compiler, "is_compiling", None) or sys.modules["torch._utils"].is_compiling
         )
 
+        count: Callable[[object], None] = self._count
         with contextlib.suppress(KeyError, AttributeError):  # a PyTorch whose insides differ
             compiled_steps.watch(self._count)
+            # After a graph break, Dynamo would compile this too.
+            count = sys.modules["torch._compile"]._disable_dynamo(lambda one: self._count(one))
 
         def after_step(optimizer: object, *_: object) -> None:
             if is_compiling():
@@ -101,7 +104,7 @@ class Steps:
             elif _is_inside_another_step():
                 self.ticks += 1
             else:
-                self._count(optimizer)
+                count(optimizer)
 
         optimizer_module.register_optimizer_step_post_hook(after_step)
 

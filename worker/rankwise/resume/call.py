@@ -231,12 +231,18 @@ class TrainingCall:
         self, write: Write, capture: Capture, snapshot: Snapshot, state: Callable[[], Any]
     ) -> bool:
         """Writes a checkpoint while training waits, unless the state has diverged."""
-        with WORK.unwatched():
-            contents = capture.live_contents(state(), snapshot.step)
-        if contents:
+        try:
+            with WORK.unwatched():
+                contents = capture.live_contents(state(), snapshot.step)
+        except Exception as error:  # it costs only this checkpoint
+            self._writer.report_failure(write, error)
+        else:
+            if not contents:
+                self._connection.report(round=RoundResult(snapshot.number))
+                return False
             self._writer.write(write, lambda: contents)
-        self._connection.report(round=RoundResult(snapshot.number, snapshot if contents else None))
-        return contents is not None
+        self._connection.report(round=RoundResult(snapshot.number, snapshot))
+        return True
 
     def _measure(self, capture: Capture, order: SnapshotOrder, state: Any) -> None:
         """Asks the agent for room. The rank is ready once the other thread has allocated it."""

@@ -49,9 +49,9 @@ class WeightSample:
 
     @property
     def has_diverged(self) -> bool:
-        """Whether most are NaN. A healthy model may have a few such, which it never uses."""
+        """Whether most are not finite. A healthy model may have a few such, and never use them."""
         values = [element.item() for element in self._elements]
-        return 2 * sum(map(math.isnan, values)) > len(values)
+        return 2 * sum(not math.isfinite(value) for value in values) > len(values)
 
 
 def is_in_doubt(tensors: Sequence[Tensor]) -> bool:

@@ -48,6 +48,12 @@ class CheckpointWriter:
         job, kind, place = self._job, self._kind, self._place
         self._run(write, lambda: checkpoints.write_part(write, job, kind, contents(), place), False)
 
+    def report_failure(self, write: Write, error: Exception) -> None:
+        # torch.save reports a full disk as a RuntimeError of its own, on top of the real one.
+        causes = (str(one) for one in (error, error.__context__) if isinstance(one, OSError))
+        text = next(causes, f"{type(error).__name__}: {error}")
+        self._report(WriteResult(write.snapshot.key, problem=one_line(text, _PROBLEM_BYTES)))
+
     def wait(self, seconds: float) -> None:
         for thread in self._threads:
             thread.join(seconds)
@@ -61,10 +67,7 @@ class CheckpointWriter:
             with WORK.unwatched():
                 work()
         except Exception as error:
-            # torch.save reports a full disk as a RuntimeError of its own, on top of the real one.
-            causes = (str(one) for one in (error, error.__context__) if isinstance(one, OSError))
-            text = next(causes, f"{type(error).__name__}: {error}")
-            self._report(WriteResult(write.snapshot.key, problem=one_line(text, _PROBLEM_BYTES)))
+            self.report_failure(write, error)
         else:
             self._report(WriteResult(write.snapshot.key, makes_whole))
 

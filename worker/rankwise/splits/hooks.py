@@ -77,7 +77,9 @@ class Hooks:
                 return real(*args, **options)
             except BaseException as error:
                 # Leaves this frame out of the traceback.
-                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+                BaseException.with_traceback(
+                    error, error.__traceback__ and error.__traceback__.tb_next
+                )
                 raise
             finally:
                 if step:

@@ -48,10 +48,14 @@ class StepTimer:
     def hook_into(self, optimizer_module: ModuleType) -> None:
         """Call it after the hook that counts steps has been registered."""
         is_compiling = sys.modules["torch.compiler"].is_compiling
+        # After a graph break, Dynamo would compile the timer's own code, again and again.
+        uncompiled = sys.modules["torch._compile"]._disable_dynamo(
+            lambda one: self._after_step(one)
+        )
 
         def after_step(optimizer: object, *_: object) -> None:
             if not is_compiling():
-                self._after_step(optimizer)
+                uncompiled(optimizer)
 
         optimizer_module.register_optimizer_step_post_hook(after_step)
 

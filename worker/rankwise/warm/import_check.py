@@ -99,7 +99,9 @@ class ImportCheck:
                     self._on_import(named(*args, **options))
                 return real(*args, **options)
             except BaseException as error:  # this frame is no part of the script's traceback
-                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+                BaseException.with_traceback(
+                    error, error.__traceback__ and error.__traceback__.tb_next
+                )
                 raise
 
         self._hooks.append((module, name, real, checked))
