@@ -8,6 +8,7 @@ import pytest
 from tests.support.jobs import ROOT
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("version", ["3.10", "3.14"])
 def test_the_workers_tests_pass(version, lacking, tmp_path):
     python = ROOT / ".tools" / f"python{version}" / "bin" / "python"
