@@ -2,12 +2,11 @@
 
 import json
 import re
-import select
-import socket
 
 import pytest
 
 from tests.support import jobs
+from tests.support.trackers import offline_wandb
 
 # `show` prints what the probe would send, once the script has got to a known place.
 PREAMBLE = f"""
@@ -132,15 +131,8 @@ TRACKERS = """
 
 @pytest.mark.extended
 def test_scalars_for_tensorboard_and_wandb_show(local):
-    # Nothing is to leave this machine, so each of W&B's addresses is the test's own.
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        address = f"http://127.0.0.1:{server.getsockname()[1]}"
-        settings = {"MODE": "offline", "ERROR_REPORTING": "false"}
-        settings |= dict.fromkeys(["BASE_URL", "X_STATS_COREWEAVE_METADATA_BASE_URL"], address)
-        settings |= {f"X_DISABLE_{name}": "true" for name in ("STATS", "META", "MACHINE_INFO")}
-        settings |= {f"{name}_DIR": str(local.folder) for name in ("CACHE", "CONFIG", "DATA")}
-        run = local.run(job(TRACKERS), **{f"WANDB_{key}": one for key, one in settings.items()})
-        assert not select.select([server], [], [], 0)[0]
+    with offline_wandb(local.folder) as variables:
+        run = local.run(job(TRACKERS), **variables)
     [sample] = samples(run)
     assert (sample["step"], sample["total_steps"], alarms(sample)) == (3, 3, {"kl": (0, 1)})
     board = {"Loss/train": 0.5, "new": 2, "accuracy/train": 0.75, "accuracy/val": 0.25}

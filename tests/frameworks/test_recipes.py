@@ -7,6 +7,7 @@ import socket
 import pytest
 
 from tests.support import recipes
+from tests.support.trackers import offline_wandb
 
 # Lets TensorBoard's and W&B's threads write what the crash then makes the job repeat.
 SLOWLY = "    import time; time.sleep(0.02)\n"
@@ -67,18 +68,11 @@ def test_tensorboard_shows_each_step_once_although_some_were_repeated(local, run
 @pytest.mark.extended
 def test_every_attempt_logs_to_the_same_wandb_run(local, run):
     recipes.copy_examples(local.folder, recipes.CRASH)
-    # Nothing is to leave this machine, so each of W&B's addresses is the test's own.
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        address = f"http://127.0.0.1:{server.getsockname()[1]}"
-        settings = {"MODE": "offline", "ERROR_REPORTING": "false"}
-        settings |= dict.fromkeys(["BASE_URL", "X_STATS_COREWEAVE_METADATA_BASE_URL"], address)
-        settings |= {f"X_DISABLE_{name}": "true" for name in ("STATS", "META", "MACHINE_INFO")}
-        settings |= {f"{name}_DIR": str(local.folder) for name in ("CACHE", "CONFIG", "DATA")}
+    with offline_wandb(local.folder) as variables:
         [block] = recipes.commands("One Weights")
         script = local.folder / "train_wandb.py"
         script.write_text(f"{script.read_text()}    print('resume', run.settings.resume)\n")
-        job = run(block, **{f"WANDB_{name}": value for name, value in settings.items()})
-        assert not select.select([server], [], [], 0)[0]
+        job = run(block, **variables)
     [folder] = local.folder.glob("results/*")
     files = [file.name for file in folder.glob("wandb/offline-run-*/*.wandb")]
     assert files == [f"run-{folder.name}.wandb"] * 2, job.output

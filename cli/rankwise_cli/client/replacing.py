@@ -8,15 +8,16 @@ from http import HTTPStatus
 from typing import TYPE_CHECKING
 
 from rankwise.protocol.timing import fence_seconds
-from rankwise_cli.client import takeover, trial
+from rankwise_cli.client import fetching, takeover, trial
 from rankwise_cli.client.api import NotInstalled
 from rankwise_cli.client.code import Archive
 from rankwise_cli.errors import ClusterError, InputError
 from rankwise_operator.api.base import KIND
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.paths import path
-from rankwise_operator.api.status import SUSPENDED, WaitingReason
+from rankwise_operator.api.status import SUSPENDED
 from rankwise_operator.decide.pods import Pod
+from rankwise_operator.decide.status import is_true
 from rankwise_operator.plan import names
 
 if TYPE_CHECKING:
@@ -89,7 +90,7 @@ class Replacement:
     def _check(self, old: TrainingJob) -> TrainingJob:
         """Returns the new job, as it would be if the old one stopped where it is."""
         new = self._new
-        if old.status.waiting_reason == WaitingReason.AWAITING_FETCH and not old.status.is_final:
+        if fetching.is_awaited(old):
             raise InputError(
                 f"{self._name} has ended, and keeps its pods so that its files can be fetched; "
                 "let that finish, or delete the job"
@@ -186,10 +187,7 @@ def _is_suspended(job: TrainingJob) -> bool:
     """Whether all of its ranks have stopped, and are not about to start again."""
     status = job.status
     is_current = job.spec.suspend and status.observed_generation == job.metadata.generation
-    return is_current and any(
-        condition.type == SUSPENDED and condition.status == "True"
-        for condition in status.conditions
-    )
+    return is_current and is_true(status, SUSPENDED)
 
 
 @contextlib.contextmanager

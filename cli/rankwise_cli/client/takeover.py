@@ -14,7 +14,7 @@ from rankwise_operator.decide import work
 from rankwise_operator.plan import outputs
 from rankwise_operator.plan.merge import merge
 from rankwise_operator.plan.template import pod_template
-from rankwise_operator.plan.volumes import mount_of, normal_path
+from rankwise_operator.plan.volumes import DIE_WITH_THE_POD, mount_of, normal_path
 
 _START_OVER = "leave out --resume to start over"
 
@@ -154,7 +154,7 @@ def _out_of_reach(
         return f"which is on no volume; {_START_OVER}"
     if was is None:
         return None
-    if was.kind in ("emptyDir", "ephemeral"):
+    if was.kind in DIE_WITH_THE_POD:
         return f"which is on a volume that dies with its pod; {_START_OVER}"
     has_other_profile = bool(new.spec.profile) and new.spec.profile != old.spec.profile
     may_be_in_profile = has_other_profile or (declared is None and new.spec.profile != "")

@@ -9,7 +9,7 @@ from rankwise_operator.api.folders import NOT_ABSOLUTE
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.pod import trainer
 
-_DIE_WITH_THE_POD = ("emptyDir", "ephemeral")
+DIE_WITH_THE_POD = ("emptyDir", "ephemeral")
 _ALWAYS_READ_ONLY = ("configMap", "secret", "downwardAPI", "projected", "image")
 _REMEDY = "use a writable volume that all nodes share"
 
@@ -42,7 +42,7 @@ def warning(
     volume: Manifest = next((volume for volume in volumes if volume.get("name") == name), {})
     if _is_read_only(mount, volume):
         return f"{subject} is on the volume {name}, which is read-only; {_REMEDY}"
-    if source := next((source for source in _DIE_WITH_THE_POD if source in volume), None):
+    if source := next((source for source in DIE_WITH_THE_POD if source in volume), None):
         return f"{subject} is on the {source} volume {name}, which dies with its pod; {_REMEDY}"
     return None
 
