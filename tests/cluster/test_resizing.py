@@ -157,3 +157,25 @@ def test_a_faulty_machine_is_swapped_out_before_the_restarts_are_used_up(
     (tmp_path / "go").touch()
     status = job.reaches("Succeeded", attempt=attempts, restarts=restarts, movedNodes={"2": 0})
     assert {failure["nodeName"] for failure in status["failures"]} == {OTHER}
+
+
+@pytest.mark.extended
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("node", [0, 1])
+def test_a_machine_that_stays_slow_is_swapped_out_and_no_step_is_lost(ns, test_bed, tmp_path, node):
+    machines = [OTHER if index == node else MAIN for index in range(3)]
+    policy = {"slowMachineSeconds": 10}
+    training = ElasticTraining(ns, tmp_path, machines, nodes=2, spareNodes=1, failurePolicy=policy)
+    job = training.job
+    job.reaches("Running", spareNodes=1)
+    (tmp_path / f"slow-{OTHER}").touch()
+    assert training.recover(nodes=2) == 0
+    job.reaches("Running", attempt=1, movedNodes={"2": node})
+    job.until(lambda: job.pod(node)["spec"].get("schedulingGates"))
+    assert f"rank {node} on {OTHER} is" in dict(job.events())["SlowRank"]
+
+    training.place(node)
+    job.reaches("Running", spareNodes=1)
+    status = training.finish(nodes=2)
+    assert (status["restarts"], status.get("failures", [])) == (0, [])
+    assert "slowRanks" not in status["progress"]

@@ -14,9 +14,10 @@ from tests.support.warm import READY
 SCRIPT = f"""
     {jobs.IMPORT_TORCH}
     {IMPORT_DYNAMO}
-    import pathlib, rankwise
+    import pathlib, re, rankwise
     from torch.distributed.fsdp import fully_shard
     control = pathlib.Path("/control")
+    [machine] = re.findall(r"RANKWISE_MACHINE=([\\w.-]+)", open("/proc/1/environ").read())
     dist.init_process_group("gloo")
 
     def build(is_sharded):
@@ -42,7 +43,7 @@ SCRIPT = f"""
     while not has_ended():
         assert not (control / f"crash-{{ATTEMPT}}-{{RANK}}").exists()
         take_step(model, optimizer, state.step)
-        time.sleep(0.1)
+        time.sleep(0.4 if (control / f"slow-{{machine}}").exists() else 0.1)
         (control / f"steps-{{ATTEMPT}}-{{RANK}}-{{state.step + 1}}").touch()
         state.commit()
     whole = [parameter.full_tensor() for parameter in model.parameters()]
