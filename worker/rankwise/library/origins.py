@@ -33,6 +33,11 @@ def file_of(spec: ModuleSpec) -> str | None:
     )
 
 
+def is_standard(name: str) -> bool:
+    """Whether the module is of the standard library, where the order of imports does not matter."""
+    return name.partition(".")[0] in sys.stdlib_module_names
+
+
 def is_installed(file: str | None) -> bool:
     """Whether the file is built in, in the standard library or in an installed package."""
     return file is None or file.startswith(_STANDARD) or bool(package_of(file))

@@ -50,7 +50,7 @@ class Edits:
 
         `use_generators` says that one of them has advanced a random generator.
         """
-        libraries = [entry for entry in imports if not is_standard(entry.name)]
+        libraries = [entry for entry in imports if not origins.is_standard(entry.name)]
         if not (self._new and libraries):
             return list(imports)
         edited = {file: self._parse_edited(file) for file in self._new}
@@ -125,19 +125,19 @@ class Edits:
 
     def _is_new_library(self, name: str) -> bool:
         package = name.partition(".")[0]
-        if not package or package == "rankwise" or package in sys.modules or is_standard(name):
+        if package in ("", "rankwise") or package in sys.modules or origins.is_standard(name):
             return False
         return bool((spec := origins.find(package)) and origins.is_library(origins.file_of(spec)))
 
     def _is_standard(self, name: str) -> bool:
-        return is_standard(name) and name.partition(".")[0] not in self._own_names
+        return origins.is_standard(name) and name.partition(".")[0] not in self._own_names
 
 
 def check_unconditional(imports: Iterable[RecordedImport]) -> None:
     """Raises `ImportsChanged` if a changed file of settings could turn one of these imports off."""
     lines_of = functools.cache(_top_level_imports)
     for entry in imports:
-        for caller in () if is_standard(entry.name) else entry.callers:
+        for caller in () if origins.is_standard(entry.name) else entry.callers:
             if caller.line not in lines_of(caller.file):
                 where = f"the import of {entry.name} at line {caller.line} of {caller.file}"
                 raise ImportsChanged(f"a file has changed that may decide on {where}")
@@ -163,11 +163,6 @@ def check_shadows(names: Iterable[str], path: Sequence[str], folder: str) -> Non
             file = os.path.abspath(spec.origin)
             if file != os.path.abspath(process_state.file_of(loaded) or ""):
                 raise ImportsChanged(f"{name} is now {file}")
-
-
-def is_standard(name: str) -> bool:
-    """Whether the module is of the standard library, where the order of imports does not matter."""
-    return name.partition(".")[0] in sys.stdlib_module_names
 
 
 def _moved(caller: SourceLine, moves: Mapping[str, Mapping[int, int]]) -> SourceLine:

@@ -36,7 +36,7 @@ class PreloadedImport:
         """Whether the import may have read this variable, in Python or in native code."""
         if not self.reads.isdisjoint({variable, EVERY_NAME}):
             return True
-        is_standard = self.entry.name.partition(".")[0] in sys.stdlib_module_names
+        is_standard = origins.is_standard(self.entry.name)
         return not is_standard and process_state.is_named_by_native_code(variable)
 
 

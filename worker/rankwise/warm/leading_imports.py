@@ -13,7 +13,7 @@ from dataclasses import replace
 from rankwise.launchers.torchrun import python_target
 from rankwise.library import origins
 from rankwise.protocol.standby import RecordedImport, SourceLine
-from rankwise.warm.edits import ImportsChanged, is_standard
+from rankwise.warm.edits import ImportsChanged
 
 
 def script() -> tuple[str, str] | None:
@@ -43,10 +43,12 @@ def first_imports(file: str, folder: str) -> list[RecordedImport]:
 
 def carry_over(imports: Sequence[RecordedImport], file: str, folder: str) -> list[RecordedImport]:
     """The imports on the lines where the script has them now. Raises `ImportsChanged`."""
-    current = (entry for entry in first_imports(file, folder) if not is_standard(entry.name))
+    current = (
+        entry for entry in first_imports(file, folder) if not origins.is_standard(entry.name)
+    )
     carried = []
     for entry in imports:
-        now = entry if is_standard(entry.name) else next(current, None)
+        now = entry if origins.is_standard(entry.name) else next(current, None)
         if not now or (now.name, now.fromlist) != (entry.name, entry.fromlist):
             raise ImportsChanged(f"{file} has changed at or before its import of {entry.name}")
         carried.append(replace(entry, callers=now.callers))

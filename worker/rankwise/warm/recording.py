@@ -91,8 +91,7 @@ class ImportRecorder:
         self._env_changes |= process_state.differences(self._env, os.environ)
         generators = process_state.generators(by_seed=True)
         self._used_generators.update(process_state.changed(self._generators, generators))
-        is_standard = name.partition(".")[0] in sys.stdlib_module_names
-        lines = () if is_standard else callers.of_current_import()
+        lines = () if origins.is_standard(name) else callers.of_current_import()
         for line in lines:  # a file may be run without being imported, as by `runpy`
             self._note_source(line.file)
         entry = RecordedImport(
