@@ -5,7 +5,7 @@ from rankwise_operator.api.base import GROUP, Manifest
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.pod import TRAINER, trainer
 from rankwise_operator.plan import names
-from rankwise_operator.plan.volumes import mount_of
+from rankwise_operator.plan.volumes import ALWAYS_READ_ONLY, DIE_WITH_THE_POD, mount_of
 
 LABEL = f"{GROUP}/reader-of"  # its value is the job's name
 IDLE_SECONDS = 90
@@ -34,7 +34,7 @@ _DROPPED_DOMAINS = (
     *("container.apparmor.security.beta.kubernetes.io", "karpenter.sh"),
     "cluster-autoscaler.kubernetes.io",
 )
-_NOT_LASTING = ("emptyDir", "ephemeral", "configMap", "secret", "downwardAPI", "projected")
+_NOT_LASTING = (*DIE_WITH_THE_POD, *ALWAYS_READ_ONLY)
 
 
 def lasting_volume(template: Manifest, path: str) -> tuple[Manifest, Manifest] | None:

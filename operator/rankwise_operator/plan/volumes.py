@@ -10,7 +10,7 @@ from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.api.pod import trainer
 
 DIE_WITH_THE_POD = ("emptyDir", "ephemeral")
-_ALWAYS_READ_ONLY = ("configMap", "secret", "downwardAPI", "projected", "image")
+ALWAYS_READ_ONLY = ("configMap", "secret", "downwardAPI", "projected", "image")
 _REMEDY = "use a writable volume that all nodes share"
 
 
@@ -61,6 +61,6 @@ def normal_path(path: str) -> PurePosixPath:
 
 def _is_read_only(mount: Manifest, volume: Manifest) -> bool:
     sources = (source for source in volume.values() if isinstance(source, dict))
-    return any(kind in volume for kind in _ALWAYS_READ_ONLY) or any(
+    return any(kind in volume for kind in ALWAYS_READ_ONLY) or any(
         part.get("readOnly") for part in (mount, *sources)
     )
