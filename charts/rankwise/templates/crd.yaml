@@ -809,8 +809,8 @@ spec:
                       type: number
                   notFinite:
                     type: array
-                    description: The names of up to 16 metrics that are NaN or infinite on some rank.
-                      They are left out of `metrics`. A new attempt starts with none.
+                    description: The names of up to 8 metrics that are NaN or infinite on some rank. They
+                      are left out of `metrics`. A new attempt starts with none.
                     items:
                       type: string
                   notFiniteSince:

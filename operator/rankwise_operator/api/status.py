@@ -132,7 +132,7 @@ class Progress(_Written):
     metrics: dict[str, float] | None = None
     """The latest finite values that the script has logged or given to `rankwise.report()`."""
     not_finite: list[str] | None = None
-    """The names of up to 16 metrics that are NaN or infinite on some rank. They are left out of
+    """The names of up to 8 metrics that are NaN or infinite on some rank. They are left out of
     `metrics`. A new attempt starts with none."""
     not_finite_since: list[NotFinite] | None = None
     """Where and when each of those began."""

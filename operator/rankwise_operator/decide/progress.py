@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from rankwise.protocol import progress as worker
 from rankwise.protocol import timings
 from rankwise.protocol.messages import FINAL_PHASES, Phase, Report
-from rankwise.protocol.progress import MAX_METRICS, METRIC_NAME_BYTES
+from rankwise.protocol.progress import MAX_METRICS, MAX_NOT_FINITE, METRIC_NAME_BYTES
 from rankwise.protocol.queries import CHART_POINTS, MAX_SERIES
 from rankwise.protocol.troubles import describe_not_finite, describe_slow_rank
 from rankwise.text import count, one_line
@@ -113,7 +113,7 @@ def with_charts(job: TrainingJob, report: Report | None) -> TrainingJob:
 def _cleaned(progress: worker.Progress) -> Progress:
     not_finite = {
         _name(one.name): NotFinite(name=_name(one.name), rank=one.rank, step=one.step)
-        for one in progress.not_finite[:MAX_METRICS]
+        for one in progress.not_finite[:MAX_NOT_FINITE]
     }
     metrics = {
         _name(name): value

@@ -126,7 +126,7 @@ def test_status_stays_bounded_and_clean_whatever_4096_nodes_report():
     trend = Trend(1e308, {f"{n}{junk}": (-1.2345678e-300,) * 500 for n in range(4096)})
     job, events = after(report(forged, trend=trend, assignment=Assignment(4096, 8)))
     shown, text = job.status.progress, job.status.model_dump_json(exclude_none=True)
-    assert (len(shown.slow_ranks), len(shown.not_finite), len(events)) == (8, 16, 24)
+    assert (len(shown.slow_ranks), len(shown.not_finite), len(events)) == (8, 8, 16)
     assert (shown.speed, shown.slow_ranks[0].factor, shown.total_steps) == (0, 1000, 0)
     assert len(text) < 17_000
     assert not any(escape in text for escape in ("\\u001b", "\\n"))
