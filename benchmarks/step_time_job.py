@@ -3,6 +3,7 @@
 As with a GPU, most of a step is a wait that leaves the CPU free. The rest is the host's work on a
 model so small that this is mostly Python. The two never overlap, so any delay to the host shows.
 It has a DataLoader, DDP and a collective of its own, since the probe times the waits in each.
+Rank 0 also writes its loss to TensorBoard, where the probe picks it up.
 """
 
 import itertools
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.utils.tensorboard import SummaryWriter
 
 DEVICE_SECONDS = 0.04
 log, control = map(Path, sys.argv[1:3])
@@ -25,6 +27,7 @@ optimizer = torch.optim.AdamW(model.parameters())
 samples = torch.utils.data.TensorDataset(torch.randn(4096, 64), torch.randn(4096, 64))
 loader = torch.utils.data.DataLoader(samples, batch_size=16)
 batches = itertools.chain.from_iterable(itertools.repeat(loader))
+board = SummaryWriter(log.with_name("board")) if dist.get_rank() == 0 else None
 state = None
 if snapshot_log:
     from snapshots_job import SnapshotCounter
@@ -44,6 +47,8 @@ with log.open("a", buffering=1) as starts:
         loss.backward()
         optimizer.step()
         dist.all_reduce(loss.detach())
+        if board:
+            board.add_scalar("loss", loss.item())
         time.sleep(DEVICE_SECONDS)
         if state:
             state.commit()
