@@ -74,6 +74,21 @@ def test_noise_does_not_change_what_is_shown():
     assert [[one.rank for one in shown] for shown in job.shown] == [[], [1]]
 
 
+@pytest.mark.parametrize(
+    ("usual", "factor", "seconds"),
+    [
+        (lambda noise, step: noise.uniform(0.05, 0.25), 2, 60),
+        (lambda noise, step: noise.uniform(0.05, 0.25), 1.5, 150),
+        (lambda noise, step: 0.1 + 0.2 * (step % 5 == 0), 1.5, 30),  # as in a Wasserstein GAN
+    ],
+)
+def test_a_slow_rank_is_named_in_the_end_although_steps_vary(usual, factor, seconds):
+    noise = random.Random(0)
+    job = Job().trains(seconds, lambda rank, step: usual(noise, step) * (factor if rank else 1))
+    assert [(one.rank, one.factor) for one in job.slow.ranks] == [(1, pytest.approx(factor, 0.2))]
+    assert job.trains(120, lambda rank, step: usual(noise, step)).slow.ranks == ()
+
+
 def test_only_the_eight_slowest_are_listed():
     job = Job(32).trains(60, lambda rank, step: 0.1 * max(1, rank - 20))
     assert [one.rank for one in job.slow.ranks] == list(range(31, 23, -1))
@@ -117,6 +132,7 @@ HEALTHY = {
     "compilation": lambda rank, step: 0.1 + 60 * (rank == 0 and step % 500 in (5, 6, 7)),
     "uneven batches": lambda rank, step: NOISE.uniform(0.05, 0.3),
     "two lengths of batch": lambda rank, step: NOISE.choice([0.1, 0.1, 0.3]),
+    "uneven batches that grow": lambda rank, step: NOISE.uniform(0.05, 0.3) * (1 + step // 200),
     "uneven long steps": lambda rank, step: NOISE.uniform(1, 3),
     "uneven loading": lambda rank, step: StepTimes(0.05, NOISE.expovariate(10), 0),
     "loaders that all lag": lambda rank, step: StepTimes(0.1, 0.5 * ((step + rank) % 4 == 0), 0),

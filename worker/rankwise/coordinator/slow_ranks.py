@@ -45,6 +45,11 @@ class _Rank:
         """The time without a CPU that the rank has left out of `least` and `most`."""
         return 0.0 if self.split.is_on_gpu else self.split.starved
 
+    @property
+    def put_back(self) -> float:
+        """As much of that as counts against the rank after all."""
+        return self.taken_off if self.is_cpu_throttled else 0.0
+
     def excused(self, peers_starved: float) -> float:
         """How much of its own time may be due only to competing for a CPU."""
         if self.is_cpu_throttled:
@@ -58,9 +63,12 @@ class _Peers:
     def __init__(self, ranks: list[_Rank]) -> None:
         self.own = median_low(rank.own for rank in ranks)
         self.starved = median_low(rank.split.starved for rank in ranks)
-        self.most = median_low(
-            rank.split.most + (rank.taken_off if rank.is_cpu_throttled else 0) for rank in ranks
-        )
+        self.most = median_low(rank.split.most + rank.put_back for rank in ranks)
+        known = [rank for rank in ranks if rank.split.median]
+        self.median = self.most_median = math.inf
+        if 2 * len(known) > len(ranks):
+            self.median = median_low(rank.split.median + rank.put_back for rank in known)
+            self.most_median = median_low(rank.split.most_median + rank.put_back for rank in known)
         self.loader = median_low(rank.split.loader for rank in ranks)
         self.throttled = median_low(rank.throttled for rank in ranks)
         self.waiting = -median_low(-rank.split.peers for rank in ranks)
@@ -152,13 +160,12 @@ class SlowRanks:
             suspect.timed_steps, suspect.stepped_at = split.timed_steps, now
         if suspect.slow_seconds < CONFIRM_SECONDS:
             return
-        factor, shown = rank.own / peers.own, suspect.shown
+        factor, shown = _factor(rank, peers), suspect.shown
         if shown and 1 / _SHOWN_CHANGE < factor / shown.factor < _SHOWN_CHANGE:
             factor = shown.factor
         else:
-            factor = round(factor, 1)
-            speed = (peers.own + split.peers) / (rank.own + split.peers)
-            suspect.speed = max(round(speed, 2), 0.01)
+            speed = (rank.own / factor + split.peers) / (rank.own + split.peers)
+            factor, suspect.speed = round(factor, 1), max(round(speed, 2), 0.01)
         reason = _reason(rank, peers) or (shown.reason if shown else None)
         suspect.shown = SlowRank(split.rank, factor, self._machines.get(rank.node), reason)
 
@@ -168,14 +175,30 @@ def _is_slow(rank: _Rank, peers: _Peers, is_named: bool) -> bool:
     if peers.own <= 0 or excess <= 0:
         return False
     excused = rank.excused(peers.starved)
+    correction = rank.taken_off - excused
     if is_named:
-        return rank.own - excused >= STAY_MARGIN * peers.most
+        is_still_behind = split.least_median + correction > peers.median and split.median > 0
+        return rank.own - excused >= STAY_MARGIN * (peers.own if is_still_behind else peers.most)
+    is_slow_in_every_step = split.least + correction >= CLEAR_MARGIN * peers.most
+    is_slow_in_the_long_run = (
+        split.median > 0
+        and split.median + correction >= SLOW_FACTOR * peers.median
+        and split.least_median + correction > peers.most_median
+    )
     return (
         rank.own >= SLOW_FACTOR * peers.own
-        and split.least + rank.taken_off - excused >= CLEAR_MARGIN * peers.most
+        and (is_slow_in_every_step or is_slow_in_the_long_run)
         and excess >= max(MIN_SECONDS, MIN_SHARE * (rank.own + split.peers))
         and peers.waiting >= excess / 2  # or it holds nobody up
     )
+
+
+def _factor(rank: _Rank, peers: _Peers) -> float:
+    """The long run gives the steadier figure, as long as the rank's latest steps are like it."""
+    split = rank.split
+    steady = (split.median + rank.put_back) / peers.median
+    is_current = split.least <= split.median <= split.most
+    return steady if is_current and steady >= SLOW_FACTOR else rank.own / peers.own
 
 
 def _reason(rank: _Rank, peers: _Peers) -> SlowReason | None:

@@ -30,6 +30,11 @@ class TimeSplit:
     is_on_gpu: bool = False
     role: int = 0  # ranks that differ by design, as the stages of a pipeline do, differ in this
     timed_steps: int = 0  # so far, which tells a new split from an old one
+    # The median of the same time as `least` and `most`, but over a few hundred steps, and the range
+    # in which it surely lies. This tells ranks apart whose steps vary a lot. They are 0 at first.
+    median: float = 0.0
+    least_median: float = 0.0
+    most_median: float = 0.0
 
 
 @dataclass(frozen=True)

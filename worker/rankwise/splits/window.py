@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from rankwise.protocol.timings import TimeSplit
 
-MIN_STEPS, MAX_STEPS, MAX_LOADS = 8, 24, 128
+MIN_STEPS, MAX_STEPS = 8, 24
+# A longer run of steps is kept too, for what varies too much to show in so few.
+MAX_LOADS, MIN_HISTORY, MAX_HISTORY = 128, 48, 256
 # Long steps would take minutes to fill the window, so beyond this many, old ones are dropped.
 ENOUGH_STEPS, OLD_SECONDS = 12, 10.0
 
@@ -23,6 +25,11 @@ class StepTimes(NamedTuple):
     batches: int = 0
     role: int = 0
 
+    @property
+    def net_work(self) -> float:
+        """Without the time in which the rank had no CPU, where that is known to be part of it."""
+        return self.work - (0 if self.is_on_gpu else self.starved)
+
 
 class Window:
     """A rank's latest timed steps. The script's thread adds them, and the probe's reads them."""
@@ -32,7 +39,7 @@ class Window:
             maxlen=MAX_STEPS
         )
         self._steps: tuple[StepTimes, ...] = ()
-        self._loads: tuple[tuple[float, int], ...] = ()  # seconds and batches, of more steps
+        self._history: tuple[StepTimes, ...] = ()
         self._added = 0
 
     def add(self, times: StepTimes | None, now: float) -> None:
@@ -42,7 +49,7 @@ class Window:
         while len(recent) > ENOUGH_STEPS and now - recent[0][0] > OLD_SECONDS:
             recent.popleft()
         if times:
-            self._loads = (*self._loads[1 - MAX_LOADS :], (times.loader, times.batches))
+            self._history = (*self._history[1 - MAX_HISTORY :], times)
         self._steps = tuple(step for _, step in recent if step)
         self._added += 1
 
@@ -58,12 +65,15 @@ class Window:
         # The more steps there are, the more of the extreme ones can be left out. With these
         # numbers, the ranges of two equal ranks fail to overlap less than once in 10,000 times.
         outliers = len(steps) // 4 - 2
-        work = sorted(step.work - (0 if step.is_on_gpu else step.starved) for step in steps)
+        work = sorted(step.net_work for step in steps)
         loader = sorted(step.loader for step in steps)
+        history = [step for step in self._history if step.batches <= usual_batches]
+        least_median, median, most_median = _median_and_range(
+            [step.net_work + step.loader for step in history]
+        )
         # A slow loader with several workers keeps only every so many steps waiting. That shows
         # only in the mean, which needs more steps to be sure.
-        loads = [seconds for seconds, batches in self._loads if batches <= usual_batches]
-        mean, margin = _mean_and_margin(loads)
+        mean, margin = _mean_and_margin([step.loader for step in history[-MAX_LOADS:]])
         least_loader = max(loader[outliers], mean - margin)
         most_loader = max(loader[-1 - outliers], mean + margin)
         return TimeSplit(
@@ -77,12 +87,27 @@ class Window:
             is_on_gpu=steps[-1].is_on_gpu,
             role=steps[-1].role,
             timed_steps=self._added,
+            median=_rounded(median),
+            least_median=_rounded(least_median),
+            most_median=_rounded(most_median),
         )
 
 
 def _median(values: Iterable[float]) -> float:
     ordered = sorted(values)
     return ordered[len(ordered) // 2]
+
+
+def _median_and_range(values: list[float]) -> tuple[float, float, float]:
+    """The median, between the values three standard errors below and above it. Zeros for too few.
+
+    How many values fall below the true median is a matter of coin tosses, whatever their spread.
+    """
+    if len(values) < MIN_HISTORY:
+        return 0.0, 0.0, 0.0
+    ordered, middle = sorted(values), len(values) // 2
+    margin = math.ceil(3 * math.sqrt(len(values)) / 2)
+    return ordered[middle - margin], ordered[middle], ordered[middle + margin]
 
 
 def _mean_without_longest(ordered: list[float]) -> float:
