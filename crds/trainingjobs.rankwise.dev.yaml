@@ -69,6 +69,10 @@ spec:
       type: integer
       jsonPath: .status.spareNodes
       priority: 1
+    - name: Degraded
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Degraded")].status
+      priority: 1
     schema:
       openAPIV3Schema:
         description: Runs a training script on one or more nodes, and restarts it in place when it fails.

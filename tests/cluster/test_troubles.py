@@ -15,6 +15,8 @@ def test_a_degraded_job_says_why_and_keeps_its_charts(user, ns, test_bed):
     assert (slow["rank"], slow["nodeName"]) == (1, job.pod(1)["spec"]["nodeName"])
     assert re.search(troubled.SLOW, user("why", "job").stdout)
     assert "Degraded" in user("list").stdout
+    headings, row = ns.kubectl("get", "tj", "-o", "wide").stdout.splitlines()
+    assert (headings.split()[-1], row.split()[-1]) == ("DEGRADED", "True")
     job.until(lambda: re.search(r"rank 1 +█*▒+.* slow", user("status", "job").stdout))
 
     job.touch("diverge")

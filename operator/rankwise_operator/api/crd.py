@@ -26,6 +26,7 @@ _WIDE_COLUMNS = (
     ("Min", "integer", ".spec.minNodes"),
     ("Spares", "integer", ".spec.spareNodes"),
     ("Ready-Spares", "integer", ".status.spareNodes"),
+    ("Degraded", "string", '.status.conditions[?(@.type=="Degraded")].status'),
 )
 _SCALE = {
     "specReplicasPath": ".spec.nodes",
