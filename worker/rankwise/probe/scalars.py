@@ -3,6 +3,7 @@
 import enum
 import functools
 import math
+import re
 import sys
 import zlib
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ _MAX_NAMES = 256
 _VALUES_IN_A_ROW = 5
 # A gradient scaler starts with a scale that overflows, and halves it in each step that it skips.
 _OVERFLOWING_STEPS = 25
+_OF_EVALUATION = r"(eval|val|valid|validation|test)[/_. -]"
 
 
 class Origin(enum.IntEnum):
@@ -63,9 +65,7 @@ class Scalars:
         key = origin, name
         if math.isfinite(value):
             self._lapses.pop(key, None)
-        elif math.isnan(value) or not _is_starting_value(
-            name, values.get(name), key in self._lapses
-        ):
+        elif key in self._lapses or not _is_starting_value(origin, name, values.get(name), value):
             lapse = self._lapses.get(key) or _Lapse(step, 0, False)
             count, steps = lapse.values + 1, (step or 0) - (lapse.step or step or 0)
             self._lapses[key] = _Lapse(lapse.step, count, _is_alarm(origin, name, count, steps))
@@ -92,10 +92,17 @@ class Scalars:
         return {name: latest[name] for name in names[:MAX_METRICS]}
 
 
-def _is_starting_value(name: str, former: float | None, has_lapsed: bool) -> bool:
-    """Whether an infinite value is one that has never been anything else, as a "best so far" is."""
-    is_first = former is None or (math.isinf(former) and not has_lapsed)
-    return is_first and not is_training_loss(name) and not _is_of_gradients(name)
+def _is_starting_value(origin: Origin, name: str, former: float | None, value: float) -> bool:
+    """Whether a metric has never been finite, and need not be in a healthy job.
+
+    A "best so far" starts at infinity. A score is NaN for a class that the evaluation's data lacks.
+    """
+    if former is not None and math.isfinite(former):
+        return False
+    if math.isinf(value):
+        return not is_training_loss(name) and not _is_of_gradients(name)
+    is_score = bool(re.match(_OF_EVALUATION, name, re.I)) and "loss" not in name.lower()
+    return is_score and origin != Origin.REPORT
 
 
 def _is_alarm(origin: Origin, name: str, values: int, steps: int) -> bool:
