@@ -101,6 +101,51 @@ def test_with_only_its_loss_in_doubt_a_job_gets_checkpoints_beside_the_last_good
     assert min(found) < bad
 
 
+# Once the file `bad` exists, the weights are finite but every loss is NaN, and no step is taken.
+# The loss is never logged. The file `crash` ends the first attempt.
+SKIPS_EVERY_STEP = """
+    import rankwise, torch
+    control, has_scaler = os.environ["CONTROL"], os.environ["SKIPPER"] == "scaler"
+    model, scaler = torch.nn.Linear(4, 4), torch.amp.GradScaler("cpu", 4.0, enabled=has_scaler)
+    optimizer = torch.optim.SGD(model.parameters(), 0.001, fused=has_scaler)
+    state = rankwise.keep(model=model, optimizer=optimizer, scaler=scaler)
+    print("goes on from step", state.step)
+    while ATTEMPT or not os.path.exists(f"{control}/crash"):
+        if os.path.exists(f"{control}/bad") and model.weight.max() < 1e38:
+            model.weight.data.fill_(3e38)
+            print("bad from step", state.step + 1)
+        optimizer.zero_grad()
+        loss = model(torch.ones(4)).softmax(0)[0]
+        scaler.scale(loss).backward()
+        if has_scaler or loss.isfinite():
+            scaler.step(optimizer), scaler.update()
+        time.sleep(0.02)
+        state.commit()
+    sys.exit(1)
+"""
+
+
+@pytest.mark.parametrize("skipper", ["scaler", pytest.param("script", marks=pytest.mark.extended)])
+def test_skipped_steps_leave_the_last_good_checkpoint_also_after_a_restart(local, skipper):
+    checkpoint = {"path": str(local.folder / "volume"), "everySeconds": 1, "keep": 1}
+    job = jobs.script(SKIPS_EVERY_STEP, checkpoint=checkpoint, failurePolicy={"warmRestart": False})
+    run = local.start(job, CONTROL=str(local.folder), SKIPPER=skipper)
+    until(lambda: checkpoints(local.folder), 120, lambda: run.output)
+    (local.folder / "bad").touch()
+    bad = int(re.findall(r"bad from step (\d+)", run.wait_for(r"bad from step \d+").output)[0])
+
+    def beyond(step):
+        found = checkpoints(local.folder)
+        return 0 < len(found) <= 2 and max(found) > step and found
+
+    until(lambda: beyond(bad), 120, lambda: run.output)
+    (local.folder / "crash").touch()
+    run.wait_for(r"goes on from step \d+", 2)
+    restored = int(re.findall(r"goes on from step (\d+)", run.output)[-1])
+    found = until(lambda: beyond(restored + 120), 120, lambda: run.output)
+    assert [(step < bad, found[step]) for step in sorted(found)] == [(True, False), (False, True)]
+
+
 @pytest.mark.extended
 def test_a_state_that_cannot_be_had_once_costs_only_one_checkpoint(local):
     source = """

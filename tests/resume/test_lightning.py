@@ -214,6 +214,12 @@ def test_a_checkpoint_loads_into_other_ranks_but_not_into_other_shapes_or_over_a
     # The first epoch had 14 steps. With twice the ranks, what is left of it takes half as many.
     assert first_steps(go_on(nodes=2, arguments={"max_epochs": 2}, save=own)) == [step]
     assert first_steps(go_on(resume=own)) == [step + (7 - step // 2) + 7]
+    spoil = "import sys, torch; saved = torch.load(sys.argv[1])\n"
+    spoil += "saved['state_dict']['net.0.weight'].fill_(torch.nan); torch.save(saved, sys.argv[1])"
+    local.spawn("python", "-c", spoil, own).finish()
+    run = go_on(resume=own, arguments={"max_epochs": 1})
+    assert first_steps(run) == [step]
+    assert "has weights that are NaN" in run.warnings["Diverged"]
     run = go_on(code=1, width=8)
     assert "StateMismatchError" in run.output
     assert "size mismatch for net.0.weight" in run.output

@@ -157,7 +157,14 @@ def test_a_checkpoint_loads_into_other_ranks_but_not_into_other_shapes_or_over_a
 
     saves = {"save_strategy": "steps", "save_steps": 20, "max_steps": 20}
     assert first_steps(go_on(nodes=2, arguments=saves)) == [step]
-    assert first_steps(go_on(resume=str(local.folder / "out" / "checkpoint-20"))) == [20]
+    own = local.folder / "out" / "checkpoint-20"
+    assert first_steps(go_on(resume=str(own))) == [20]
+    spoil = "from safetensors.torch import *; import sys; file = sys.argv[1]\n"
+    spoil += "save_file({name: one * float('nan') for name, one in load_file(file).items()}, file)"
+    local.spawn("python", "-c", spoil, own / "model.safetensors").finish()
+    run = go_on(resume=str(own))
+    assert first_steps(run) == [step]
+    assert "checkpoint of step 20 has weights that are NaN" in run.warnings["Diverged"]
     run = go_on(code=1, width=8)
     assert "StateMismatchError" in run.output
     assert "wte.weight had the shape [32, 16], and now has [32, 8]" in run.output

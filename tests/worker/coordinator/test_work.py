@@ -125,6 +125,13 @@ def test_a_suspension_that_loses_steps_is_warned_of():
     assert "so 87 steps must be taken again" in job.warnings["StepsLost"].message
 
 
+def test_steps_that_had_diverged_are_not_blamed_on_the_stop():
+    job = Job()
+    job.restart(sample(287, warnings=(JobWarning("Diverged", "NaN"),)), verdict=None)
+    job.update(sample(210, resumed=Resumption("Memory", 200)))
+    assert job.warnings["StepsLost"].message.endswith("the weights had turned NaN after that step")
+
+
 def test_saves_enter_the_history_at_a_limited_rate_and_at_the_end():
     job, steps = Job(), []
     for step, now in [(1, 0.0), (2, 1.0), (3, SAVE_SECONDS)]:

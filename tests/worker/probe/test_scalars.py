@@ -18,6 +18,11 @@ from rankwise.protocol.progress import MAX_NOT_FINITE, NotFinite, ProgressSample
         (Origin.REPORT, "loss", [inf], 1),
         (Origin.REPORT, "loss", [1, nan, 1], None),
         (Origin.TRACKER, "accuracy", [nan], 1),
+        (Origin.FRAMEWORK, "eval_iou_unlabeled", [nan] * 3, None),
+        (Origin.FRAMEWORK, "eval_iou_cat", [0.5, nan], 2),
+        (Origin.FRAMEWORK, "eval_loss", [nan], 1),
+        (Origin.TRACKER, "value_estimate", [nan], 1),
+        (Origin.REPORT, "eval_score", [nan], 1),
         (Origin.TRACKER, "perplexity", [9, inf, inf], 2),
         (Origin.TRACKER, "best_val_loss", [inf] * 50, None),
         (Origin.TRACKER, "best_reward", [-inf, -inf, 3], None),
@@ -59,6 +64,14 @@ def test_nothing_crowds_out_the_loss(value):
         assert {"train/loss", "zeta"} <= sample.metrics.keys()
     else:
         assert (len(sample.not_finite), sample.not_finite[0].name) == (MAX_NOT_FINITE, "train/loss")
+
+
+def test_a_nan_before_the_first_commit_after_a_restore_has_the_true_step():
+    steps = Steps()
+    steps.restore(783)
+    steps._count(optimizer=object())
+    steps.report(None, {"loss": nan})
+    assert [one.step for one in steps.progress().not_finite] == [784]
 
 
 def test_a_report_on_any_rank_wins_and_a_step_of_another_kind_has_no_total():

@@ -61,6 +61,7 @@ class WorkLedger:
         self._is_resumption_known = True
         self._save_entered_at = -SAVE_SECONDS
         self._seen: set[str] = set()  # the reasons of this attempt's warnings
+        self._had_diverged = False  # in the attempt before
 
     def resumes(self, history: History) -> bool:
         """Whether the next attempt gets `resumeArgs`. It may save in a way that no probe sees."""
@@ -68,6 +69,7 @@ class WorkLedger:
 
     def begin_attempt(self, history: History) -> None:
         self._earlier_save, self._is_resumption_known = history.work.script_save, False
+        self._had_diverged = Reason.DIVERGED in self._seen
         self._save_entered_at, self._seen = -SAVE_SECONDS, set()
 
     def update(self, history: History, sample: ProgressSample, now: float) -> History:
@@ -188,11 +190,13 @@ class WorkLedger:
         if lost and reached and all(failure.attempt != reached.attempt for failure in failures):
             remedy = "spec.checkpoint.path"
             remedy = remedy if work.is_committed else f"{remedy} and rankwise.keep()"
+            advice = f"with {remedy}, a planned stop loses none"
+            advice = "the weights had turned NaN after that step" if self._had_diverged else advice
             self._warnings.warn(
                 Reason.STEPS_LOST,
                 f"attempt {reached.attempt} was stopped at step {reached.step} and attempt "
                 f"{history.attempt} goes on from step {resumption.step}, so {count(lost, 'step')} "
-                f"must be taken again; with {remedy}, a planned stop loses none",
+                f"must be taken again; {advice}",
             )
         return replace(history, failures=failures)
 

@@ -68,13 +68,19 @@ class Steps:
         self._is_followed = False  # it comes from a framework
         self._reports_agree = True  # the script reports the same steps, and not tokens, say
         self._stepped: set[int] = set()  # the ids of the optimizers seen in this step
+        self._restored_step: int | None = None  # from which the count goes on, until a commit
+        self._counted_at_commit: int | None = None
+        self.has_skipped_update = False  # no optimizer has stepped between the last two commits
         self.scalars = Scalars()
 
     @property
     def step(self) -> int | None:
         """The step that status shows."""
-        latest = self._reported.latest or self._global.latest or self._counted.latest
-        return latest[1] if latest else None
+        if latest := self._reported.latest or self._global.latest:
+            return latest[1]
+        if self._restored_step is None:
+            return self.counted_step
+        return self._restored_step + (self.counted_step or 0)
 
     @property
     def counted_step(self) -> int | None:
@@ -136,9 +142,15 @@ class Steps:
         """Notes the step at which a loop with `keep` will end, if that is known."""
         self._total, self._is_followed = total, False
 
+    def restore(self, step: int) -> None:
+        """Notes the step of a state that has been restored. That is not yet progress."""
+        self._restored_step = step
+
     def commit(self, step: int) -> None:
         """Notes a step that can be resumed from. A framework's own number for it is preferred."""
         self.ticks += 1
+        self.has_skipped_update = self.counted_step == self._counted_at_commit
+        self._counted_at_commit = self.counted_step
         if not self._is_followed:
             self._global.reach(step)
         self._notify_first_step()

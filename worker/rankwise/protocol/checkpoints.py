@@ -42,7 +42,7 @@ class Manifest:
     world_size: int
     time: str
     files: dict[str, File] = field(default_factory=dict)  # by path within the folder
-    is_in_doubt: bool = False  # the loss was not finite, or the state has a NaN in it
+    is_in_doubt: bool = False  # there were signs that training had diverged
 
 
 @dataclass(frozen=True)

@@ -134,6 +134,7 @@ class TrainingCall:
             self._connection.report(unusable=str(error))
             raise
         WORK.resume(self._restore.source, self.offer.step)
+        STEPS.restore(self.offer.step)
         if self.place.rank == 0:
             print(f"[rankwise] going on from {self.origin}", file=sys.stderr)
         return state

@@ -38,7 +38,7 @@ def write_part(write: Write, job: str, kind: Format, contents: Contents, place: 
     folder.mkdir(parents=True, exist_ok=True)
     checkpoints.marker(folder, job).touch()
     files = _flush(folder, kind.write(folder, contents, place), place.rank)
-    receipt = _Receipt(files, is_in_doubt(contents.tensors))
+    receipt = _Receipt(files, is_in_doubt(contents))
     _write_durably(_receipt(folder, place.rank), codec.dumps(receipt))
 
 

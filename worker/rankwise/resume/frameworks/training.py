@@ -9,7 +9,7 @@ from rankwise.errors import RestoreError, SetupError, StateMismatchError
 from rankwise.probe.groups import world
 from rankwise.probe.work import WORK
 from rankwise.protocol.work import Reason
-from rankwise.resume import generators
+from rankwise.resume import divergence, generators
 from rankwise.resume.call import TrainingCall
 from rankwise.resume.formats import Format
 from rankwise.resume.frameworks.hooks import Hooks
@@ -92,9 +92,10 @@ class Training(Hooks):
 
         self.wrap(owner, name, hook)
 
-    def resumes(self, step_of_script: Callable[[], int]) -> bool:
-        """Whether the job has a state, and the script's own checkpoint is no further than that.
+    def resumes(self, read_own: Callable[[], tuple[int, Iterable[Any]]]) -> bool:
+        """Whether the job has a state, and the script's own checkpoint is no further or has NaNs.
 
+        `read_own` returns that checkpoint's step and weights, and raises an error if there is none.
         The ranks decide together, since that checkpoint may be on a disk that only some can see.
         """
         import torch.distributed as dist
@@ -103,7 +104,12 @@ class Training(Hooks):
             return False
         steps = [-1]
         with contextlib.suppress(Exception), WORK.unwatched():  # it may be missing or cut short
-            steps = [int(step_of_script())]
+            step, weights = read_own()
+            if step > self.call.offer.step and divergence.have_nans(weights):
+                message = f"the script's own checkpoint of step {step} has weights that are NaN"
+                WORK.warn(Reason.DIVERGED, f"{message}, so the job goes on from {self._origin}")
+            else:
+                steps = [step]
         if (group := world()) and group[1] > 1:
             own, steps = steps[0], [-1] * group[1]
             dist.all_gather_object(steps, own)

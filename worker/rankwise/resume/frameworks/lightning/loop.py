@@ -7,7 +7,7 @@ epoch's start have run, and then moves on to the batch at which it was.
 
 import copy
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from rankwise.probe.work import WORK
@@ -95,13 +95,15 @@ class _Loop:
             return False
         training.open(trainer.lightning_module, self._objects, LightningCheckpoint())
 
-        def step_of_script() -> int:
+        def read_own() -> tuple[int, Iterable[Any]]:
             if not trainer.lightning_module.automatic_optimization:
-                return -1  # its steps cannot be compared with the job's
-            path = os.fspath(checkpoint_path)
-            return int(torch.load(path, "cpu", weights_only=weights_only, mmap=True)["global_step"])
+                return -1, ()  # its steps cannot be compared with the job's
+            own = torch.load(
+                os.fspath(checkpoint_path), "cpu", weights_only=weights_only, mmap=True
+            )
+            return int(own["global_step"]), own["state_dict"].values()
 
-        return training.resumes(step_of_script)
+        return training.resumes(read_own)
 
     def _restore_training(self, real: _Method, /) -> None:
         if not self._own:

@@ -57,7 +57,7 @@ class _Loop:
         training.open(trainer.model, self._objects, self._kind)
         if not training.call:
             return False
-        self._resumes = training.resumes(lambda: _step_of(resume_argument, trainer.args.output_dir))
+        self._resumes = training.resumes(lambda: _read_own(resume_argument, trainer.args))
         training.wrap(trainer, "set_initial_training_values", self._note_sizes)
         training.wrap(trainer, "_init_training_state", self._init_state)
         training.after(trainer, "_prepare_for_training", self._after_preparing)
@@ -272,8 +272,12 @@ def _unless_from_rankwise(real: _Method, /, checkpoint: Any) -> None:
         real(checkpoint)
 
 
-def _step_of(resume_argument: Any, output_dir: str) -> int:
-    """The step of the script's own checkpoint. It raises an error if there is none."""
-    if resume_argument is True:
-        resume_argument = sys.modules["transformers.trainer"].get_last_checkpoint(output_dir)
-    return int(json.loads(Path(resume_argument, "trainer_state.json").read_bytes())["global_step"])
+def _read_own(folder: Any, args: Any) -> tuple[int, Iterator[Any]]:
+    """The step and the weights of the script's own checkpoint. The files are only mapped."""
+    from safetensors.torch import load_file
+
+    if folder is True:
+        folder = sys.modules["transformers.trainer"].get_last_checkpoint(args.output_dir)
+    step = int(json.loads(Path(folder, "trainer_state.json").read_bytes())["global_step"])
+    files = Path(folder).glob("*.safetensors")
+    return step, (weight for file in files for weight in load_file(file).values())
