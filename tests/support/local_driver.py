@@ -14,12 +14,11 @@ from rankwise_cli.run.results import report_outcome
 
 
 def main(file, result, orders):
-    supervisors = []
+    supervisors, draft = [], result.with_suffix(".new")  # the test may read `result` at any time
 
     def on_status(job):
         if size := json.loads(orders.read_text())["size"]:
             supervisors[0].scale(**size)
-        draft = result.with_suffix(".new")
         draft.write_text(json.dumps(job.manifest()))
         draft.replace(result)
 
@@ -28,7 +27,9 @@ def main(file, result, orders):
 
     hooks = Hooks(on_status=on_status, on_start=supervisors.append, may_start=may_start)
     supervisor = run_locally(read_job(str(file)), str(file), hooks)
-    if not report_outcome(supervisor.job, result):
+    has_succeeded = report_outcome(supervisor.job, draft)
+    draft.replace(result)
+    if not has_succeeded:
         sys.exit(128 + supervisor.signals[0] if supervisor.signals else 1)
 
 
