@@ -21,7 +21,7 @@ from pathlib import Path
 
 import psutil
 
-PAIRS, ROUNDS, ADDED_SHARE = 5, 4, 0.01
+PAIRS, ROUNDS, ADDED_SHARE = 8, 4, 0.01
 # The start of a turn is left out, since timers that ran out during the pause all fire then. The
 # rest is a whole period of the agent's heartbeat, and two of the probe's samples.
 SETTLE_SECONDS, MEASURED_SECONDS = 0.25, 1.0
