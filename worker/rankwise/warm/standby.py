@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NoReturn
 
+from rankwise.library import origins
 from rankwise.protocol.standby import ARGUMENTS, RecordedImport, StandbyOrder, StandbyReport
 from rankwise.startup import AUTO_INIT, DATA_VERSION, POSITION, position_in
 from rankwise.warm import edits, leading_imports, native, process_state
@@ -151,7 +152,7 @@ class Standby:
         before it reaches CUDA, but not a library's native code.
         """
         package = entry.name.partition(".")[0]
-        if package in sys.modules or package in sys.stdlib_module_names:
+        if package in sys.modules or origins.is_standard(package):
             return True
         # After one is left out, a later one may be what first loads its native code.
         if self._first_skipped or entry.name in unsafe_modules or entry.shared_libraries is None:
