@@ -97,11 +97,12 @@ def test_ranks_do_not_inherit_the_exports_of_a_try_that_failed(local):
 @pytest.mark.parametrize("ending", ["false", "kill $PPID; sleep 600"], ids=["fails", "is stopped"])
 def test_a_prepare_that_does_not_finish_leaves_no_secrets_on_disk(local, tmp_path, ending):
     # As in a pod, whose volume outlives the agent.
-    keep_home = f'trap : TERM; "$@"; cp -r "${Variable.HOME}" {tmp_path}/home'
+    keep_home = f'trap : TERM; export OWN="${Variable.HOME}"; "$@"; cp -r "$OWN" {tmp_path}/home'
     spec = {"entrypoint": ["sh", "-c", keep_home, "sh"], "failurePolicy": {"maxRestarts": 0}}
-    local.run(jobs.script("pass", prepare=ending, **spec), code=1, KEY="a secret")
+    job = jobs.script("pass", prepare=f'touch "$OWN/ran"; {ending}', **spec)
+    local.run(job, code=1, KEY="a secret")
     files = [path for path in (tmp_path / "home").iterdir() if path.is_file()]
-    assert files
+    assert "ran" in [path.name for path in files]
     assert [path.name for path in files if b"a secret" in path.read_bytes()] == []
 
 

@@ -48,3 +48,23 @@ def test_sigterm_is_handled_before_the_agent_has_started(local, tmp_path):
     with (tmp_path / JOB_FILE).open("w"):  # returns once the agent is reading its settings
         run.process.terminate()
         run.finish(128 + signal.SIGTERM)
+
+
+# The preparation is the first of the agent's tasks to run, and may start a process at once.
+STOPPED_AS_IT_PREPARES = """
+import signal
+from rankwise.agent.main import main
+from rankwise.agent.setup.preparation import Preparation
+
+async def get_ready(_):
+    signal.raise_signal(signal.SIGTERM)
+
+Preparation._get_ready = get_ready
+main()
+"""
+
+
+def test_an_agent_that_may_have_a_child_stops_in_order_and_does_not_die_of_sigterm(local, tmp_path):
+    (tmp_path / "train.py").touch()
+    run = local.spawn(sys.executable, "-c", STOPPED_AS_IT_PREPARES, "train.py").finish(1)
+    assert "Traceback" not in run.output

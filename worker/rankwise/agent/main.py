@@ -75,18 +75,19 @@ async def run_node(
 ) -> bool:
     """Runs the agent, and the coordinator whenever it is here. Returns whether all went well."""
     agent = Agent(settings, message_file)
+    # This must come before any `await`, at which the agent starts its first process.
+    _listen_for_stop(agent, settings.parent_pipe)
 
     async def run_then_wind_down() -> bool:
-        succeeded = await _run_agent(agent, settings, message_file, pod_log)
+        succeeded = await _run_agent(agent, message_file, pod_log)
         await agent.host.wind_down()
         return succeeded
 
     return await tasks.run_with_services(run_then_wind_down(), agent.host.serve())
 
 
-async def _run_agent(
-    agent: Agent, settings: Settings, message_file: TerminationMessageFile, pod_log: PodLog | None
-) -> bool:
+def _listen_for_stop(agent: Agent, parent_pipe: int | None) -> None:
+    """Has the agent stop on a signal, or when the launcher of a local run closes its pipe."""
     loop = asyncio.get_running_loop()
 
     def stop() -> None:
@@ -94,13 +95,18 @@ async def _run_agent(
         agent.outputs.copy_now()
 
     signals.handle(stop=lambda _: stop(), forward=agent.forward_signal)
-    if (parent_pipe := settings.parent_pipe) is not None:
+    if parent_pipe is not None:
 
         def launcher_died() -> None:
             loop.remove_reader(parent_pipe)
             stop()
 
         loop.add_reader(parent_pipe, launcher_died)
+
+
+async def _run_agent(
+    agent: Agent, message_file: TerminationMessageFile, pod_log: PodLog | None
+) -> bool:
     client = agent.client
     services = client.stay_connected(), client.follow_best_coordinator(), agent.check_lease()
     others = agent.standbys.run(), agent.snapshots.rank_server.serve(), agent.outputs.run(pod_log)
