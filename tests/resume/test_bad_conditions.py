@@ -1,5 +1,6 @@
 """Volumes and checkpoints that are in a bad state give a clear message, and lose nothing."""
 
+import glob
 import json
 import os
 import re
@@ -37,7 +38,8 @@ def counts(**spec):
 
 def whole_checkpoints(folder):
     """The step and the folder of each, from the oldest."""
-    folders = (path.parent for path in Path(folder).glob(f"**/{MANIFEST}"))
+    # Unlike `Path.glob`, this passes over a folder that the job deletes meanwhile.
+    folders = (Path(file).parent for file in glob.glob(f"{folder}/**/{MANIFEST}", recursive=True))
     return sorted((int(folder.name.split("-")[1]), folder) for folder in folders)
 
 

@@ -90,10 +90,10 @@ class Run:
     def processes(self):
         """Everything that this run started and that is still alive."""
         found = []
-        for path in Path("/proc").glob("[0-9]*/environ"):
-            with contextlib.suppress(OSError):
-                if self._mark.encode() in path.read_bytes():
-                    found.append(int(path.parent.name))
+        for pid in filter(str.isdigit, os.listdir("/proc")):
+            with contextlib.suppress(OSError):  # it has just ended
+                if self._mark.encode() in Path(f"/proc/{pid}/environ").read_bytes():
+                    found.append(int(pid))
         return found
 
 
@@ -174,8 +174,8 @@ class LocalRuns:
 
 def coordinator_of(local, run):
     """The port and the token of a local run's coordinator."""
-    environments = (Path(f"/proc/{pid}/environ").read_text() for pid in run.processes())
-    port = int(re.findall(r"RANKWISE_PORT=(\d+)", "".join(environments))[0])
+    environment = Path(f"/proc/{run.agent(0)}/environ").read_text()
+    port = int(re.search(r"RANKWISE_PORT=(\d+)", environment)[1])
     [token] = local.folder.glob("*/.rankwise/config/token")
     return port, token.read_text()
 
