@@ -219,7 +219,7 @@ def test_a_checkpoint_loads_into_other_ranks_but_not_into_other_shapes_or_over_a
     local.spawn("python", "-c", spoil, own).finish()
     run = go_on(resume=own, arguments={"max_epochs": 1})
     assert first_steps(run) == [step]
-    assert "has weights that are NaN" in run.warnings["Diverged"]
+    assert "has weights that are NaN" in run.warnings["CheckpointSkipped"]
     run = go_on(code=1, width=8)
     assert "StateMismatchError" in run.output
     assert "size mismatch for net.0.weight" in run.output

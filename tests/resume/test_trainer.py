@@ -164,7 +164,7 @@ def test_a_checkpoint_loads_into_other_ranks_but_not_into_other_shapes_or_over_a
     local.spawn("python", "-c", spoil, own / "model.safetensors").finish()
     run = go_on(resume=str(own))
     assert first_steps(run) == [step]
-    assert "checkpoint of step 20 has weights that are NaN" in run.warnings["Diverged"]
+    assert "checkpoint of step 20 has weights that are NaN" in run.warnings["CheckpointSkipped"]
     run = go_on(code=1, width=8)
     assert "StateMismatchError" in run.output
     assert "wte.weight had the shape [32, 16], and now has [32, 8]" in run.output

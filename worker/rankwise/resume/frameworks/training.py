@@ -106,8 +106,11 @@ class Training(Hooks):
         with contextlib.suppress(Exception), WORK.unwatched():  # it may be missing or cut short
             step, weights = read_own()
             if step > self.call.offer.step and divergence.have_nans(weights):
-                message = f"the script's own checkpoint of step {step} has weights that are NaN"
-                WORK.warn(Reason.DIVERGED, f"{message}, so the job goes on from {self._origin}")
+                WORK.warn(
+                    Reason.CHECKPOINT_SKIPPED,
+                    f"the script's own checkpoint of step {step} has weights that are NaN, so the "
+                    f"job goes on from {self._origin}",
+                )
             else:
                 steps = [step]
         if (group := world()) and group[1] > 1:
