@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import socket
 
-from rankwise.coordinator.server import Server, listen
+from rankwise.coordinator.server import Server
 from rankwise.coordinator.state import Coordinator
-from rankwise.protocol.channel import Channel
+from rankwise.protocol.channel import Channel, listen
 from rankwise.protocol.history import History, Policy
 from rankwise.protocol.messages import Welcome
 from rankwise.protocol.voters import Contact

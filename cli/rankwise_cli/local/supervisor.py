@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from rankwise import console
 from rankwise.agent.process import signals
-from rankwise.coordinator.server import listen
+from rankwise.protocol.channel import listen
 from rankwise.protocol.history import History
 from rankwise.protocol.messages import FINAL_PHASES, Phase, Report, TerminationMessage
 from rankwise.protocol.verdict import Cause, Verdict

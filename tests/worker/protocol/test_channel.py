@@ -45,6 +45,17 @@ def test_a_peer_with_the_token_can_join_and_observe():
     asyncio.run(scenario())
 
 
+def test_an_accepted_connection_holds_no_message_back():
+    async def scenario():
+        listener, accepted = socket.create_server(("127.0.0.1", 0)), asyncio.Queue()
+        server = await channel.listen(listener, lambda _, writer: accepted.put(writer))
+        with contextlib.closing(server), socket.create_connection(listener.getsockname()):
+            connection = (await accepted.get()).get_extra_info("socket")
+            assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+
+    asyncio.run(scenario())
+
+
 def test_a_peer_with_another_token_is_refused():
     async def scenario():
         async with serving() as (_, address):

@@ -10,10 +10,11 @@ from rankwise.agent import tasks
 from rankwise.agent.settings import Settings
 from rankwise.agent.setup import ports
 from rankwise.agent.state import AgentState
-from rankwise.coordinator.server import MAX_UNAUTHENTICATED, Server, listen
+from rankwise.coordinator.server import MAX_UNAUTHENTICATED, Server
 from rankwise.coordinator.state import Coordinator
 from rankwise.machine import network
 from rankwise.protocol import discovery
+from rankwise.protocol.channel import listen
 from rankwise.protocol.config import LOOPBACK
 from rankwise.protocol.history import Policy
 from rankwise.protocol.messages import Welcome

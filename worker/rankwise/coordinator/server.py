@@ -5,7 +5,7 @@ import contextlib
 import functools
 import socket
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import replace
 
 from rankwise.console import log
@@ -113,7 +113,7 @@ class Server:
 
     async def serve(self, listener: socket.socket) -> None:
         """Runs it on a listener of its own. An agent's pod calls `run` and `accept` instead."""
-        with contextlib.closing(await listen(listener, self.accept)):
+        with contextlib.closing(await wire.listen(listener, self.accept)):
             await self.run()
 
     async def run(self) -> None:
@@ -350,12 +350,6 @@ class Server:
         line = wire.encode(replace(self._report, trend=self._queries.trends.brief()))
         channel.send_encoded(line if len(line) < wire.MESSAGE_LIMIT else wire.encode(self._report))
         self._outcome_observed |= self._coordinator.outcome is not None
-
-
-async def listen(listener: socket.socket, accept: Callable[..., Awaitable[None]]) -> asyncio.Server:
-    return await asyncio.start_server(
-        accept, sock=listener, limit=wire.MESSAGE_LIMIT, backlog=socket.SOMAXCONN
-    )
 
 
 def _starts_attempt(old: Order, new: Order) -> bool:

@@ -6,7 +6,8 @@ Each message is one line of JSON. The token itself never travels: each end signs
 import asyncio
 import hmac
 import secrets
-from collections.abc import Callable
+import socket
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from rankwise.protocol import codec
@@ -135,6 +136,16 @@ class Channel:
         if not isinstance(welcome, Welcome):
             raise ValueError("the coordinator sent no welcome")
         return welcome
+
+
+async def listen(listener: socket.socket, accept: Callable[..., Awaitable[None]]) -> asyncio.Server:
+    """Passes each connection to `accept`, as a reader and a writer."""
+    # Connections inherit this. Without it, the second of two messages waits up to 40 ms for the
+    # first to be acknowledged. asyncio does not set it for a socket from `socket.create_server`.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return await asyncio.start_server(
+        accept, sock=listener, limit=MESSAGE_LIMIT, backlog=socket.SOMAXCONN
+    )
 
 
 async def dial(host: str, port: int, token: str) -> tuple[Channel, Welcome]:

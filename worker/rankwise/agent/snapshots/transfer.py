@@ -33,8 +33,7 @@ class TransferServer:
         self._changed, self._connections = asyncio.Event(), 0
 
     async def serve(self, listener: socket.socket) -> None:
-        server = await asyncio.start_server(self._accept, sock=listener, limit=wire.MESSAGE_LIMIT)
-        with contextlib.closing(server):
+        with contextlib.closing(await wire.listen(listener, self._accept)):
             await asyncio.Future()
 
     def note_change(self) -> None:
@@ -48,10 +47,6 @@ class TransferServer:
         # Python's sendfile raises RuntimeError if the other end has hung up.
         with contextlib.closing(channel), contextlib.suppress(*ends, RuntimeError):
             if self._connections <= _MAX_CONNECTIONS:
-                # Or a small span would wait 40 ms for the acknowledgement of the line before it.
-                writer.get_extra_info("socket").setsockopt(
-                    socket.IPPROTO_TCP, socket.TCP_NODELAY, 1
-                )
                 await asyncio.wait_for(channel.challenge(self._token, Welcome(0)), SILENCE_SECONDS)
                 request = await asyncio.wait_for(channel.receive(), SILENCE_SECONDS)
                 while isinstance(request, Fetch) and request.span:
