@@ -8,7 +8,7 @@ import json
 import threading
 from urllib.parse import parse_qsl, urlsplit
 
-from websocket import ABNF
+from websocket import ABNF, frame_buffer
 
 WEBSOCKET_GUID = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 
@@ -21,6 +21,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         url = urlsplit(self.path)
         self.query = dict(parse_qsl(url.query))
+        if self.headers["Content-Length"]:
+            self.server.on_upload()
         self.body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "null")
         self.server.requests.append(self)
         if url.path.endswith("/portforward"):
@@ -35,7 +37,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     do_POST = do_PATCH = do_DELETE = do_GET
 
     def _greet_from_pod(self):
-        """Accepts the upgrade, opens both channels and greets in one write. Then answers pings."""
+        """Accepts the upgrade, opens both channels and greets in one write. Then it echoes."""
         key = self.headers["Sec-WebSocket-Key"].encode()
         accept = base64.b64encode(hashlib.sha1(key + WEBSOCKET_GUID).digest())
         port = int(self.query["ports"]).to_bytes(2, "little")
@@ -46,8 +48,19 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             % accept
             + b"".join(map(frame, [b"\0" + port, b"\1" + port, b"\0hello"]))
         )
-        while (data := self.rfile.read1(65536)) and data[0] & 0xF == ABNF.OPCODE_PING:
-            self.wfile.write(frame(b"", ABNF.OPCODE_PONG))
+        frames = frame_buffer(self._read, skip_utf8_validation=True)
+        with contextlib.suppress(OSError):
+            while (got := frames.recv_frame()).opcode != ABNF.OPCODE_CLOSE:
+                if got.opcode == ABNF.OPCODE_PING:
+                    self.wfile.write(frame(b"", ABNF.OPCODE_PONG))
+                else:
+                    self.server.on_upload()
+                    self.wfile.write(frame(got.data))
+
+    def _read(self, size):
+        if not (data := self.rfile.read1(size)):
+            raise ConnectionResetError
+        return data
 
     def log_message(self, *_):
         pass
@@ -65,9 +78,12 @@ def serving(server):
 
 
 def api_server(tls=None, **answers):
-    """Each answer is a function of the request, and is named after the last part of its path."""
+    """Each answer is a function of the request, and is named after the last part of its path.
+
+    It calls its `on_upload` before it reads a request's body, and for each piece of forwarded data.
+    """
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
-    server.answers, server.requests = answers, []
+    server.answers, server.requests, server.on_upload = answers, [], lambda: None
     if tls:
         server.socket = tls.wrap_socket(server.socket, server_side=True)
     server.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"

@@ -15,11 +15,13 @@ from kubernetes.stream.ws_client import V4_CHANNEL_PROTOCOL, V5_CHANNEL_PROTOCOL
 
 from rankwise.text import one_line
 from rankwise_cli.client.kubeconfig import Login
+from rankwise_cli.client.tunnel import Tunnel
 from rankwise_cli.client.websockets import open_websocket
 from rankwise_cli.errors import ClusterError
 from rankwise_operator.api.base import API_VERSION, Manifest
 
 CONNECT_SECONDS, READ_SECONDS = 5, 60
+_SLOWEST_UPLOAD = 20_000  # bytes per second
 MAX_CONNECTIONS = 1024
 PAGE_SIZE = 500
 
@@ -29,30 +31,6 @@ _JOBS = f"/apis/{API_VERSION}"
 
 class NotInstalled(ClusterError):
     """The cluster has no TrainingJob CRD."""
-
-
-class _Tunnel(PortForward):
-    """The Kubernetes client's port forward, made fit for large answers and broken connections."""
-
-    class _Port(PortForward._Port):
-        @property
-        def data(self) -> bytes:
-            return b""
-
-        @data.setter
-        def data(self, arrived: bytes) -> None:
-            """Passes it on at once. The library would gather a download, in quadratic time."""
-            self.python.sendall(arrived)
-
-    def _proxy(self) -> None:
-        """Closes if either side breaks off, where the library's thread prints a traceback."""
-        try:
-            super()._proxy()  # type: ignore[no-untyped-call]
-        except (OSError, websocket.WebSocketException):
-            for port in self.local_ports.values():
-                port.python.close()
-        finally:
-            self.websocket.shutdown()
 
 
 class Api:
@@ -97,11 +75,12 @@ class Api:
                 f"{pod}/portforward", {"ports": port}, CONNECT_SECONDS, [V4_CHANNEL_PROTOCOL]
             )
             # A busy API server can put the pod's first words in one TLS record with its answer.
-            # `PortForward` sees those only once more data arrives, so ask for some.
+            # The tunnel sees those only once more data arrives, so ask for some.
             connection.ping()
         except (OSError, ValueError, websocket.WebSocketException) as error:
             raise self._failed_upgrade("forward a port", pod, error) from None
-        return _Tunnel(connection, [port])  # type: ignore[no-untyped-call]
+        connection.settimeout(READ_SECONDS)
+        return Tunnel(connection, [port])  # type: ignore[no-untyped-call]
 
     def execute(
         self, pod: str, container: str, command: Sequence[str], tty: bool
@@ -152,8 +131,10 @@ class Api:
         for name, value in self._impersonation:
             headers.add(name, value.encode().decode("latin-1"))  # sent as Latin-1, read as UTF-8
         try:
+            # urllib3's timeout for connecting also limits the time for sending the whole body.
+            send_seconds = CONNECT_SECONDS + len(json.dumps(body)) / _SLOWEST_UPLOAD
             # A followed log can be silent for days. TCP's keep-alive notices a dead connection.
-            timeouts = CONNECT_SECONDS, None if "follow" in query else READ_SECONDS
+            timeouts = send_seconds, None if "follow" in query else READ_SECONDS
             answer = self._client.call_api(method, url, headers, content, _request_timeout=timeouts)
             with contextlib.closing(answer.response) as response:
                 if response.status >= 300:

@@ -16,13 +16,12 @@ from kubernetes.stream import ws_client
 from rankwise.access import drain, watchdog
 from rankwise.text import one_line
 from rankwise_cli.client.api import Api
+from rankwise_cli.client.websockets import CHUNK_BYTES
 from rankwise_cli.errors import ClusterError
 from rankwise_operator.api.pod import TRAINER
 from rankwise_operator.plan.template import AGENT_FLAGS
 
 PYTHON = ("python3", *AGENT_FLAGS)
-# A socket that is ready for writing takes this much at once, so a write never holds up reading.
-CHUNK_BYTES = 16 * 1024
 _PING_SECONDS = 20  # load balancers close a connection that is idle
 _KEPT_ERROR_BYTES = 4096
 

@@ -20,6 +20,7 @@ from rankwise.protocol.config import WORKER_FILE, Variable
 from rankwise.protocol.identity import IDENTITY
 from rankwise_cli.client import nodes, remote
 from rankwise_cli.client.api import Api
+from rankwise_cli.client.websockets import CHUNK_BYTES
 from rankwise_cli.errors import ClusterError
 from rankwise_operator.api.job import TrainingJob
 from rankwise_operator.decide.pods import Pod
@@ -97,7 +98,7 @@ def _relay(
         if process.exchange(unsent, watched):
             unsent = b""
         for ready in select.select(watched, [], [], 0)[0]:
-            data = os.read(ready, remote.CHUNK_BYTES)
+            data = os.read(ready, CHUNK_BYTES)
             if ready == size_changes:
                 process.resize(*os.get_terminal_size(stdout.fileno()))
             elif not (unsent := data):

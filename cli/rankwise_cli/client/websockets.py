@@ -13,6 +13,8 @@ import websocket
 from kubernetes.client import Configuration
 from kubernetes.stream.ws_client import V4_CHANNEL_PROTOCOL, get_websocket_url
 
+# A socket that is ready for writing takes this much at once, so a write never holds up reading.
+CHUNK_BYTES = 16 * 1024
 _NO_HOST = "none.invalid"
 
 

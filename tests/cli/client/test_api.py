@@ -1,15 +1,18 @@
 """Calls, log streams and forwarded ports, through servers and proxies on loopback."""
 
 import base64
+import random
 import select
 import socket
 import socketserver
 import ssl
 import subprocess
+import threading
 
 import pytest
 
 from rankwise_cli.client import Client, ClusterError, InputError
+from rankwise_cli.client.api import CONNECT_SECONDS
 from tests.support.http_api import api_server, serving, write_kubeconfig
 
 POD = "/api/v1/namespaces/ns/pods/pod"
@@ -99,6 +102,43 @@ def proxy(server):
 def test_what_a_pod_says_first_arrives_even_in_one_tls_record_with_the_upgrade(connect, server):
     use_in_every_way(connect())
     assert not any("Impersonate" in str(request.headers) for request in server.requests)
+
+
+# More than the sockets on the way can hold, so that the sender has to wait.
+LARGE = 32 * 2**20
+
+
+@pytest.fixture
+def pause(server):
+    """Holds an upload up for longer than connecting may take. The event says that this is over."""
+    is_over = threading.Event()
+
+    def wait():
+        is_over.wait(CONNECT_SECONDS + 1)
+        is_over.set()
+
+    server.on_upload = wait
+    return is_over
+
+
+def test_a_large_request_may_take_longer_to_send_than_connecting_may(connect, pause):
+    assert connect().call("POST", POD, {"data": "x" * LARGE}) == {"kind": "Pod"}
+    assert pause.is_set()
+
+
+def test_a_forwarded_port_slows_its_sender_down_and_loses_nothing_either_way(connect, pause):
+    data, was_held_up = random.Random(0).randbytes(LARGE), []
+
+    def send():
+        connection.sendall(data)
+        was_held_up.append(pause.is_set())
+
+    with connect().forward(POD, 24000) as connection, connection.makefile("rb") as answers:
+        assert answers.read(5) == b"hello"
+        (sender := threading.Thread(target=send)).start()
+        is_whole = answers.read(LARGE) == data
+        sender.join()
+    assert (is_whole, was_held_up) == (True, [True])
 
 
 def test_every_request_impersonates_as_the_kubeconfig_says(connect, server):
