@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 
+from rankwise.coordinator import announcements
 from rankwise.protocol.messages import Action
 from rankwise.protocol.outputs import WrittenFiles
 from rankwise.protocol.revisions import Revision
@@ -88,6 +89,12 @@ def test_the_outcome_waits_for_the_copy_and_then_for_the_fetch(end, action):
     edit(job, fetch_seconds=0)
     job.passes(0)
     assert (job.doing, job.outcome.warnings) == ((action, 0), ())
+
+
+def test_ranks_that_have_finished_are_shown_so_while_their_pods_stay():
+    job = running(fetch_seconds=600)
+    job.says(0, busy=True, done=True)
+    assert [announcements.view(job, pod).activities for pod in (0, 1)] == [("Exited",), ("Moving",)]
 
 
 def test_a_restart_does_not_wait_for_a_copy():

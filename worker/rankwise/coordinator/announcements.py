@@ -16,6 +16,7 @@ from rankwise.protocol.messages import (
 )
 from rankwise.protocol.progress import Progress
 from rankwise.protocol.queries import NodeView
+from rankwise.protocol.rank_state import RankActivity
 from rankwise.text import count, enumerate_as, name_nodes
 
 if TYPE_CHECKING:
@@ -161,6 +162,8 @@ def view(coordinator: "Coordinator", pod: int) -> NodeView:
     )
     if not (attempt and state.busy) or node is None:
         return shown
+    if state.done:
+        return replace(shown, activities=(RankActivity.EXITED,) * coordinator.procs)
     ranks = range(node * coordinator.procs, (node + 1) * coordinator.procs)
     shown = replace(shown, activities=tuple(map(attempt.hangs.activity_of, ranks)))
     sample = coordinator.accounts.tracker.samples.get(node)
