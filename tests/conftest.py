@@ -1,6 +1,7 @@
 """The options and fixtures that all tests share."""
 
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -20,6 +21,10 @@ os.environ["PATH"] = os.pathsep.join(
 # The stand-in's PyTorch is installed without bytecode. With this variable, each rank would compile
 # it again, which takes three times the CPU of the import itself.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# Under nohup, agents would ignore SIGHUP and torchrun's ranks would not, which rightly rules out a
+# warm restart. Unlike ignoring, a handler is not inherited.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 def pytest_addoption(parser):
