@@ -7,9 +7,11 @@ import pytest
 from tests.support import jobs
 
 EXAMPLES = sorted(path.name for path in (jobs.ROOT / "examples" / "frameworks").glob("*.yaml"))
+# tests/local/test_launch_scripts.py runs such scripts too.
+MARKS = {"torchrun-script.yaml": pytest.mark.extended}
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("name", [pytest.param(one, marks=MARKS.get(one, ())) for one in EXAMPLES])
 def test_four_distinct_ranks_train_one_model(local, name):
     job = jobs.example(f"frameworks/{name}")
     assert "rankwise" not in str(job["spec"]["files"]).lower()

@@ -30,7 +30,7 @@ def checkout(tmp_path):
     return copy
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.extended)])
 def test_an_installed_package_runs_the_quick_start(source, checkout, local, tmp_path):
     if source == "wheel":
         call(sys.executable, "-m", "build", "--outdir", tmp_path, checkout)  # by way of the sdist
