@@ -176,6 +176,38 @@ def test_a_node_is_reached_through_a_restart_a_swap_and_a_suspension(user, ns, v
     forward.ctrl_c()
 
 
+# It takes 2 MB a second, so the pod's end has long written everything when the last of it arrives.
+READS_SLOWLY = """
+import io, sys, time
+from rankwise_cli.client import Client, remote
+
+def slowly(process, receive=remote.Process._receive):
+    before = len(process.output)
+    receive(process)
+    time.sleep((len(process.output) - before) / 2e6)
+
+remote.Process._receive = slowly
+client, output = Client(), io.BytesIO()
+if sys.argv[1] == "cp":
+    print(client.download("job", "big", "copy").size)
+else:
+    print(client.shell("job", ["cat", "big"], stdout=output) or len(output.getvalue()))
+"""
+
+
+def test_a_slow_reader_gets_the_end_of_a_copy_and_of_a_commands_output(user, ns):
+    job, size = ns.apply(jobs.script(WAITS)), 30 * 2**20
+    job.says("is up")
+    user("shell", "job", "--", "truncate", f"--size={size}", "big", stdin="")
+    for how in ("cp", "shell"):
+        assert user.run("python", "-c", READS_SLOWLY, how).stdout == f"{size}\n"
+    user("shell", "job", "--", "sh", "-c", "kill -9 $$", stdin="", code=137)
+    commands = "shell", "job", "--", "sh", "-c", "cat /proc/*/cmdline; true"
+    assert f"--size={size}" not in user(*commands, stdin="").stdout, "a process has stayed behind"
+    user("shell", "job", "--", "touch", "end", stdin="")  # which ends the pod
+    job.reaches("Succeeded")
+
+
 def test_run_fetches_from_every_node_and_keeps_what_was_there(user, cluster):
     (user.folder / "train.py").write_text(WRITES)
     (user.folder / "model.pt").write_text("old")

@@ -26,6 +26,8 @@ MAX_CONNECTIONS = 1024
 PAGE_SIZE = 500
 
 Query = Mapping[str, object]
+_JSON = "application/json, */*"
+_ONLY_METADATA = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 _JOBS = f"/apis/{API_VERSION}"
 
 
@@ -58,6 +60,11 @@ class Api:
                 return
             query["continue"] = more
 
+    def names(self, where: str, **query: object) -> list[str]:
+        """The names in a short list, without downloading the objects themselves."""
+        with self._request("GET", where, None, query, accept=_ONLY_METADATA) as response:
+            return [item["metadata"]["name"] for item in json.loads(response.data)["items"] or ()]
+
     def lines(self, where: str, **query: object) -> Iterator[bytes]:
         """Streams a response, and yields each complete line as it arrives."""
         with self._request("GET", where, None, query) as response:
@@ -83,14 +90,14 @@ class Api:
         return Tunnel(connection, [port])  # type: ignore[no-untyped-call]
 
     def execute(
-        self, pod: str, container: str, command: Sequence[str], tty: bool
+        self, pod: str, container: str, command: Sequence[str], tty: bool, timeout: float
     ) -> websocket.WebSocket:
         """Starts a command in the pod with this API path, as `kubectl exec -i` does."""
         streams = {"stdin": True, "stdout": True, "stderr": not tty, "tty": tty}
         query = {"container": container, "command": list(command), **streams}
         protocols = V5_CHANNEL_PROTOCOL, V4_CHANNEL_PROTOCOL  # only version 5 can end the input
         try:
-            return self._upgrade(f"{pod}/exec", query, READ_SECONDS, protocols)
+            return self._upgrade(f"{pod}/exec", query, timeout, protocols)
         except (OSError, ValueError, websocket.WebSocketException) as error:
             raise self._failed_upgrade("run a command in a pod", pod, error) from None
 
@@ -110,13 +117,15 @@ class Api:
             return ClusterError(f"cannot {action}: {refusal}", refusal.status)
         return ClusterError(f"cannot {action}: {one_line(str(error).partition('-+-+-')[0], 100)}")
 
-    def _serialise(self, method: str, where: str, body: Manifest | None, query: Query) -> Any:
+    def _serialise(
+        self, method: str, where: str, body: Manifest | None, query: Query, accept: str = _JSON
+    ) -> Any:
         content = "application/merge-patch+json" if method == "PATCH" else "application/json"
         return self._client.param_serialize(
             method,
             where,
             query_params=[(name, value) for name, value in query.items() if value is not None],
-            header_params={"Accept": "application/json, */*", "Content-Type": content},
+            header_params={"Accept": accept, "Content-Type": content},
             body=body,
             auth_settings=["BearerToken"],
             collection_formats={"command": "multi"},
@@ -124,9 +133,9 @@ class Api:
 
     @contextlib.contextmanager
     def _request(
-        self, method: str, where: str, body: Manifest | None, query: Query
+        self, method: str, where: str, body: Manifest | None, query: Query, accept: str = _JSON
     ) -> Iterator[urllib3.HTTPResponse]:
-        _, url, headers, content, _ = self._serialise(method, where, body, query)
+        _, url, headers, content, _ = self._serialise(method, where, body, query, accept)
         headers = urllib3.HTTPHeaderDict(headers)
         for name, value in self._impersonation:
             headers.add(name, value.encode().decode("latin-1"))  # sent as Latin-1, read as UTF-8

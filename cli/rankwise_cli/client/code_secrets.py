@@ -5,6 +5,7 @@ import contextlib
 import re
 import secrets
 from collections.abc import Collection, Mapping
+from http import HTTPStatus
 
 from rankwise_cli.client.api import Api
 from rankwise_cli.client.code import Archive
@@ -36,7 +37,15 @@ def upload(api: Api, job: TrainingJob, parts: Mapping[str, bytes], revision: int
         metadata["labels"][_REVISION_LABEL] = str(revision)
         data = {CODE_KEY: base64.b64encode(part).decode()}
         secret = {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "immutable": True}
-        api.call("POST", path("Secret", job.metadata.namespace), secret | {"data": data})
+        try:
+            api.call("POST", path("Secret", job.metadata.namespace), secret | {"data": data})
+        except ClusterError as error:
+            if error.status == HTTPStatus.GATEWAY_TIMEOUT:  # it allows a request about 30 s
+                error.add_note(
+                    "uploading the code needs about 50 kB/s; on a slower connection, leave large "
+                    "files out with --exclude"
+                )
+            raise
 
 
 def delete(api: Api, job: TrainingJob, secret_names: Collection[str]) -> None:
@@ -50,5 +59,5 @@ def delete_older(api: Api, job: TrainingJob, revision: int, needed: Collection[s
     """Deletes those of earlier revisions. A later one may be another command's upload."""
     selector = f"{names.selector(job)},{_REVISION_LABEL}<{revision}"
     with contextlib.suppress(ClusterError):
-        listed = api.items(path("Secret", job.metadata.namespace), labelSelector=selector)
-        delete(api, job, {secret["metadata"]["name"] for secret in listed}.difference(needed))
+        listed = api.names(path("Secret", job.metadata.namespace), labelSelector=selector)
+        delete(api, job, set(listed).difference(needed))

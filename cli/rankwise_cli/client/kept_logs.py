@@ -53,6 +53,8 @@ try:
                 send(data)
                 left -= len(data)
         send(b"")
+    signal.alarm(0)
+    sys.stdin.buffer.read(1)  # after an exit, what is still on its way may be dropped
 except OSError as error:
     sys.exit(f"{error.filename or folder}: {error.strerror}")
 """

@@ -5,7 +5,9 @@ import inspect
 import io
 import json
 import select
+import socket
 import ssl
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,7 +17,7 @@ from kubernetes.stream import ws_client
 
 from rankwise.access import drain, watchdog
 from rankwise.text import one_line
-from rankwise_cli.client.api import Api
+from rankwise_cli.client.api import READ_SECONDS, Api
 from rankwise_cli.client.websockets import CHUNK_BYTES
 from rankwise_cli.errors import ClusterError
 from rankwise_operator.api.pod import TRAINER
@@ -54,13 +56,28 @@ class Process(io.RawIOBase):
     input. Wrap it in `io.BufferedReader` to read lines. Closing it does not stop the command.
     """
 
-    def __init__(self, api: Api, pod: str, command: Sequence[str], tty: bool = False) -> None:
+    def __init__(
+        self,
+        api: Api,
+        pod: str,
+        command: Sequence[str],
+        tty: bool = False,
+        may_leave_input: bool = False,
+        connect_seconds: float = READ_SECONDS,
+    ) -> None:
+        """The connection counts as lost once the other end has taken nothing for a minute.
+
+        `may_leave_input` turns that off, for a command that may be slow to read its input.
+        """
         self.pod_name = pod.rpartition("/")[2]
         self.output = bytearray()  # what has arrived and is yet to be read
         self.errors = bytearray()  # likewise for stderr; only the end of it is kept
         self._outcome = bytearray()
-        self._connection: Any = api.execute(pod, TRAINER, command, tty)
+        self._connection: Any = api.execute(pod, TRAINER, command, tty, connect_seconds)
         self._connection.settimeout(None)
+        if sys.platform == "linux" and not may_leave_input:  # which otherwise tries for 15 minutes
+            tcp: Any = self._connection.sock
+            tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * READ_SECONDS)
         self._channels: Any = _Channels(self._connection)
         self._next_ping = time.monotonic() + _PING_SECONDS
 

@@ -10,7 +10,7 @@ import signal
 import termios
 import threading
 import tty
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO
 
 from rankwise.access import drain, environment
@@ -20,6 +20,7 @@ from rankwise.protocol.config import WORKER_FILE, Variable
 from rankwise.protocol.identity import IDENTITY
 from rankwise_cli.client import nodes, remote
 from rankwise_cli.client.api import Api
+from rankwise_cli.client.end_mark import EndMark
 from rankwise_cli.client.websockets import CHUNK_BYTES
 from rankwise_cli.errors import ClusterError
 from rankwise_operator.api.job import TrainingJob
@@ -28,6 +29,8 @@ from rankwise_operator.plan.template import CONFIG_FOLDER, HOME_FOLDER
 
 # With these, a script would act as a rank, or the agent would take it for one of its own processes.
 _UNSET = sorted({*IDENTITY, *Variable, TAG_VARIABLE})
+# Short, since a user who has pressed Ctrl-C on a dead connection waits this long.
+_SIGNAL_SECONDS = 15
 
 
 def run(
@@ -42,7 +45,9 @@ def run(
     """Returns the command's exit code. It gets a terminal if all three streams are one."""
     source = stdin.fileno() if stdin else None
     is_terminal = bool(stdin and stdin.isatty() and stdout.isatty() and stderr.isatty())
+    mark = EndMark()
     settings = {
+        "end_mark": None if is_terminal else mark.text,
         "size": os.get_terminal_size(stdout.fileno()) if is_terminal else None,
         "environment": posixpath.join(HOME_FOLDER, environment.LINK),
         "has_prepare": bool(job.spec.prepare),
@@ -50,7 +55,8 @@ def run(
         "startup": f"{CONFIG_FOLDER}/{WORKER_FILE}/rankwise/startup",  # for `import rankwise`
         "folders": [nodes.working_folder(job, pod), nodes.CODE_FOLDER],  # `prepare` may make it
     }
-    modules = [drain, program] if stdin and not is_terminal else [program]
+    is_piped = bool(stdin) and not is_terminal
+    modules = [drain, program] if is_piped else [program]
     words = [
         *remote.PYTHON,
         "-c",
@@ -59,57 +65,76 @@ def run(
         *command,
     ]
     where = nodes.api_path(job, pod)
-    with remote.Process(api, where, words, is_terminal) as process:
+    with remote.Process(api, where, words, is_terminal, may_leave_input=is_piped) as process:
         if not (pid := process.readline().strip()).isdigit():
             process.check()
             raise ClusterError(f"python3 did not start in pod {pod.name}")
+
+        def write_output() -> bool:
+            _write(stdout, mark.take_output(process.output, is_last=not process.is_running))
+            _write(stderr, bytes(process.errors))
+            process.errors.clear()
+            return process.is_running and mark.exit_code is None
+
         try:
             if is_terminal and source is not None:
                 with _raw_mode(source), _size_changes() as changes:
-                    _relay(process, source, stdout, stderr, changes)
+                    _relay(process, source, write_output, changes)
             else:
-                _relay(process, source, stdout, stderr, None)
-            return process.wait()
+                _relay(process, source, write_output)
+            code = process.wait() if mark.exit_code is None else mark.exit_code
         except BaseException:
-            _hang_up(api, where, int(pid))
+            # As closing a terminal does. Kubernetes would leave the command running.
+            with contextlib.suppress(ClusterError):
+                _send_signal(api, where, f"os.killpg({int(pid)}, signal.SIGHUP)")
             raise
+        if mark.exit_code is not None:
+            with contextlib.suppress(ClusterError):  # the command may have ended its pod
+                _send_signal(api, where, f"os.kill({int(pid)}, signal.SIGUSR1)")
+                while process.is_running:  # for the last of its errors
+                    process.exchange()
+                    write_output()
+        elif not (code or is_terminal):
+            raise ClusterError("the command has succeeded, but the end of its output was lost")
+        return code
 
 
 def _relay(
     process: remote.Process,
     source: int | None,
-    stdout: BinaryIO,
-    stderr: BinaryIO,
-    size_changes: int | None,
+    write_output: Callable[[], bool],
+    size_changes: int | None = None,
 ) -> None:
-    """Passes bytes both ways until the command ends. It reads input no faster than it can send."""
+    """Passes bytes both ways, until `write_output` says that no more will come.
+
+    It reads input no faster than it can send.
+    """
     unsent = b""
     if source is None:
         process.close_input()
-    while True:
-        for arrived, stream in (process.output, stdout), (process.errors, stderr):
-            if arrived:
-                stream.write(bytes(arrived))
-                stream.flush()
-                arrived.clear()
-        if not process.is_running:
-            return
+    while write_output():
         watched = [one for one in (None if unsent else source, size_changes) if one is not None]
         if process.exchange(unsent, watched):
             unsent = b""
         for ready in select.select(watched, [], [], 0)[0]:
             data = os.read(ready, CHUNK_BYTES)
-            if ready == size_changes:
-                process.resize(*os.get_terminal_size(stdout.fileno()))
-            elif not (unsent := data):
+            if ready == size_changes and source is not None:
+                process.resize(*os.get_terminal_size(source))
+            elif ready == source and not (unsent := data):
                 source = None
                 process.close_input()
 
 
-def _hang_up(api: Api, pod: str, pid: int) -> None:
-    """Does what closing a terminal does. Kubernetes would leave the command running."""
-    command = [*remote.PYTHON, "-c", f"import os, signal; os.killpg({pid}, signal.SIGHUP)"]
-    with contextlib.suppress(ClusterError), remote.Process(api, pod, command) as process:
+def _write(stream: BinaryIO, data: bytes) -> None:
+    if data:
+        stream.write(data)
+        stream.flush()
+
+
+def _send_signal(api: Api, pod: str, statement: str) -> None:
+    """Runs the Python statement in the pod. The process that it names may have gone."""
+    command = [*remote.PYTHON, "-c", f"import os, signal; {statement}"]
+    with remote.Process(api, pod, command, connect_seconds=_SIGNAL_SECONDS) as process:
         process.wait()
 
 

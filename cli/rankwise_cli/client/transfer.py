@@ -15,7 +15,7 @@ from rankwise_cli.client import remote
 from rankwise_cli.client.api import Api
 from rankwise_cli.errors import ClusterError, InputError
 
-_CUT_SHORT = "the copy was cut short"
+_CUT_SHORT = "the copy was cut short, as when the pod ends; try again"
 
 
 class Missing(InputError):
@@ -54,6 +54,8 @@ def receive(
             raise ClusterError(_CUT_SHORT) from None
         except (OSError, archive.Refused) as error:
             raise InputError(f"cannot write {target}: {archive.describe(error)}") from None
+        with contextlib.suppress(BrokenPipeError):  # `check` says why
+            process.write(b"\n")  # the pod's end waits for this
         process.check()  # a stream that ends between two files looks whole
         return Copy(str(source), str(target), files, size, (*_notes(process), *notes))
 

@@ -32,6 +32,9 @@ class LocalProcess(io.RawIOBase):
     def readable(self):
         return True
 
+    def close(self):
+        self._process.stdin.close()
+
     def wait(self):
         return code if (code := self._process.wait()) >= 0 else 128 - code
 

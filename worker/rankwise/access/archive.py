@@ -208,6 +208,11 @@ def main() -> None:
     def answer(value: object) -> None:
         print(json.dumps(value), flush=True)
 
+    def wait_for_reader() -> None:
+        """The container runtime may drop output that is still on its way when a program exits."""
+        output.flush()
+        sys.stdin.buffer.read(1)
+
     try:
         if request["action"] == "unpack":
             target = target_of(request["destination"], request["source"])
@@ -216,10 +221,12 @@ def main() -> None:
             sys.exit(MISSING)
         elif request["action"] == "digests":
             answer(digests(Path(source)))
+            wait_for_reader()
         else:
             answer(source)
             only = request["only"]
             pack(Path(source), output, note, None if only is None else set(only))
+            wait_for_reader()
     except (OSError, tarfile.TarError, Refused) as error:
         sys.exit(describe(error))
 

@@ -11,6 +11,21 @@ from fcntl import ioctl
 from struct import pack
 
 
+def outlive_command(end_mark: str) -> None:
+    """Returns in a child. This process stays until SIGUSR1 says that all output has arrived.
+
+    The container runtime may drop output that is still on its way when the process exits.
+    """
+    if child := os.fork():
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        code = code if code >= 0 else 128 - code
+        os.set_blocking(1, True)
+        os.write(1, end_mark.encode() + bytes([code]))
+        signal.sigtimedwait([signal.SIGUSR1], 600)
+        os._exit(code)
+
+
 def main(settings_as_json: str, *command: str) -> None:
     settings = json.loads(settings_as_json)
     with contextlib.suppress(OSError):
@@ -33,6 +48,8 @@ def main(settings_as_json: str, *command: str) -> None:
         env["TERM"] = os.environ["TERM"]
     os.chdir(next(filter(os.path.isdir, [*settings["folders"], "."])))
     env["PWD"] = os.getcwd()
+    if settings["end_mark"]:
+        outlive_command(settings["end_mark"])
     for number in signal.SIGPIPE, signal.SIGXFSZ:  # Python ignores these
         signal.signal(number, signal.SIG_DFL)
     command = command or (shutil.which("bash", path=env.get("PATH")) or "/bin/sh",)
