@@ -25,7 +25,7 @@ from rankwise_operator.api.status import WaitingReason
 if TYPE_CHECKING:
     from rankwise_cli.client.jobs import Client
 
-_TRIES = 3
+_TRIES, _RETRY_SECONDS = 5, 1.0
 Digests = Mapping[str, str | None]
 
 
@@ -64,8 +64,21 @@ def fetch(client: "Client", job: TrainingJob, path: str, folder: Path) -> list[C
         except ClusterError as error:
             if not error.may_pass:
                 raise
-            time.sleep(1)
+            _wait_out_outage(client, job)
     return _fetch(client, job, path, folder)
+
+
+def _wait_out_outage(client: "Client", job: TrainingJob) -> None:
+    """Returns once the cluster answers. Raises if it has not by the time that the pods end."""
+    deadline = time.monotonic() + (job.spec.fetch_seconds or 0)
+    while True:
+        time.sleep(_RETRY_SECONDS)
+        try:
+            client.status(job.metadata.name)
+            return
+        except ClusterError as error:
+            if not error.may_pass or time.monotonic() > deadline:
+                raise
 
 
 def _fetch(client: "Client", job: TrainingJob, path: str, folder: Path) -> list[Copy]:

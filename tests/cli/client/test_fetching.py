@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from rankwise_cli.client import fetching
+from rankwise_cli.errors import ClusterError
 from tests.support.jobs import UID, stored
 from tests.support.waiting import until
 
@@ -33,3 +34,30 @@ def test_the_wait_is_extended_while_a_copy_lasts_and_only_for_this_job():
         until(lambda: patches and patches[-1]["spec"]["fetchSeconds"] > 1)
     fetching.release(client, job)
     assert patches[-1] == {"metadata": {"uid": UID}, "spec": {"fetchSeconds": None}}
+
+
+@pytest.fixture
+def outage(monkeypatch):
+    """A client whose next `requests_left` requests fail, of which a copy is one."""
+
+    def request(*_):
+        client.requests_left -= 1
+        if client.requests_left >= 0:
+            raise ClusterError("cannot reach the cluster")
+        return ["copied"]
+
+    client = SimpleNamespace(status=request)
+    monkeypatch.setattr(fetching, "_fetch", request)
+    monkeypatch.setattr(fetching, "_RETRY_SECONDS", 0.001)
+    return client
+
+
+def test_a_fetch_waits_out_an_outage(outage):
+    outage.requests_left = 50
+    assert fetching.fetch(outage, stored(fetchSeconds=600), "model.pt", None) == ["copied"]
+
+
+def test_a_fetch_gives_up_on_an_outage_that_outlasts_the_pods(outage):
+    outage.requests_left = 10**9
+    with pytest.raises(ClusterError, match="cannot reach"):
+        fetching.fetch(outage, stored(fetchSeconds=1), "model.pt", None)
