@@ -54,7 +54,7 @@ class Saves:
             time.sleep(POLL_SECONDS)
         names = self._differing(before, self._seen)
         if names or not is_echo:
-            echoes = {name: self._echoes[name] + 1 for name in names if not name.endswith(".py")}
+            echoes = {name: self._echoes[name] + 1 for name in names if self._may_be_output(name)}
             self._echoes = collections.Counter(echoes if is_echo else {})
         outputs = {name for name in names if self._echoes[name] >= MAX_ECHOES}
         self._outputs |= outputs
@@ -62,6 +62,11 @@ class Saves:
 
     def note_sync(self) -> None:
         self._synced_at = time.monotonic()
+
+    def _may_be_output(self, name: str) -> bool:
+        """A file that last changed well before the end of a slow sync was saved by the user."""
+        age = time.time() - self._seen.get(name, math.inf) / 1e9
+        return not name.endswith(".py") and age < ECHO_SECONDS + SETTLE_SECONDS
 
     def _differing(self, old: Mapping[str, int], new: Mapping[str, int]) -> set[str]:
         return {name for name, _ in old.items() ^ new.items()} - self._outputs
