@@ -1,6 +1,5 @@
 """Submits, reads, follows, scales, suspends and deletes jobs on a cluster."""
 
-import contextlib
 import json
 import math
 import os
@@ -106,9 +105,14 @@ class Client:
             return job
         try:
             code_secrets.upload(self.api, job, parts, job.spec.revision or 0)
-        except BaseException:
-            with contextlib.suppress(ClusterError):
+        except BaseException as error:
+            try:
                 self.delete(name)
+            except ClusterError:
+                error.add_note(
+                    f"{name} is left in the namespace {namespace} without its code, and holds its "
+                    f"GPUs; end it with `rankwise delete {name}`"
+                )
             raise
         return job
 

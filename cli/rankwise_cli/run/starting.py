@@ -12,6 +12,7 @@ from rankwise_cli.manifests.validation import as_written, check_checkpoint_paths
 from rankwise_cli.manifests.variables import warn_of_secrets
 from rankwise_cli.output import Format, say
 from rankwise_cli.run import follow, results, shipping
+from rankwise_cli.signals import exiting_on_signals
 from rankwise_cli.views.terminal import dump
 from rankwise_operator.api.job import TrainingJob
 
@@ -56,10 +57,11 @@ def start(
         dump(as_written(job), how.output or Format.YAML)
         return 0
     client = connect(job.metadata.namespace)
-    if how.replace:
-        job = client.replace(job, archive, how.resume, say)
-    else:
-        job = client.submit(job, archive)
+    with exiting_on_signals():  # so that a job whose upload is cut short gets deleted
+        if how.replace:
+            job = client.replace(job, archive, how.resume, say)
+        else:
+            job = client.submit(job, archive)
     if not how.detach:
         return follow.follow_to_end(client, job, how.result, how.fetch)
     if how.output:

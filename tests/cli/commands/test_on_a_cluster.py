@@ -1,6 +1,8 @@
 """Commands against an API server on loopback that holds one job."""
 
 import json
+import signal
+import threading
 
 import pytest
 
@@ -84,3 +86,31 @@ def test_run_and_why_say_that_a_missing_file_was_left_out(rankwise, cluster, tmp
     for text in (said, rankwise("why", "job").stdout):
         assert "data/ was left out of the shipped code" in text
         assert "--include data/vocab.json" in text
+
+
+def break_connection(_):
+    raise ConnectionResetError
+
+
+def test_a_job_that_is_left_without_its_code_is_named(rankwise, cluster, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "t.py").touch()
+    created = stored().manifest()
+    cluster(trainingjobs=lambda _: created, secrets=break_connection, job=break_connection)
+    said = rankwise("run", "--name=job", "--image=i", "python", "t.py", code=2).stderr
+    assert "end it with `rankwise delete job`" in " ".join(said.split())
+
+
+def test_closing_the_terminal_during_the_upload_deletes_the_job(local, cluster):
+    (local.folder / "t.py").touch()
+    is_uploading, is_deleted = threading.Event(), threading.Event()
+    cluster(
+        trainingjobs=lambda _: stored().manifest(),
+        secrets=lambda _: (is_uploading.set(), is_deleted.wait(60)),
+        job=lambda request: {"done": request.command == "DELETE" and is_deleted.set()},
+    )
+    run = local.spawn("rankwise", "run", "--name=job", "--image=i", "python", "t.py")
+    assert is_uploading.wait(60), run.output
+    run.process.send_signal(signal.SIGHUP)
+    run.finish(128 + signal.SIGHUP)
+    assert is_deleted.is_set()
