@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 # How long to try to reach a job's coordinator, which may be starting or moving.
 REACH_SECONDS = 20
 POLL_SECONDS = 0.5
+_LARGE_BYTES = 2**20  # an upload from this size may take long enough to look like a hang
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,8 @@ def revise(
         if code.digest != job.spec.code.digest:
             parts = code_secrets.named_parts(job.metadata.name, code)
             changes["spec"]["code"] = {"secrets": list(parts), "digest": code.digest}
+    if code and len(code.data) >= _LARGE_BYTES:
+        on_wait(f"uploading {len(code.data) / 2**20:.1f} MiB of code")
     with contextlib.ExitStack() as on_error:
         on_error.callback(code_secrets.delete, client.api, job, parts)
         code_secrets.upload(client.api, job, parts, number)
@@ -67,7 +70,12 @@ def revise(
         if code and _placement(latest) != placement:
             latest = _hand_over(client, latest, client.pods(latest), code)
     revision = Revision(number, code.digest if code else job.spec.code.digest)
-    result = _wait(client, latest, pods, revision, code, timeout, on_wait)
+    try:
+        result = _wait(client, latest, pods, revision, code, timeout, on_wait)
+    except ClusterError as error:
+        if error.may_pass:
+            error.add_note(f"{job.metadata.name} has been given revision {number} all the same")
+        raise
     if parts:
         # A kubelet stops passing edits to a pod that lacks a Secret. And the operator may have
         # been making a pod from the former spec.
@@ -107,9 +115,10 @@ def check(job: TrainingJob, pods: list[Pod], code: Archive | None) -> None:
 
 def _check_unfinished(job: TrainingJob) -> None:
     if job.status.is_final:
+        hold = "raise" if job.spec.failure_policy.hold_seconds else "add"
         raise InputError(
             f"{job.metadata.name} has {job.status.phase.lower()} already; run it again with "
-            "`rankwise run --replace`, and add --hold to keep its pods after a failure"
+            f"`rankwise run --replace`, and {hold} --hold to keep its pods after a failure"
         )
 
 
