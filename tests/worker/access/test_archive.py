@@ -1,7 +1,10 @@
 """Both ends of a copy, on real folders."""
 
 import io
+import json
 import os
+import subprocess
+import sys
 import tarfile
 
 import pytest
@@ -153,3 +156,16 @@ def test_only_an_old_file_that_differs_is_kept(tmp_path):
 def test_the_target_is_chosen_as_by_cp(tmp_path, destination, source, target):
     (tmp_path / "folder").mkdir()
     assert archive.target_of(f"{tmp_path}/{destination}", source) == tmp_path / target
+
+
+@pytest.mark.parametrize("action", ["pack", "digests"])
+def test_the_pods_end_stays_until_its_reader_has_everything(tmp_path, action):
+    request = json.dumps({"action": action, "sources": [str(tmp_path)], "only": None})
+    command = [sys.executable, "-m", "rankwise.access.archive"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as pod:
+        pod.stdin.write(f"{request}\n".encode())
+        assert json.loads(pod.stdout.readline())
+        with pytest.raises(subprocess.TimeoutExpired):
+            pod.wait(0.5)
+        pod.stdin.write(b"\n")
+        assert pod.wait(60) == 0
