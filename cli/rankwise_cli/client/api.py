@@ -19,6 +19,7 @@ from rankwise_cli.client.tunnel import Tunnel
 from rankwise_cli.client.websockets import open_websocket
 from rankwise_cli.errors import ClusterError
 from rankwise_operator.api.base import API_VERSION, Manifest
+from rankwise_operator.api.paths import ONLY_METADATA
 
 CONNECT_SECONDS, READ_SECONDS = 5, 60
 _SLOWEST_UPLOAD = 20_000  # bytes per second
@@ -27,7 +28,6 @@ PAGE_SIZE = 500
 
 Query = Mapping[str, object]
 _JSON = "application/json, */*"
-_ONLY_METADATA = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 _JOBS = f"/apis/{API_VERSION}"
 
 
@@ -62,7 +62,7 @@ class Api:
 
     def names(self, where: str, **query: object) -> list[str]:
         """The names in a short list, without downloading the objects themselves."""
-        with self._request("GET", where, None, query, accept=_ONLY_METADATA) as response:
+        with self._request("GET", where, None, query, accept=ONLY_METADATA) as response:
             return [item["metadata"]["name"] for item in json.loads(response.data)["items"] or ()]
 
     def lines(self, where: str, **query: object) -> Iterator[bytes]:

@@ -13,13 +13,12 @@ class EndMark:
     def take_output(self, arrived: bytearray, is_last: bool) -> bytes:
         """Empties `arrived` and returns that without the mark. What may begin the mark stays."""
         mark = self.text.encode()
-        output, _, after = bytes(arrived).partition(mark)
-        if after:
-            output, self.exit_code = output + after[1:], after[0]
-        else:
-            output = bytes(arrived)
-        start = output.rfind(mark[:1], -len(mark))
-        may_begin_mark = self.exit_code is None and start >= 0 and mark.startswith(output[start:])
-        end = start if may_begin_mark and not is_last else len(output)
-        arrived[:] = output[end:]
-        return output[:end]
+        if (start := arrived.find(mark, 0, -1)) >= 0:  # with its exit code after it
+            self.exit_code = arrived.pop(start + len(mark))
+            del arrived[start : start + len(mark)]
+        start = arrived.rfind(mark[:1], -len(mark))
+        may_begin_mark = self.exit_code is None and start >= 0 and mark.startswith(arrived[start:])
+        end = start if may_begin_mark and not is_last else len(arrived)
+        output = bytes(arrived[:end])
+        del arrived[:end]
+        return output

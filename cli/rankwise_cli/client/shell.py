@@ -79,9 +79,9 @@ def run(
         try:
             if is_terminal and source is not None:
                 with _raw_mode(source), _size_changes() as changes:
-                    _relay(process, source, write_output, changes)
+                    _relay(process, source, stdout, write_output, changes)
             else:
-                _relay(process, source, write_output)
+                _relay(process, source, stdout, write_output)
             code = process.wait() if mark.exit_code is None else mark.exit_code
         except BaseException:
             # As closing a terminal does. Kubernetes would leave the command running.
@@ -102,6 +102,7 @@ def run(
 def _relay(
     process: remote.Process,
     source: int | None,
+    stdout: BinaryIO,
     write_output: Callable[[], bool],
     size_changes: int | None = None,
 ) -> None:
@@ -118,9 +119,9 @@ def _relay(
             unsent = b""
         for ready in select.select(watched, [], [], 0)[0]:
             data = os.read(ready, CHUNK_BYTES)
-            if ready == size_changes and source is not None:
-                process.resize(*os.get_terminal_size(source))
-            elif ready == source and not (unsent := data):
+            if ready == size_changes:
+                process.resize(*os.get_terminal_size(stdout.fileno()))
+            elif not (unsent := data):
                 source = None
                 process.close_input()
 

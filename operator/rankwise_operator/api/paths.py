@@ -1,6 +1,9 @@
-"""The URL paths of objects on the API server."""
+"""How to ask the API server for objects: their URL paths, and the form of a list."""
 
 from rankwise_operator.api.base import API_VERSION, KIND
+
+# As a request's Accept header, this gets a list that has only each object's metadata.
+ONLY_METADATA = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 
 
 def path(kind: str, namespace: str | None, name: str = "", api_version: str = "v1") -> str:

@@ -15,7 +15,7 @@ import aiohttp
 from kubernetes.aio import client, config
 
 from rankwise_operator.api.base import Manifest
-from rankwise_operator.api.paths import path
+from rankwise_operator.api.paths import ONLY_METADATA, path
 from rankwise_operator.controller.metrics import API_ERRORS
 
 T = TypeVar("T")
@@ -35,7 +35,6 @@ MAX_THROTTLINGS = 4
 _JSON = "application/json"
 _MERGE_PATCH = "application/merge-patch+json"
 _STRATEGIC_MERGE_PATCH = "application/strategic-merge-patch+json"
-_ONLY_METADATA = f"{_JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 
 
 class ApiError(Exception):
@@ -146,7 +145,7 @@ class Kube:
     async def metadata(self, where: str, **query: str) -> AsyncIterator[Manifest]:
         """Lists only the objects' metadata, which is far cheaper than `items`."""
         query["limit"] = str(PAGE_SIZE)
-        async for item in self._list(where, query, accept=_ONLY_METADATA):
+        async for item in self._list(where, query, accept=ONLY_METADATA):
             yield item["metadata"]
 
     async def served(self, kind: str, api_versions: Sequence[str]) -> str | None:
